@@ -1,0 +1,47 @@
+"""Ragged vision data, from source files to padded batches, on Ray."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ocl_ops import augment as augment
+    from ocl_ops import ops as ops
+    from ocl_ops.batching.normalization import IMAGENET as IMAGENET
+    from ocl_ops.batching.plan import plan_batches as plan_batches
+    from ocl_ops.engine.apply import apply as apply
+    from ocl_ops.engine.startup import start_ray as start_ray
+    from ocl_ops.errors import OclOpsError as OclOpsError
+    from ocl_ops.feeding.stream import Stream as Stream
+    from ocl_ops.fields.kinds import Kind as Kind
+    from ocl_ops.sources.voc.reader import read_voc as read_voc
+    from ocl_ops.store.reading import read as read
+    from ocl_ops.store.reading import samples as samples
+    from ocl_ops.store.writing import write as write
+
+# Ray, torch and Numba take seconds to import, so each name loads on first use.
+_HOMES = {
+    "IMAGENET": "batching.normalization",
+    "Kind": "fields.kinds",
+    "OclOpsError": "errors",
+    "Stream": "feeding.stream",
+    "apply": "engine.apply",
+    "plan_batches": "batching.plan",
+    "read": "store.reading",
+    "read_voc": "sources.voc.reader",
+    "samples": "store.reading",
+    "start_ray": "engine.startup",
+    "write": "store.writing",
+}
+_MODULES = ("augment", "ops")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted([*_HOMES, *_MODULES])

@@ -1,0 +1,127 @@
+"""Geometry as data: a small value that says where every pixel edge of a sample goes."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from ocl_ops.fields.types import Array, Size
+
+
+class Span(NamedTuple):
+    """Any number of crops, pads and flips along one axis, from `source` pixels to `length`.
+
+    Edge x lands at `sign * x + offset`. Only `low:high` of the result shows the source; the rest
+    is padding.
+    """
+
+    source: int
+    length: int
+    sign: int
+    offset: int
+    low: int
+    high: int
+
+    @classmethod
+    def whole(cls, length: int) -> "Span":
+        return cls(length, length, 1, 0, 0, length)
+
+    @property
+    def first(self) -> int:
+        """The lowest source pixel that shows; `high - low` of them do."""
+        return self.low - self.offset if self.sign > 0 else self.offset - self.high
+
+    def crop(self, start: int, length: int) -> "Span":
+        low = min(max(self.low - start, 0), length)
+        high = min(max(self.high - start, 0), length)
+        return Span(self.source, length, self.sign, self.offset - start, low, high)
+
+    def flip(self) -> "Span":
+        source, length, sign, offset, low, high = self
+        return Span(source, length, -sign, length - offset, length - high, length - low)
+
+
+class Filter(NamedTuple):
+    """How a resize computes the image's pixels."""
+
+    interpolation: str
+    antialias: bool
+
+
+class Geometry(NamedTuple):
+    """Spans for each axis, with a resize between each one and the next.
+
+    Resizes are kept apart, not multiplied out, so that a chain blurs as it would step by step.
+    """
+
+    rows: tuple[Span, ...]
+    columns: tuple[Span, ...]
+    filters: tuple[Filter, ...] = ()
+
+    @classmethod
+    def identity(cls, size: Size) -> "Geometry":
+        return cls((Span.whole(size[0]),), (Span.whole(size[1]),))
+
+    @property
+    def size(self) -> Size:
+        """Height and width of the result."""
+        return self.rows[-1].length, self.columns[-1].length
+
+    def crop(self, top: int, left: int, size: Size) -> "Geometry":
+        """Cut out a window. Where it reaches past the image, it pads."""
+        rows = (*self.rows[:-1], self.rows[-1].crop(top, size[0]))
+        columns = (*self.columns[:-1], self.columns[-1].crop(left, size[1]))
+        return Geometry(rows, columns, self.filters)
+
+    def flip(self, *, vertical: bool = False) -> "Geometry":
+        if vertical:
+            return Geometry((*self.rows[:-1], self.rows[-1].flip()), self.columns, self.filters)
+        return Geometry(self.rows, (*self.columns[:-1], self.columns[-1].flip()), self.filters)
+
+    def resize(self, size: Size, filter_: Filter) -> "Geometry":
+        if size == self.size:
+            return self
+        rows, columns = (*self.rows, Span.whole(size[0])), (*self.columns, Span.whole(size[1]))
+        return Geometry(rows, columns, (*self.filters, filter_))
+
+    def move_boxes(self, boxes: Array) -> Array:
+        """(K,4) x1,y1,x2,y2 -> (K,4) float32, clipped to the part of the image that shows."""
+        order, scale, shift, low, high = _box_map(self.rows, self.columns)
+        moved: Array = np.minimum(np.maximum(boxes.take(order, 1) * scale + shift, low), high)
+        return moved.astype(np.float32)
+
+    def pixel_edges(self) -> tuple[Array, Array]:
+        """Where nearest-exact sampling puts the source's (H+1,) row and (W+1,) column edges."""
+        return _pixel_edges(self.rows), _pixel_edges(self.columns)
+
+
+@lru_cache(maxsize=1024)
+def _pixel_edges(spans: tuple[Span, ...]) -> Array:
+    length = spans[0].source
+    edges = np.arange(length + 1)
+    for span in spans:
+        if span.source != length:  # The first resized pixel whose centre is at or past the edge.
+            edges = (2 * span.source * edges + length - 1) // (2 * length)
+        edges = np.minimum(np.maximum(span.sign * edges + span.offset, span.low), span.high)
+        length = span.length
+    return edges
+
+
+@lru_cache(maxsize=1024)
+def _box_map(rows: tuple[Span, ...], columns: tuple[Span, ...]) -> tuple[Array, ...]:
+    """For each of a box's four numbers: the one it comes from, then scale, shift and limits."""
+    x, y = _clipped_line(columns), _clipped_line(rows)
+    (left, right), (top, bottom) = (0, 2) if x[0] > 0 else (2, 0), (1, 3) if y[0] > 0 else (3, 1)
+    return np.array([left, top, right, bottom]), *np.array([x, y, x, y]).T
+
+
+def _clipped_line(spans: tuple[Span, ...]) -> tuple[float, float, float, float]:
+    """The spans as one map x -> clip(scale * x + shift, low, high)."""
+    length = spans[0].source
+    scale, shift, ends = 1.0, 0.0, [0.0, float(length)]
+    for span in spans:
+        factor = span.sign * span.source / length
+        scale, shift = scale * factor, shift * factor + span.offset
+        ends = [min(max(end * factor + span.offset, span.low), span.high) for end in ends]
+        length = span.length
+    return scale, shift, min(ends), max(ends)

@@ -1,0 +1,192 @@
+"""The choices that make a sample's geometry. Arguments and results follow torchvision."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+from numbers import Number
+from random import Random
+from typing import Any
+
+from ocl_ops.augment.geometry import Filter, Geometry
+from ocl_ops.errors import SettingError, whole_number
+from ocl_ops.fields.types import Size
+
+INTERPOLATIONS = ("nearest", "nearest-exact", "bilinear", "bicubic")
+Sides = int | Sequence[int]
+
+
+class Augmentation(ABC):
+    """One step of a Stream's `augment`. It sees sizes only, never pixels."""
+
+    @abstractmethod
+    def __call__(self, geometry: Geometry, rng: Random) -> Geometry:
+        """Add this step to a sample's geometry, taking any random choice from `rng`."""
+
+
+@dataclass(frozen=True)
+class Resize(Augmentation):
+    """Resize to (height, width), or the short side to `size` with the long one <= `max_size`."""
+
+    size: Sides | None
+    _: KW_ONLY
+    max_size: int | None = None
+    interpolation: Any = "bilinear"
+    antialias: bool = True
+
+    def __post_init__(self) -> None:
+        _filter(self.interpolation, self.antialias)
+        if self.max_size is not None or not self._sides:
+            limit = whole_number("max_size", self.max_size)
+            if len(self._sides) == 2 or any(side >= limit for side in self._sides):
+                raise SettingError(f"{self}: max_size needs a single, smaller size, or None.")
+
+    @cached_property
+    def _sides(self) -> tuple[int, ...]:
+        return () if self.size is None else _numbers("size", self.size, counts=(1, 2))
+
+    def output_size(self, size: Size) -> Size:
+        if len(self._sides) == 2:
+            return self._sides[0], self._sides[1]
+        short, long = sorted(size)
+        if self._sides:
+            short, long = self._sides[0], self._sides[0] * long // short
+        if self.max_size is not None and (long > self.max_size or not self._sides):
+            short, long = max(self.max_size * short // long, 1), self.max_size
+        return (short, long) if size[0] < size[1] else (long, short)
+
+    def __call__(self, geometry: Geometry, rng: Random) -> Geometry:
+        filter_ = _filter(self.interpolation, self.antialias)
+        return geometry.resize(self.output_size(geometry.size), filter_)
+
+
+@dataclass(frozen=True)
+class _FixedSize(Augmentation):
+    size: Sides
+
+    def __post_init__(self) -> None:
+        sides = _numbers("size", self.size, counts=(1, 2))
+        object.__setattr__(self, "size", (sides[0], sides[-1]))
+
+    @property
+    def _size(self) -> Size:
+        assert isinstance(self.size, tuple)
+        return self.size
+
+
+@dataclass(frozen=True)
+class CenterCrop(_FixedSize):
+    """Cut out the centre. An image that is too small is padded on both sides."""
+
+    def __call__(self, geometry: Geometry, rng: Random) -> Geometry:
+        top, left = (
+            round((have - want) / 2) if have >= want else -((want - have) // 2)
+            for have, want in zip(geometry.size, self._size, strict=True)
+        )
+        return geometry.crop(top, left, self._size)
+
+
+@dataclass(frozen=True)
+class RandomCrop(_FixedSize):
+    """Cut out a window anywhere, after `padding`: all sides, (x, y), or left, top, right, bottom."""
+
+    padding: Sides | None = None
+    pad_if_needed: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        given = 0 if self.padding is None else self.padding
+        margins = _numbers("padding", given, counts=(1, 2, 4), minimum=0)
+        object.__setattr__(self, "padding", margins * (4 // len(margins)))
+
+    def __call__(self, geometry: Geometry, rng: Random) -> Geometry:
+        assert isinstance(self.padding, tuple)
+        left, top, right, bottom = self.padding
+        padded = geometry.size[0] + top + bottom, geometry.size[1] + left + right
+        spare = [have - want for have, want in zip(padded, self._size, strict=True)]
+        if min(spare) < 0 and not self.pad_if_needed:
+            raise SettingError(
+                f"RandomCrop cannot cut {self.size} out of {padded}, as (height, width). "
+                "Resize first, or pass pad_if_needed=True."
+            )
+        y, x = (rng.randint(min(room, 0), max(room, 0)) for room in spare)
+        return geometry.crop(y - top, x - left, self._size)
+
+
+@dataclass(frozen=True)
+class RandomResizedCrop(_FixedSize):
+    """Cut out a random share (`scale`) of the area, of a random width / height, and resize it."""
+
+    scale: tuple[float, float] = (0.08, 1.0)
+    ratio: tuple[float, float] = (3 / 4, 4 / 3)
+    interpolation: Any = "bilinear"
+    antialias: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _filter(self.interpolation, self.antialias)
+        for name, pair in (("scale", self.scale), ("ratio", self.ratio)):
+            if not isinstance(pair, Sequence) or len(pair) != 2 or not 0 <= pair[0] <= pair[1]:
+                raise SettingError(f"{name} must be (low, high), not {pair!r}.")
+        if self.ratio[0] == 0:
+            raise SettingError(f"ratio must be above 0, not {self.ratio!r}.")
+
+    def window(self, size: Size, rng: Random) -> tuple[int, int, Size]:
+        """The top, left and size of the part to keep."""
+        height, width = size
+        narrowest, widest = self.ratio
+        for _ in range(10):
+            area = height * width * rng.uniform(*self.scale)
+            aspect = narrowest * (widest / narrowest) ** rng.random()
+            h, w = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+            if 0 < h <= height and 0 < w <= width:
+                return rng.randint(0, height - h), rng.randint(0, width - w), (h, w)
+        # Nothing drawn fits, so take the largest central window of an allowed shape.
+        h = max(min(height, round(width / narrowest)), 1)
+        w = max(min(width, round(height * widest)), 1)
+        return (height - h) // 2, (width - w) // 2, (h, w)
+
+    def __call__(self, geometry: Geometry, rng: Random) -> Geometry:
+        cropped = geometry.crop(*self.window(geometry.size, rng))
+        return cropped.resize(self._size, _filter(self.interpolation, self.antialias))
+
+
+@dataclass(frozen=True)
+class RandomFlip(Augmentation):
+    """With probability `p`, swap left and right or, if `vertical`, top and bottom."""
+
+    p: float = 0.5
+    _: KW_ONLY
+    vertical: bool = False
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.p <= 1:
+            raise SettingError(f"p must be between 0 and 1, not {self.p!r}.")
+
+    def __call__(self, geometry: Geometry, rng: Random) -> Geometry:
+        return geometry.flip(vertical=self.vertical) if rng.random() < self.p else geometry
+
+
+def draw_geometry(steps: Sequence[Augmentation], size: Size, seed: str) -> Geometry:
+    """The geometry that these steps give a sample of this size. It depends on nothing else."""
+    geometry = Geometry.identity(size)
+    if steps:
+        rng = Random(seed)
+        for step in steps:
+            geometry = step(geometry, rng)
+    return geometry
+
+
+def _numbers(name: str, given: Any, *, counts: Sequence[int], minimum: int = 1) -> tuple[int, ...]:
+    numbers = (given,) if isinstance(given, Number | None) else tuple(given)
+    if len(numbers) not in counts:
+        raise SettingError(f"{name} takes {' or '.join(map(str, counts))} numbers, not {given!r}.")
+    return tuple(whole_number(name, number, minimum) for number in numbers)
+
+
+def _filter(interpolation: Any, antialias: bool) -> Filter:
+    name = getattr(interpolation, "value", interpolation)  # torchvision's InterpolationMode.
+    if name not in INTERPOLATIONS:
+        raise SettingError(f"interpolation must be one of {INTERPOLATIONS}, not {interpolation!r}.")
+    return Filter(name, bool(antialias))

@@ -1,0 +1,1 @@
+"""From sizes to a plan of batches, and from compact samples to padded arrays."""

@@ -1,0 +1,171 @@
+"""Draw a decoded image into its place in a batch: resize, crop, flip, normalise and pad."""
+
+import math
+from functools import lru_cache
+
+import numpy as np
+
+from ocl_ops.augment.geometry import Filter, Geometry, Span
+from ocl_ops.batching.blend import LANES, blend_pixel
+from ocl_ops.fields.jit import compile_now
+from ocl_ops.fields.types import Array
+
+# Interpolation -> how far its weights reach from a pixel's centre.
+_RADIUS = {"nearest": 0, "nearest-exact": 0, "bilinear": 1, "bicubic": 2}
+
+
+def draw_image(canvas: Array, pixels: Array, geometry: Geometry, levels: Array) -> None:
+    """Fill all of a (3,h,w) canvas from (H,W,3) uint8 pixels; what the image leaves over is 0.
+
+    Channel c becomes `levels[0,c] * pixel + levels[1,c]`. Pixels that a later crop would remove
+    are never computed.
+    """
+    rows, columns = geometry.rows[0], geometry.columns[0]
+    top, left = rows.first, columns.first
+    lines = pixels.reshape(len(pixels), -1)
+    for filter_, next_rows, next_columns in zip(
+        geometry.filters, geometry.rows[1:], geometry.columns[1:], strict=True
+    ):
+        lines = _resample(
+            lines,
+            *_taps(rows, next_rows, top, filter_),
+            *_taps(columns, next_columns, left, filter_),
+        )
+        rows, columns, top, left = next_rows, next_columns, 0, 0
+    _place(canvas, lines, top, left, tuple(rows), tuple(columns), levels)
+
+
+@lru_cache(maxsize=256)
+def _taps(before: Span, after: Span, origin: int, filter_: Filter) -> tuple[Array, Array]:
+    """For the n resized pixels that `after` shows: (n,) first inputs and (n,T) weights.
+
+    The input holds the pixels that `before` shows, unflipped, from index `origin` on.
+    """
+    radius = _RADIUS[filter_.interpolation] if before.length != after.source else 0
+    centre = 0.0 if filter_.interpolation == "nearest" else 0.5
+    shown = after.high - after.low
+    firsts, weights = _weigh(
+        tuple(before), after.source, after.first, shown, radius, centre, filter_.antialias
+    )
+    return firsts + origin, weights
+
+
+@compile_now
+def _weigh(
+    before: tuple[int, ...],
+    resized: int,
+    first: int,
+    count: int,
+    radius: int,
+    centre: float,
+    antialias: bool,
+) -> tuple[Array, Array]:
+    _, length, sign, _, low, high = before
+    stretch = max(length / resized, 1.0) if antialias else 1.0
+    reach = radius * stretch
+    taps = max(math.ceil(2 * reach), 1)
+    # The cubics of Pillow and of OpenCV, which torch uses with and without antialiasing.
+    a = -0.5 if antialias else -0.75
+    firsts = np.zeros(count, np.int64)
+    weights = np.zeros((count, -(-taps // LANES) * LANES), np.float32)
+    if low == high:
+        return firsts, weights
+    for out in range(count):
+        middle = (first + out + centre) * length / resized
+        start = math.floor(middle - reach + 0.5) if radius else math.floor(middle)
+        lowest, highest = min(max(start, low), high - 1), min(max(start + taps - 1, low), high - 1)
+        firsts[out] = lowest - low if sign > 0 else high - 1 - highest
+        total = 0.0
+        for position in range(start, start + taps):
+            x = abs(position + 0.5 - middle) / stretch
+            if radius == 0:
+                weight = 1.0
+            elif radius == 1:
+                weight = max(1 - x, 0.0)
+            elif x < 1:
+                weight = ((a + 2) * x - a - 3) * x * x + 1
+            else:
+                weight = a * (x - 1) * (x - 2) ** 2 if x < 2 else 0.0
+            # Past the border, antialiasing leaves a tap out; otherwise it repeats the edge.
+            pixel = min(max(position, 0), length - 1)
+            if pixel == position or not antialias:
+                total += weight
+                if low <= pixel < high:  # Padding is black, and adds nothing.
+                    weights[out, pixel - lowest if sign > 0 else highest - pixel] += weight
+        for tap in range(taps):
+            weights[out, tap] /= total
+    return firsts, weights
+
+
+@compile_now
+def _resample(
+    lines: Array, tops: Array, row_weights: Array, lefts: Array, column_weights: Array
+) -> Array:
+    """(H,W*3) uint8 -> (h,w*3) uint8: for each new row, blend rows and then columns."""
+    out = np.zeros((len(tops), 3 * len(lefts)), np.uint8)
+    if out.size == 0 or lines.size == 0:
+        return out
+    taps = column_weights.shape[1]
+    origin, end = lefts.min(), lefts.max() + taps
+    start, stop = max(3 * origin, 0), min(3 * end, lines.shape[1])
+    line = np.empty(3 * (end - origin) + 1, np.float32)
+    blended = np.empty(out.shape[1] + 1, np.float32)
+    last = len(lines) - 1
+    for row in range(len(tops)):
+        line[:] = 0
+        for tap in range(0, row_weights.shape[1], LANES):
+            y = max(tops[row], 0) + tap
+            a, b = lines[min(y, last), start:stop], lines[min(y + 1, last), start:stop]
+            c, d = lines[min(y + 2, last), start:stop], lines[min(y + 3, last), start:stop]
+            wa, wb = row_weights[row, tap], row_weights[row, tap + 1]
+            wc, wd = row_weights[row, tap + 2], row_weights[row, tap + 3]
+            for i in range(len(a)):
+                line[i] = line[i] + wa * a[i] + wb * b[i] + wc * c[i] + wd * d[i]
+        for x in range(len(lefts)):
+            blend_pixel(blended, x, line, lefts[x] - origin, column_weights, taps)
+        target = out[row]
+        for i in range(len(target)):
+            target[i] = np.int32(
+                min(max(blended[i], np.float32(0)), np.float32(255)) + np.float32(0.5)
+            )
+    return out
+
+
+@compile_now
+def _place(
+    canvas: Array,
+    lines: Array,
+    top: int,
+    left: int,
+    rows: tuple[int, ...],
+    columns: tuple[int, ...],
+    levels: Array,
+) -> None:
+    _, height, row_sign, _, y0, y1 = rows
+    _, width, column_sign, _, x0, x1 = columns
+    count = x1 - x0
+    (red_gain, green_gain, blue_gain), (red_bias, green_bias, blue_bias) = levels[0], levels[1]
+    canvas[:, height:] = 0
+    for y in range(height):
+        shows = y0 <= y < y1 and count > 0
+        for channel in range(3):
+            canvas[channel, y, : x0 if shows else width] = levels[1, channel]
+            canvas[channel, y, x1:width] = levels[1, channel]
+            canvas[channel, y, width:] = 0
+        if not shows:
+            continue
+        source_row = top + (y - y0 if row_sign > 0 else y1 - 1 - y)
+        line = lines[source_row, 3 * left : 3 * (left + count)]
+        red, green, blue = canvas[0, y, x0:x1], canvas[1, y, x0:x1], canvas[2, y, x0:x1]
+        # Two loops, with unsigned indices, since only a fixed direction is vectorised.
+        if column_sign > 0:
+            for x in range(count):
+                red[x] = line[np.uint64(3 * x)] * red_gain + red_bias
+                green[x] = line[np.uint64(3 * x + 1)] * green_gain + green_bias
+                blue[x] = line[np.uint64(3 * x + 2)] * blue_gain + blue_bias
+        else:
+            for x in range(count):
+                mirrored = np.uint64(count - 1 - x)
+                red[mirrored] = line[np.uint64(3 * x)] * red_gain + red_bias
+                green[mirrored] = line[np.uint64(3 * x + 1)] * green_gain + green_bias
+                blue[mirrored] = line[np.uint64(3 * x + 2)] * blue_gain + blue_bias

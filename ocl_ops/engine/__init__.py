@@ -1,0 +1,1 @@
+"""Ray plumbing: starting or joining a cluster, stages, errors and the report."""

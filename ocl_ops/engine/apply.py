@@ -1,0 +1,54 @@
+"""Operators as a `map_batches` stage."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import pyarrow as pa
+from ray.data import Dataset
+
+from ocl_ops.engine.execution import Origin
+from ocl_ops.fields.arrow import from_table, recover_kinds, to_table
+from ocl_ops.fields.kinds import Kind, Kinds, parse_kinds
+from ocl_ops.fields.types import Sample
+from ocl_ops.ops.chain import Chain
+
+# Results can be many times the size of their JPEGs, so they leave the task in pieces.
+_PIECE_BYTES = 64 << 20
+
+SampleFunction = Callable[[Sample], Any]
+
+
+def apply(
+    ds: Dataset,
+    operators: SampleFunction | Iterable[SampleFunction],
+    kinds: Mapping[str, Kind | str] | None = None,
+    *,
+    seed: int = 0,
+) -> Dataset:
+    """Run operators on every sample, in order, when the Dataset is consumed.
+
+    Args:
+        operators: From `ocl_ops.ops`, or any function from a dict of NumPy arrays to a dict, a
+            list of dicts or None.
+        kinds: The kind of each field that such a function adds: "image", "masks",
+            "class_masks", "label_map", "dense", "boxes", "per_instance", "plain" or a Kind.
+        seed: With a sample's key, seeds the global generators of Python, NumPy and torch.
+    """
+    chain = Chain([operators] if callable(operators) else list(operators), parse_kinds(kinds), seed)
+    known = Origin.of(ds).kinds | dict(chain.declared)
+
+    def operate(table: pa.Table) -> Iterator[pa.Table]:
+        table_kinds = recover_kinds(table, known)
+        piece: list[tuple[Sample, Kinds]] = []
+        filled = 0
+        for sample in from_table(table):
+            for result in chain(sample, table_kinds):
+                piece.append(result)
+                filled += sum(getattr(value, "nbytes", 0) for value in result[0].values())
+                if filled >= _PIECE_BYTES:
+                    yield to_table(piece)
+                    piece, filled = [], 0
+        if piece:
+            yield to_table(piece)
+
+    return ds.map_batches(operate, batch_format="pyarrow", batch_size=None)

@@ -1,0 +1,93 @@
+"""Folders on any of pyarrow's file systems, and where a relative path points."""
+
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow.fs as pafs
+
+PathLike = str | os.PathLike[str]
+
+# Set on a cluster to say where the relative paths of `--working-dir` jobs lead.
+BASE_VARIABLE = "OCL_OPS_BASE_DIR"
+_READ_PAUSES = (0.1, 0.5)
+
+
+def local_path(path: PathLike, *, reading: bool = False) -> Path:
+    """An absolute path that outlives the job.
+
+    A job with a working directory runs in a cache that Ray may empty. There, a relative path
+    starts at $OCL_OPS_BASE_DIR or the home folder; only a read falls back on the uploaded copy.
+    """
+    given, cwd = Path(path).expanduser(), Path.cwd()
+    found = cwd / given
+    if "runtime_resources" in cwd.parts and "working_dir_files" in cwd.parts:
+        lasting = Path(os.environ.get(BASE_VARIABLE, Path.home())) / given
+        if not reading or lasting.exists() or not found.exists():
+            found = lasting
+    return found.resolve()
+
+
+@dataclass(frozen=True)
+class Folder:
+    """Names given to its methods are relative, with forward slashes."""
+
+    fs: pafs.FileSystem
+    path: str
+
+    @classmethod
+    def at(cls, location: PathLike, *, reading: bool = False) -> "Folder":
+        if isinstance(location, str) and "://" in location:
+            fs, path = pafs.FileSystem.from_uri(location)
+            return cls(fs, path.rstrip("/"))
+        return cls(pafs.LocalFileSystem(), local_path(location, reading=reading).as_posix())
+
+    def __str__(self) -> str:
+        return self.path
+
+    def __truediv__(self, name: str) -> "Folder":
+        return Folder(self.fs, self.join(name))
+
+    def join(self, name: str) -> str:
+        return f"{self.path.rstrip('/')}/{name}" if name else self.path
+
+    def exists(self, name: str = "") -> bool:
+        return bool(self.fs.get_file_info(self.join(name)).type != pafs.FileType.NotFound)
+
+    def is_file(self, name: str = "") -> bool:
+        return bool(self.fs.get_file_info(self.join(name)).is_file)
+
+    def folders(self) -> list[str]:
+        """The names of the folders directly inside."""
+        entries = self._entries(recursive=False)
+        return sorted(name for name, info in entries if info.type == pafs.FileType.Directory)
+
+    def files(self, *, recursive: bool = False) -> dict[str, int]:
+        """Name -> size in bytes. A link that leads nowhere counts as an empty file."""
+        entries = self._entries(recursive=recursive)
+        files = (entry for entry in entries if entry[1].type != pafs.FileType.Directory)
+        return dict(sorted((name, info.size or 0) for name, info in files))
+
+    def read(self, name: str) -> bytes:
+        """A file's bytes. An I/O error is tried again, twice, before it is raised."""
+        for pause in _READ_PAUSES:
+            try:
+                return self._read_once(name)
+            except OSError:
+                time.sleep(pause)
+        return self._read_once(name)
+
+    def write(self, name: str, data: bytes | memoryview) -> None:
+        with self.fs.open_output_stream(self.join(name), compression=None) as file:
+            file.write(data)
+
+    def _read_once(self, name: str) -> bytes:
+        with self.fs.open_input_file(self.join(name)) as file:
+            data: bytes = file.read()
+        return data
+
+    def _entries(self, *, recursive: bool) -> list[tuple[str, pafs.FileInfo]]:
+        selector = pafs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
+        skipped = len(self.path.rstrip("/")) + 1
+        return [(info.path[skipped:], info) for info in self.fs.get_file_info(selector)]

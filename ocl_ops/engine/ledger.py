@@ -1,0 +1,61 @@
+"""Carries reports from read tasks to the driver, beside the Dataset.
+
+A row cannot carry them: it would be counted as a sample, or be lost to a filter. This module
+imports little, since an actor's process has to load it.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from ocl_ops.engine.report import Report
+
+_NAMESPACE = "ocl_ops"
+_handles: dict[str, Any] = {}  # An actor ends when its last handle goes.
+
+
+class _Reports:
+    def __init__(self) -> None:
+        # One entry per read task, so that a retry replaces its own and counts nothing twice.
+        self._by_source: dict[str, dict[int, Report]] = {}
+        self._sources_by_run: dict[str | None, set[str]] = {}
+
+    def record(self, source: str, task: int, run: str | None, report: Report) -> None:
+        self._by_source.setdefault(source, {})[task] = report
+        self._sources_by_run.setdefault(run, set()).add(source)
+
+    def collect(self, source: str, run: str) -> Report:
+        total = Report()
+        for name in self._sources_by_run.pop(run, set()) | {source}:
+            for report in self._by_source.get(name, {}).values():
+                total.add(report)
+        return total
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """The address of one driver's reports."""
+
+    name: str
+
+    @classmethod
+    def of_this_driver(cls) -> "Ledger":
+        context = ray.get_runtime_context()
+        name = f"ledger-{context.get_worker_id()}"
+        if name not in _handles:
+            here = NodeAffinitySchedulingStrategy(context.get_node_id(), soft=False)
+            actor = ray.remote(_Reports).options(
+                name=name, namespace=_NAMESPACE, num_cpus=0, scheduling_strategy=here
+            )
+            _handles[name] = actor.remote()
+        return cls(name)
+
+    def record(self, source: str, task: int, run: str | None, report: Report) -> None:
+        ray.get(ray.get_actor(self.name, _NAMESPACE).record.remote(source, task, run, report))
+
+    def collect(self, source: str, run: str) -> Report:
+        """All of this source, whenever it was read, and of any other that this run read."""
+        report: Report = ray.get(ray.get_actor(self.name, _NAMESPACE).collect.remote(source, run))
+        return report

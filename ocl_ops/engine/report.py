@@ -1,0 +1,70 @@
+"""What a reader repaired and what it set aside, and how much of that a run tolerates."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from ocl_ops.errors import BadSample, SettingError, SourceError
+
+_TOLERATED_COUNT, _TOLERATED_SHARE = 10, 0.01
+
+
+@dataclass
+class Report:
+    """`read` counts the good samples, and `repairs` counts by cause."""
+
+    read: int = 0
+    repairs: Counter[str] = field(default_factory=Counter)
+    set_aside: list[BadSample] = field(default_factory=list)
+
+    def add(self, other: "Report") -> None:
+        self.read += other.read
+        self.repairs += other.repairs
+        self.set_aside += other.set_aside
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "read": self.read,
+            "repairs": dict(sorted(self.repairs.items())),
+            "set_aside": [
+                {"file": bad.file, "cause": bad.cause, "detail": bad.detail}
+                for bad in sorted(self.set_aside, key=str)
+            ],
+        }
+
+    def summary(self) -> list[str]:
+        """A line for each cause."""
+        lines = [f"Set aside {cause}" for cause in self._causes()]
+        return lines + [
+            f"Repaired {count:,}: {cause}" for cause, count in self.repairs.most_common()
+        ]
+
+    def check(self, max_bad: float | None) -> None:
+        """Raise SourceError if too many samples were set aside."""
+        bad, total = len(self.set_aside), len(self.set_aside) + self.read
+        if max_bad is None:
+            limit = max(_TOLERATED_COUNT, _TOLERATED_SHARE * total)
+        else:
+            limit = max_bad * total if max_bad < 1 else max_bad
+        if bad > limit or (bad and not self.read):
+            remedy = (
+                f", or pass max_bad={bad} (--max-bad) to go on without them" if self.read else ""
+            )
+            raise SourceError(
+                f"{bad:,} of {total:,} samples cannot be read. {'; '.join(self._causes())}. "
+                f"Mend them{remedy}."
+            )
+
+    def _causes(self) -> list[str]:
+        examples = {bad.cause: bad for bad in sorted(self.set_aside, key=str, reverse=True)}
+        lines = []
+        for cause, count in Counter(bad.cause for bad in self.set_aside).most_common():
+            bad = examples[cause]
+            example = f"{bad.file} ({bad.detail})" if bad.detail else bad.file
+            lines.append(f"{count:,} for {cause}{', such as' if count > 1 else ':'} {example}")
+        return lines
+
+
+def check_max_bad(max_bad: float | None) -> None:
+    if max_bad is not None and not max_bad >= 0:
+        raise SettingError(f"max_bad must be a count, or a share below 1, not {max_bad!r}.")

@@ -1,0 +1,122 @@
+"""From a reader's list of things to read, to a Ray Dataset that reads them in tasks."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from random import Random
+from typing import Any, TypeVar
+
+import pyarrow as pa
+import ray.data
+from ray.data import Dataset, Datasource, ReadTask
+from ray.data.block import BlockMetadata
+
+from ocl_ops.engine.execution import Origin, current_run
+from ocl_ops.engine.ledger import Ledger
+from ocl_ops.engine.report import Report
+from ocl_ops.engine.startup import start_ray
+from ocl_ops.errors import BadSample, SourceError
+from ocl_ops.fields.arrow import schema_of, to_table
+from ocl_ops.fields.kinds import Kinds
+from ocl_ops.fields.layout import conform
+from ocl_ops.fields.types import Sample
+
+Item = TypeVar("Item")
+
+# Tasks are cut by bytes, not by cluster size, so the same files always give the same store.
+_FEWEST_TASK_BYTES, _MOST_TASK_BYTES, _TASKS_WANTED = 4 << 20, 64 << 20, 16
+
+
+class TaskSource(Datasource):
+    """A Datasource of ready-made tasks: (function, its rows if known, its bytes)."""
+
+    def __init__(
+        self,
+        name: str,
+        kinds: Kinds,
+        tasks: Sequence[tuple[Callable[[], Iterable[pa.Table]], int | None, int]],
+    ) -> None:
+        super().__init__()
+        self._name, self._schema, self._tasks = name, schema_of(kinds), tasks
+
+    def get_name(self) -> str:
+        return self._name
+
+    def estimate_inmemory_data_size(self) -> int:
+        return sum(size for _, _, size in self._tasks)
+
+    def get_read_tasks(
+        self, parallelism: int, per_task_row_limit: int | None = None, data_context: Any = None
+    ) -> list[ReadTask]:
+        return [
+            ReadTask(
+                read,
+                BlockMetadata(num_rows=rows, size_bytes=size, exec_stats=None, input_files=None),
+                self._schema,
+                per_task_row_limit,
+            )
+            for read, rows, size in self._tasks
+        ]
+
+    def to_dataset(self, origin: Origin) -> Dataset:
+        start_ray()
+        return origin.attach(ray.data.read_datasource(self, override_num_blocks=len(self._tasks)))
+
+
+def read_items(
+    name: str,
+    items: Sequence[tuple[Item, int]],
+    load: Callable[[Item, Counter[str]], Sample],
+    kinds: Kinds,
+) -> Dataset:
+    """A Dataset with one sample for each (item, its size in bytes), in a fixed shuffled order.
+
+    `load(item, repairs)` runs in tasks. It counts what it mends in `repairs`, and raises
+    BadSample to set the item aside.
+    """
+    start_ray()
+    origin = Origin(len(items), kinds, Ledger.of_this_driver())
+    shuffled = Random(0).sample(items, len(items))  # A source sorted by class must still mix.
+    tasks = [
+        (partial(_read_chunk, origin, index, chunk, load), None, size)
+        for index, (chunk, size) in enumerate(_chunks(shuffled))
+    ]
+    return TaskSource(name, kinds, tasks).to_dataset(origin)
+
+
+def _chunks(items: Sequence[tuple[Item, int]]) -> Iterable[tuple[list[Item], int]]:
+    total = sum(size for _, size in items)
+    target = min(max(total / _TASKS_WANTED, _FEWEST_TASK_BYTES), _MOST_TASK_BYTES)
+    chunk: list[Item] = []
+    filled = 0
+    for item, size in items:
+        chunk.append(item)
+        filled += size
+        if filled >= target:
+            yield chunk, filled
+            chunk, filled = [], 0
+    if chunk:
+        yield chunk, filled
+
+
+def _read_chunk(
+    origin: Origin, index: int, items: Sequence[Item], load: Callable[[Item, Counter[str]], Sample]
+) -> list[pa.Table]:
+    report, samples = Report(), []
+    for item in items:
+        repairs: Counter[str] = Counter()
+        try:
+            samples.append(conform(load(item, repairs), origin.kinds))
+        except BadSample as bad:
+            report.set_aside.append(BadSample(*bad.args))  # Without the frames that hold its bytes.
+        except OSError as error:
+            raise SourceError(f"{error}. Check the file and its disk, then run again.") from error
+        else:
+            report.add(Report(1, repairs))
+    assert origin.ledger
+    origin.ledger.record(origin.id, index, current_run(), report)
+    if current_run() is None:  # Ray's own methods, such as count(), will print no summary.
+        for each in report.set_aside:
+            logging.getLogger(__name__).warning("Set aside %s", each)
+    return [to_table(samples, origin.kinds)]

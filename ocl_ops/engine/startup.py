@@ -1,0 +1,86 @@
+"""Join a Ray cluster, or start one that listens on loopback only and contacts nothing outside.
+
+Ray has no public switch for either promise, so this is the one module that reaches into it.
+"""
+
+import logging
+import os
+import site
+from collections.abc import Iterator
+from contextlib import contextmanager
+from inspect import signature
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import ray
+from ray._private import ray_constants, services, utils
+
+_LOOPBACK = "127.0.0.1"
+_PRIVATE_ENVIRONMENT = {
+    ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Even with the statistics off, a head reports that they are off.
+    "RAY_USAGE_STATS_REPORT_URL": f"http://{_LOOPBACK}:9/",
+}
+
+
+def start_ray(**options: Any) -> None:
+    """Connect to Ray, unless this process already has. `options` go to `ray.init`.
+
+    Joins the cluster that $RAY_ADDRESS or `ray start` points to. Without one, starts a private
+    cluster that ends with the process. Readers call this themselves.
+    """
+    if ray.is_initialized():
+        return
+    options = {"logging_level": logging.ERROR} | options
+    address = options.get("address") or running_cluster()
+    if address in (None, "local"):
+        with private_head():
+            ray.init(**{"include_dashboard": False} | options)
+    elif _LOOPBACK in address:
+        with _on_loopback():
+            ray.init(**options)
+    else:
+        ray.init(**options)
+
+
+def running_cluster() -> str | None:
+    """The address that a bare `ray.init()` would join."""
+    address: str | None = os.environ.get("RAY_ADDRESS") or utils.read_ray_address()
+    return address
+
+
+@contextmanager
+def private_head() -> Iterator[None]:
+    """A head started in here keeps to loopback, and asks no cloud for its metadata."""
+    start_dashboard = services.start_api_server
+
+    def start_dashboard_quietly(*args: Any, **kwargs: Any) -> Any:
+        # The dashboard's process probes metadata addresses unless its home has a cluster file.
+        # It alone gets another home, so that jobs and workers keep the user's.
+        session = signature(start_dashboard).bind(*args, **kwargs).arguments["session_dir"]
+        home = Path(session, "dashboard-home")
+        home.mkdir()
+        (home / "ray_bootstrap_config.yaml").write_text("{}")
+        (home / ".ray").symlink_to(Path.home() / ".ray")
+        with patch.dict(os.environ, HOME=str(home), PYTHONUSERBASE=site.getuserbase()):
+            return start_dashboard(*args, **kwargs)
+
+    with _on_loopback(), patch.object(services, "start_api_server", start_dashboard_quietly):
+        yield
+
+
+@contextmanager
+def _on_loopback() -> Iterator[None]:
+    # Ray read the variable when it was imported, so its constant has to change too.
+    with (
+        patch.dict(os.environ, _PRIVATE_ENVIRONMENT),
+        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+    ):
+        yield
+
+
+def address_file() -> Path:
+    """Where `ray start` leaves the address for other Ray commands to find."""
+    return Path(utils.get_ray_address_file(None))

@@ -1,0 +1,45 @@
+"""Mistakes that a user can mend. Each message is one line: the place, the cause and the remedy."""
+
+from numbers import Integral
+
+
+class OclOpsError(Exception):
+    """Base of the errors that scripts print without a traceback."""
+
+
+class SettingError(OclOpsError, ValueError):
+    """An argument that cannot work."""
+
+
+class SourceError(OclOpsError):
+    """A dataset that cannot be found or read as a whole."""
+
+
+class FieldError(OclOpsError, ValueError):
+    """A field whose layout or kind does not fit its use."""
+
+
+class OperatorError(OclOpsError):
+    """An operator raised an exception on a sample."""
+
+
+class StoreError(OclOpsError):
+    """A store that cannot be opened, or a place where one must not be written."""
+
+
+class BadSample(OclOpsError):
+    """One unreadable sample. `cause` is a fixed phrase, so that the report can count by it."""
+
+    def __init__(self, cause: str, detail: str = "", file: str = "") -> None:
+        super().__init__(cause, detail, file)
+        self.cause, self.detail, self.file = cause, " ".join(detail.split()), file
+
+    def __str__(self) -> str:
+        return ": ".join(part for part in (self.file, self.cause, self.detail) if part)
+
+
+def whole_number(name: str, value: object, minimum: int = 1) -> int:
+    """Return a setting as an int, or refuse it by name."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise SettingError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+    return int(value)

@@ -1,0 +1,46 @@
+"""Cut an epoch into windows: the stretches of a store that are in memory together."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ocl_ops.batching.plan import WINDOW_ROWS, window_edges
+from ocl_ops.store.manifest import Store
+
+WINDOW_BYTES = 192 << 20
+
+
+class Piece(NamedTuple):
+    """Rows `start:stop` of one row group of one file."""
+
+    file: str
+    group: int
+    start: int
+    stop: int
+
+
+def plan_windows(
+    store: Store, batch_size: int, window_bytes: int, rng: np.random.Generator | None
+) -> list[list[Piece]]:
+    """Windows that hold each row once, in the order of shuffled row groups if there is an `rng`."""
+    groups = [
+        (part.name, index, rows, size)
+        for part in store.parts
+        for index, (rows, size) in enumerate(part.row_groups)
+    ]
+    if rng:
+        groups = [groups[index] for index in rng.permutation(len(groups))]
+    rows, sizes = np.array([group[2:] for group in groups]).T
+    edges = window_edges(rows, np.maximum(rows / WINDOW_ROWS, sizes / window_bytes), batch_size)
+
+    windows: list[list[Piece]] = [[]]
+    position = 0
+    for file, index, count, _ in groups:
+        start = 0
+        while start < count:
+            if position == edges[len(windows)]:
+                windows.append([])
+            stop = min(count, start + edges[len(windows)] - position)
+            windows[-1].append(Piece(file, index, start, stop))
+            position, start = position + stop - start, stop
+    return windows

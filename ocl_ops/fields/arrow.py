@@ -1,0 +1,197 @@
+"""Samples to and from Arrow tables of plain types. docs/store-format.md lists the columns."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ocl_ops.errors import FieldError
+from ocl_ops.fields.image import EncodedImage
+from ocl_ops.fields.kinds import CANONICAL, TEXT_DTYPES, Kind, Kinds, merge_kinds
+from ocl_ops.fields.layout import conform
+from ocl_ops.fields.runs import Runs
+from ocl_ops.fields.types import Sample
+
+_KIND_METADATA = b"ocl_ops.kind"
+_SHAPE = ("shape", pa.list_(pa.int32()))
+_IMAGE = pa.struct(
+    [
+        ("data", pa.large_binary()),
+        ("codec", pa.string()),
+        ("height", pa.int32()),
+        ("width", pa.int32()),
+        ("orientation", pa.int32()),
+    ]
+)
+_RUNS = pa.struct(
+    [_SHAPE, ("dtype", pa.string()), ("lengths", pa.large_binary()), ("values", pa.large_binary())]
+)
+_TENSOR = pa.struct([_SHAPE, ("dtype", pa.string()), ("data", pa.large_binary())])
+
+
+def schema_of(kinds: Mapping[str, Kind]) -> pa.Schema:
+    """The columns for these kinds, each of which has its dtype and ndim."""
+    return pa.schema(
+        pa.field(name, _type_of(kind), metadata={_KIND_METADATA: json.dumps(kind.to_json())})
+        for name, kind in kinds.items()
+    )
+
+
+def kinds_of(schema: pa.Schema) -> Kinds:
+    """The kinds of those columns that have one in their metadata."""
+    return {
+        field.name: Kind(**json.loads(field.metadata[_KIND_METADATA]))
+        for field in schema
+        if _KIND_METADATA in (field.metadata or {})
+    }
+
+
+def to_table(conformed: Iterable[tuple[Sample, Kinds]], kinds: Kinds | None = None) -> pa.Table:
+    """One row for each result of `conform`. Columns in `kinds` come first, even if all null."""
+    samples, kinds = [], kinds or {}
+    for sample, own_kinds in conformed:
+        samples.append(sample)
+        if own_kinds != kinds:
+            kinds = merge_kinds(kinds, own_kinds)
+    columns = [_encode([s.get(name) for s in samples], kind) for name, kind in kinds.items()]
+    return pa.Table.from_arrays(columns, schema=schema_of(kinds))
+
+
+def from_table(table: pa.Table) -> list[Sample]:
+    """Compact samples whose read-only arrays point into the table. Nulls are absent fields."""
+    names = table.column_names
+    samples: list[Sample] = []
+    for chunk in table.to_batches():
+        rows = zip(*map(_decode, chunk.columns), strict=True)
+        samples += (
+            {n: v for n, v in zip(names, row, strict=True) if v is not None} for row in rows
+        )
+    return samples
+
+
+def recover_kinds(table: pa.Table, known: Kinds) -> Kinds:
+    """The table's kinds, with `known` for columns whose metadata one of Ray's own steps lost."""
+    kinds = {name: known[name] for name in table.column_names if name in known}
+    kinds |= kinds_of(table.schema)
+    for field in table.schema:
+        boxes = _is_list(field.type) and _is_list(field.type.value_type)
+        ours = boxes or any(_is_struct(field.type, layout) for layout in (_IMAGE, _RUNS))
+        if ours and field.name not in kinds and field.name not in CANONICAL:
+            raise FieldError(
+                f"Field {field.name!r} has no kind; Ray's row-wise steps (map, filter) drop them. "
+                f"Do that step inside `apply`, or pass it kinds={{{field.name!r}: ...}}."
+            )
+    return kinds
+
+
+def normalize_table(table: pa.Table, known: Kinds) -> pa.Table:
+    """The table itself if `to_table` made it; otherwise its samples, checked and encoded."""
+    kinds = kinds_of(table.schema)
+    if table.schema.equals(schema_of(kinds)):
+        return table
+    kinds = recover_kinds(table, known)
+    return to_table(conform(sample, kinds) for sample in from_table(table))
+
+
+def _type_of(kind: Kind) -> pa.DataType:
+    if kind.role == "image":
+        return _IMAGE
+    if kind.role in ("masks", "label_map"):
+        return _RUNS
+    if kind.role == "boxes":
+        return pa.list_(pa.list_(pa.float32(), 4))
+    if kind.ndim > 1:
+        return _TENSOR
+    if kind.dtype in TEXT_DTYPES:
+        item = pa.string() if kind.dtype == "str" else pa.large_binary()
+    else:
+        item = pa.from_numpy_dtype(np.dtype(kind.dtype))
+    return pa.list_(item) if kind.ndim else item
+
+
+def _encode(values: Sequence[Any], kind: Kind) -> pa.Array:
+    type_ = _type_of(kind)
+    if kind.dtype in TEXT_DTYPES:
+        return pa.array(values, type_)
+    if pa.types.is_struct(type_):
+        return pa.array([v if v is None else _struct_row(v, kind.dtype) for v in values], type_)
+    absent = np.array([value is None for value in values], bool)
+    if not kind.ndim:
+        return pa.array(np.array([0 if v is None else v for v in values], kind.dtype), mask=absent)
+    parts = [np.empty(0, kind.dtype), *(v.ravel() for v in values if v is not None)]
+    items = pa.array(np.concatenate(parts).astype(kind.dtype, copy=False))
+    if kind.role == "boxes":
+        items = pa.FixedSizeListArray.from_arrays(items, 4)
+    offsets = np.cumsum([0, *(0 if v is None else len(v) for v in values)], dtype=np.int32)
+    return pa.ListArray.from_arrays(offsets, items, mask=pa.array(absent))
+
+
+def _struct_row(value: Any, dtype: str) -> tuple[Any, ...]:
+    if isinstance(value, EncodedImage):
+        return value.data, value.codec, value.height, value.width, value.orientation
+    if isinstance(value, Runs):
+        return value.shape, dtype, value.lengths.tobytes(), value.values.astype(dtype).tobytes()
+    return value.shape, dtype, value.astype(dtype, copy=False).tobytes()
+
+
+def _decode(column: pa.Array) -> list[Any]:
+    if column.null_count:
+        present = iter(_decode(column.drop_null()))
+        return [next(present) if valid else None for valid in column.is_valid().to_pylist()]
+    if _is_struct(column.type, _IMAGE):
+        return [EncodedImage(*row) for row in _struct_rows(column, _IMAGE)]
+    if _is_struct(column.type, _RUNS):
+        return [
+            Runs(tuple(shape), np.frombuffer(lengths, np.uint32), np.frombuffer(values, dtype))
+            for shape, dtype, lengths, values in _struct_rows(column, _RUNS)
+        ]
+    if _is_struct(column.type, _TENSOR):
+        rows = _struct_rows(column, _TENSOR)
+        return [np.frombuffer(data, dtype).reshape(shape) for shape, dtype, data in rows]
+    if _is_number(column.type):
+        return list(column.to_numpy(zero_copy_only=False))
+    if _is_list(column.type):
+        items, trailing = column.flatten(), ()
+        if pa.types.is_fixed_size_list(items.type):
+            items, trailing = items.flatten(), (items.type.list_size,)
+        if _is_number(items.type):
+            flat = items.to_numpy(zero_copy_only=False).reshape(-1, *trailing)
+            edges = [0, *np.cumsum(column.value_lengths().to_numpy()).tolist()]
+            return [flat[start:stop] for start, stop in pairwise(edges)]
+    values: list[Any] = column.to_pylist()
+    return values
+
+
+def _struct_rows(column: pa.Array, layout: pa.DataType) -> Iterable[tuple[Any, ...]]:
+    members = [
+        _memory_views(column.field(member.name))
+        if member.type == pa.large_binary()
+        else column.field(member.name).to_pylist()
+        for member in layout
+    ]
+    return zip(*members, strict=True)
+
+
+def _memory_views(column: pa.Array) -> list[memoryview]:
+    """A binary column's values, without copying them."""
+    column = column.cast(pa.large_binary())
+    _, offsets, data = column.buffers()
+    edges = np.frombuffer(offsets, np.int64)[column.offset : column.offset + len(column) + 1]
+    memory = memoryview(data or b"").cast("B").toreadonly()
+    return [memory[start:stop] for start, stop in pairwise(edges.tolist())]
+
+
+def _is_struct(type_: pa.DataType, layout: pa.DataType) -> bool:
+    return bool(pa.types.is_struct(type_) and set(type_.names) == set(layout.names))
+
+
+def _is_list(type_: pa.DataType) -> bool:
+    return isinstance(type_, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def _is_number(type_: pa.DataType) -> bool:
+    checks = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)
+    return any(check(type_) for check in checks)

@@ -1,0 +1,145 @@
+"""Images that stay in their file's bytes until someone needs pixels."""
+
+import io
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import simplejpeg
+from PIL import ExifTags, Image
+
+from ocl_ops.errors import BadSample
+from ocl_ops.fields.types import Array, Size
+
+# Pillow would also hand some files to external programs; a dataset has no need of those.
+_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
+_DECODE_ERRORS = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
+
+# libjpeg's words for lost pixels, which Pillow would fill in without a sign.
+_JPEG_DAMAGE = ("premature end", "bad huffman", "bad arithmetic", "instead of rst")
+
+# EXIF orientation -> whether to transpose, then the steps along rows and columns.
+_TURNS = {
+    2: (False, 1, -1),
+    3: (False, -1, -1),
+    4: (False, -1, 1),
+    5: (True, 1, 1),
+    6: (True, 1, -1),
+    7: (True, -1, -1),
+    8: (True, -1, 1),
+}
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class EncodedImage:
+    """An (H,W,3) uint8 RGB image. `np.asarray` decodes it.
+
+    Attributes:
+        codec: "jpeg" for an ordinary JPEG file, "file" for any other image file, and "raw" for
+            the pixels themselves.
+        height, width: The size after `orientation` is applied.
+        orientation: The EXIF turn to apply. Whatever the bytes say about it is not consulted.
+    """
+
+    data: bytes | memoryview
+    codec: str
+    height: int
+    width: int
+    orientation: int = 1
+
+    dtype = np.dtype(np.uint8)
+    ndim = 3
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.height, self.width, 3
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.data)
+
+    @classmethod
+    def from_pixels(cls, pixels: Array) -> "EncodedImage":
+        """Keep (H,W,3) uint8 pixels exactly."""
+        return cls(pixels.tobytes(), "raw", pixels.shape[0], pixels.shape[1])
+
+    @classmethod
+    def from_file(cls, data: bytes) -> "EncodedImage":
+        """Take an image file, upright, having decoded it once to prove that it can be."""
+        picture = open_picture(data, "corrupt image")
+        width, height = picture.size
+        try:
+            ordinary = picture.format in ("JPEG", "MPO") and picture.mode in ("RGB", "L")
+            codec = "jpeg" if ordinary and _is_clean_jpeg(data) else "file"
+            if codec == "file":
+                height, width, _ = _rgb(picture).shape
+            orientation = picture.getexif().get(ExifTags.Base.Orientation, 1)
+        except _DECODE_ERRORS as error:
+            raise BadSample("corrupt image", str(error)) from error
+        if orientation not in _TURNS:
+            return cls(data, codec, height, width)
+        if _TURNS[orientation][0]:
+            height, width = width, height
+        return cls(data, codec, height, width, int(orientation))
+
+    def as_labelled(self, size: Size) -> "EncodedImage":
+        """Undo the EXIF turn if labels of this size can only have been drawn without it."""
+        sideways = self.orientation >= 5 and self.height != self.width
+        if sideways and size == (self.width, self.height):
+            return replace(self, height=self.width, width=self.height, orientation=1)
+        return self
+
+    def decode(self) -> Array:
+        """(H,W,3) uint8, contiguous. Raw pixels come back read-only."""
+        pixels: Array
+        if self.codec == "jpeg":
+            pixels = simplejpeg.decode_jpeg(self.data)
+        elif self.codec == "raw":
+            pixels = np.frombuffer(self.data, np.uint8).reshape(self.shape)
+        else:
+            pixels = _rgb(open_picture(self.data, "corrupt image"))
+        if self.orientation == 1:
+            return pixels
+        transpose, row_step, column_step = _TURNS[self.orientation]
+        pixels = pixels.swapaxes(0, 1) if transpose else pixels
+        return np.ascontiguousarray(pixels[::row_step, ::column_step])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.require(self.decode(), dtype, "W")
+
+
+def open_picture(data: bytes | memoryview, cause: str, *, load: bool = False) -> Image.Image:
+    """Open an image file with Pillow, or raise BadSample with this cause."""
+    try:
+        picture = Image.open(io.BytesIO(data), formats=_FORMATS)
+        if load:
+            picture.load()
+    except Image.UnidentifiedImageError as error:
+        raise BadSample(cause, "not an image file" if data else "the file is empty") from error
+    except _DECODE_ERRORS as error:
+        raise BadSample(cause, str(error)) from error
+    return picture
+
+
+def _is_clean_jpeg(data: bytes) -> bool:
+    """False for a harmless oddity that only Pillow accepts; ValueError for damage."""
+    try:
+        # The smallest grey version still reads every coefficient, in two thirds of the time.
+        simplejpeg.decode_jpeg(data, "GRAY", min_height=1, min_width=1)
+    except ValueError as error:
+        if any(words in str(error).lower() for words in _JPEG_DAMAGE):
+            raise
+        return False
+    return True
+
+
+def _rgb(picture: Image.Image) -> Array:
+    if picture.mode == "F":
+        raise ValueError(
+            "floating-point pixels have no agreed range; save the image as 8 or 16 bit"
+        )
+    if picture.mode.startswith("I"):  # Pillow's own conversion clips 16-bit grey at 255.
+        grey = (np.asarray(picture).clip(0, 65535) >> 8).astype(np.uint8)
+        return np.repeat(grey[..., None], 3, axis=2)
+    picture.info.pop("transparency", None)
+    return np.array(picture.convert("RGB"))

@@ -1,0 +1,121 @@
+"""A field's kind, which decides how it is stored, moved and padded."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal, get_args
+
+import numpy as np
+
+from ocl_ops.errors import FieldError, SettingError
+
+KEY = "__key__"
+IGNORE = 255
+TEXT_DTYPES = ("str", "bytes")
+
+Role = Literal["image", "masks", "label_map", "dense", "boxes", "plain"]
+SPATIAL_ROLES = ("image", "masks", "label_map", "dense")
+
+
+@dataclass(frozen=True)
+class Kind:
+    """What a field means.
+
+    Attributes:
+        role: "image" is (H,W,3) uint8; "masks" (K,H,W,1); "label_map" (H,W,1); "dense" is any
+            other (H,W,C) map, such as depth; "boxes" (K,4) pixel x1,y1,x2,y2. A "plain" field
+            stays as it is when the image moves.
+        per_instance: Row k belongs to object k, and goes when the object is cropped away.
+        class_valued: Masks hold a class id on their pixels, rather than 1.
+        fill: The value of padding in a batch.
+        class_names: (id, name) pairs for the ids that the field holds.
+        dtype, ndim: Noted from the values, so that a batch that lacks the field can be laid out.
+    """
+
+    role: Role = "plain"
+    per_instance: bool = False
+    class_valued: bool = False
+    fill: int = 0
+    class_names: tuple[tuple[int, str], ...] = ()
+    dtype: str = ""
+    ndim: int = 0
+
+    def __post_init__(self) -> None:
+        if self.role not in get_args(Role):
+            raise SettingError(f"Unknown role {self.role!r}. Choose from {get_args(Role)}.")
+        pairs = tuple((int(id_), str(name)) for id_, name in dict(self.class_names).items())
+        object.__setattr__(self, "class_names", pairs)
+
+    def to_json(self) -> dict[str, Any]:
+        """The settings that differ from the defaults; `Kind(**result)` is the inverse."""
+        defaults = asdict(PLAIN)
+        return {k: v for k, v in asdict(self).items() if k == "role" or v != defaults[k]}
+
+
+Kinds = dict[str, Kind]
+
+PLAIN = Kind()
+IMAGE = Kind("image")
+MASKS = Kind("masks")
+CLASS_MASKS = Kind("masks", class_valued=True)
+LABEL_MAP = Kind("label_map", fill=IGNORE)
+BOXES = Kind("boxes")
+PER_INSTANCE = Kind(per_instance=True)
+
+NAMED: Kinds = {
+    "image": IMAGE,
+    "masks": MASKS,
+    "class_masks": CLASS_MASKS,
+    "label_map": LABEL_MAP,
+    "dense": Kind("dense"),
+    "boxes": BOXES,
+    "per_instance": PER_INSTANCE,
+    "plain": PLAIN,
+}
+
+# The fields that every reader agrees on. An empty dtype means that any integer type will do.
+CANONICAL: Kinds = {
+    KEY: Kind(dtype="str"),
+    "image": Kind("image", dtype="uint8", ndim=3),
+    "class_map": Kind("label_map", fill=IGNORE, ndim=3),
+    "label": Kind(fill=-1, dtype="int64"),
+    "instance_bbox": Kind("boxes", per_instance=True, dtype="float32", ndim=2),
+    "instance_category": Kind(per_instance=True, fill=-1, dtype="int64", ndim=1),
+    "instance_mask": Kind("masks", per_instance=True, dtype="uint8", ndim=4),
+    "instance_has_mask": Kind(per_instance=True, dtype="bool", ndim=1),
+    "instance_difficult": Kind(per_instance=True, dtype="bool", ndim=1),
+    "instance_crowd": Kind(per_instance=True, dtype="bool", ndim=1),
+}
+
+
+def parse_kinds(declared: Mapping[str, Kind | str] | None) -> Kinds:
+    """Turn a user's `kinds=` argument into Kinds."""
+    kinds = {}
+    for name, kind in (declared or {}).items():
+        if not isinstance(kind, Kind) and kind not in NAMED:
+            raise SettingError(f"Unknown kind {kind!r} for {name!r}. Choose from {list(NAMED)}.")
+        kinds[name] = kind if isinstance(kind, Kind) else NAMED[kind]
+    return kinds
+
+
+def merge_kinds(first: Kinds, second: Kinds) -> Kinds:
+    """The kinds of a table that holds the samples of both. Numeric types widen."""
+    merged = dict(first)
+    for name, kind in second.items():
+        known = merged.setdefault(name, kind)
+        if known != kind:
+            merged[name] = _merge_kind(name, known, kind)
+    return merged
+
+
+def _merge_kind(name: str, first: Kind, second: Kind) -> Kind:
+    if first.dtype not in TEXT_DTYPES and second.dtype not in TEXT_DTYPES:
+        dtype = np.promote_types(first.dtype, second.dtype).name
+        first, second = replace(first, dtype=dtype), replace(second, dtype=dtype)
+    for setting, value in vars(first).items():
+        other = getattr(second, setting)
+        if other != value:
+            raise FieldError(
+                f"Field {name!r} differs between samples: its {setting} is {value!r} in some and "
+                f"{other!r} in others. Make them agree, or keep them in separate stores."
+            )
+    return first

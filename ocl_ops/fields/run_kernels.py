@@ -1,0 +1,73 @@
+"""The loops over runs. Values arrive as unsigned integers, whatever they mean."""
+
+import numpy as np
+
+from ocl_ops.fields.jit import kernel
+from ocl_ops.fields.types import Array
+
+_BLOCK = 128
+
+
+@kernel
+def find_run_starts(planes: Array) -> Array:
+    """(P,A) -> flat int64 positions at which a plane starts or the value changes."""
+    count, area = planes.shape
+    starts = np.empty(1024, np.int64)
+    found = 0
+    for index in range(count):
+        plane = planes[index]
+        for first in range(0, area, _BLOCK):
+            if found + _BLOCK + 1 > len(starts):
+                starts = np.concatenate((starts, np.empty_like(starts)))
+            if first == 0:
+                starts[found] = index * area
+                found += 1
+            block = plane[first : first + _BLOCK + 1]
+            # Most blocks hold one value, and this test compiles to a few vector instructions.
+            changed = False
+            for i in range(len(block) - 1):
+                changed |= block[i] != block[i + 1]
+            if changed:
+                for i in range(len(block) - 1):
+                    starts[found] = index * area + first + i + 1
+                    found += block[i] != block[i + 1]
+    return starts[:found]
+
+
+@kernel
+def fill_runs(flat: Array, starts: Array, lengths: Array, values: Array) -> None:
+    """Write each run into a 1-D array, later ones over earlier ones."""
+    for run in range(len(starts)):
+        flat[starts[run] : starts[run] + lengths[run]] = values[run]
+
+
+@kernel
+def paint_runs(
+    canvas: Array,
+    targets: Array,
+    lengths: Array,
+    values: Array,
+    background: int,
+    row_edges: Array,
+    column_edges: Array,
+) -> None:
+    """Paint planes of H x W runs onto (P,h,w), which already holds `background`.
+
+    Plane p goes to canvas[targets[p]], or nowhere if that is negative. The (H+1,) and (W+1,)
+    edges say where each pixel boundary lands, which covers resizing, cropping and flipping.
+    """
+    height, width = len(row_edges) - 1, len(column_edges) - 1
+    plane = position = 0
+    for run in range(len(lengths)):
+        start, position = position, position + lengths[run]
+        value = values[run]
+        if value != background and targets[plane] >= 0:
+            target = canvas[targets[plane]]
+            for y in range(start // width, (position - 1) // width + 1):
+                left = column_edges[max(start - y * width, 0)]
+                right = column_edges[min(position - y * width, width)]
+                top, bottom = row_edges[y], row_edges[y + 1]
+                for row in range(min(top, bottom), max(top, bottom)):
+                    target[row, min(left, right) : max(left, right)] = value
+        if position == height * width:
+            plane, position = plane + 1, 0

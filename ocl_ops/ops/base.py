@@ -1,0 +1,89 @@
+"""What built-in operators promise, and how other callables get the same treatment."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ocl_ops.fields.kinds import Kind, Kinds
+from ocl_ops.fields.layout import COMPACT, expand
+from ocl_ops.fields.types import Sample
+
+
+class Operator(ABC):
+    """A function of a sample that takes arrays and compact fields alike, and changes neither."""
+
+    # Its new fields only stand in for absent ones, and describe no object.
+    makes_placeholders = False
+
+    @abstractmethod
+    def __call__(self, sample: Sample) -> Sample | list[Sample] | None: ...
+
+    def kinds_made(self, kinds: Mapping[str, Kind]) -> Kinds:
+        """The kinds of the fields that it writes. Raises FieldError if `kinds` do not suit it."""
+        return {}
+
+    @property
+    def runs_user_code(self) -> bool:
+        """Whether it may draw random numbers, or make fields whose kind only the user knows."""
+        return False
+
+
+class FieldOperator(ABC):
+    """A function of one field, array or compact. `SimpleTransform` lifts it to samples."""
+
+    @abstractmethod
+    def __call__(self, value: Any) -> Any: ...
+
+    def kind_made(self, name: str, kind: Kind | None) -> Kind | None:
+        """The result's kind, if known. Raises FieldError if field `name` does not suit it."""
+        return kind
+
+
+def names_of(given: str | Iterable[str]) -> tuple[str, ...]:
+    """One field name or several."""
+    return (given,) if isinstance(given, str) else tuple(given)
+
+
+def as_samples(result: Any) -> list[Sample]:
+    """What an operator returned, as a list of samples."""
+    outputs = [] if result is None else [result] if isinstance(result, Mapping) else result
+    if isinstance(outputs, Iterable) and not isinstance(outputs, str | np.ndarray):
+        outputs = list(outputs)
+        if all(isinstance(output, Mapping) for output in outputs):
+            return [dict(output) for output in outputs]
+    raise TypeError(
+        f"it returned {type(result).__name__}, not a sample dict, a list of them or None. "
+        "Wrap a function of one field in SimpleTransform"
+    )
+
+
+def call_on_arrays(function: Callable[[Sample], Any], sample: Sample) -> list[Sample]:
+    """Call a function that knows only NumPy arrays, on copies that it may write to.
+
+    A field that comes back with the same values, under any name, is the original object again.
+    That is how JPEG bytes and kinds get through a user's function.
+    """
+    before = {
+        name: np.asarray(value)
+        for name, value in sample.items()
+        if isinstance(value, (*COMPACT, np.ndarray))
+    }
+    given = expand(sample | before)
+    origins = {id(given[name]): name for name in before}
+    outputs = as_samples(function(dict(given)))
+    for output in outputs:
+        for name, value in output.items():
+            origin = origins.get(id(value), name)
+            if origin in before and _same_array(value, before[origin]):
+                output[name] = sample[origin]
+    return outputs
+
+
+def _same_array(value: Any, array: np.ndarray[Any, Any]) -> bool:
+    return (
+        isinstance(value, np.ndarray)
+        and value.dtype == array.dtype
+        and np.array_equal(value, array)
+    )

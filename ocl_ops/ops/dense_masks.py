@@ -1,0 +1,190 @@
+"""Operators between label maps, binary masks and dense masks.
+
+A dense mask is (K,H,W,1): each plane holds a class id on its pixels, and 0 elsewhere.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ocl_ops.errors import FieldError
+from ocl_ops.fields.kinds import CLASS_MASKS, IGNORE, MASKS, PLAIN, Kind, Kinds
+from ocl_ops.fields.runs import Runs
+from ocl_ops.fields.types import Array, Sample
+from ocl_ops.ops.base import FieldOperator, Operator
+
+
+@dataclass
+class IntegerToOneHotMask(FieldOperator):
+    """Integer ids, (...,H,W,1), to uint8 0/1 planes along a new axis: (...,K,H,W,1) by default.
+
+    With `ignore_typical_background`, 0 and 255 get no plane and plane k marks id k + 1; otherwise
+    plane k marks id k. The planes go up to id `max_instances`, or to the largest id present.
+    """
+
+    ignore_typical_background: bool = True
+    output_axis: int = -4
+    max_instances: int | None = None
+
+    def __call__(self, value: Any) -> Any:
+        shape = tuple(value.shape)
+        if len(shape) >= 3 and shape[-1] == 1 and self.output_axis in (-4, len(shape) - 3):
+            return self._split(Runs.of(value)).like(value)
+        planes = self._split(Runs.of(np.asarray(value).reshape(1, -1, 1)))
+        return np.moveaxis(np.asarray(planes).reshape(len(planes), *shape), 0, self.output_axis)
+
+    def _split(self, ids: Runs) -> Runs:
+        if ids.dtype.kind not in "biu" or ids.values.min(initial=0) < 0:
+            raise ValueError(f"ids must be integers of at least 0, not these {ids.dtype} values")
+        counted = ids.values.astype(np.int64)
+        if self.ignore_typical_background:
+            counted[counted == IGNORE] = 0
+        largest = int(counted.max(initial=0))
+        limit = self.max_instances or largest
+        if largest > limit:
+            raise IndexError(f"the mask has id {largest}, above max_instances={limit}")
+        first = int(self.ignore_typical_background)
+        ones = ids.relabel(np.ones(len(counted), np.uint8))
+        return ones.split(counted - first, limit + 1 - first)
+
+    def kind_made(self, name: str, kind: Kind | None) -> Kind | None:
+        require_role(name, kind, "label_map")
+        return MASKS if self.output_axis in (-4, 0) else None
+
+
+@dataclass
+class VOCInstanceMasksToDenseMasks(Operator):
+    """Make binary (K,H,W,1) masks dense, from an (H,W,1) class map.
+
+    A plane takes the class of most of its pixels. Also adds those classes, (K,), and a bool
+    (1,H,W,1) mask of the pixels to ignore. Empty planes are dropped, unless the sample has
+    `instance_has_mask`: then they are objects without a mask, and keep their row and class.
+    """
+
+    instance_mask_key: str = "segmentation-instance"
+    class_mask_key: str = "segmentation-class"
+    classes_key: str = "instance_category"
+    ignore_mask_key: str = "ignore_mask"
+    instance_axis: int = -4
+
+    def __call__(self, sample: Sample) -> Sample:
+        given, class_map = sample[self.instance_mask_key], Runs.of(sample[self.class_mask_key])
+        moved = self.instance_axis not in (-4, 0)
+        masks = Runs.of(np.moveaxis(np.asarray(given), self.instance_axis, 0) if moved else given)
+        if masks.shape[1:] != class_map.shape or class_map.ndim != 3:
+            raise ValueError(
+                f"expected (K,H,W,1) masks and an (H,W,1) class map, not {masks.shape} and "
+                f"{class_map.shape}"
+            )
+        classes, labelled = masks.majority(class_map)
+        classes = classes.astype(np.result_type(masks.dtype, classes))
+        dense = labelled.relabel(classes[labelled.planes()] * labelled.values)
+        if "instance_has_mask" not in sample or not self.instance_mask_key.startswith("instance_"):
+            dense, classes = dense.take(np.flatnonzero(classes)), classes[classes != 0]
+        elif self.classes_key in sample:
+            classes = np.where(classes != 0, classes, sample[self.classes_key])
+
+        ignored = class_map.relabel(class_map.values == IGNORE).reshape(1)
+        made: Sample = {self.instance_mask_key: dense, self.ignore_mask_key: ignored}
+        for name, mask in made.items():
+            made[name] = (
+                np.moveaxis(np.asarray(mask), 0, self.instance_axis) if moved else mask.like(given)
+            )
+        return sample | made | {self.classes_key: classes}
+
+    def kinds_made(self, kinds: Mapping[str, Kind]) -> Kinds:
+        require_role(self.class_mask_key, kinds.get(self.class_mask_key), "label_map")
+        names = kinds.get(self.class_mask_key, PLAIN).class_names
+        return {
+            self.instance_mask_key: _made_dense(self.instance_mask_key, kinds),
+            self.classes_key: Kind(fill=-1, class_names=names),
+            self.ignore_mask_key: MASKS,
+        }
+
+
+@dataclass
+class InstanceMasksToDenseMasks(Operator):
+    """Replace binary (K,H,W,1) masks by uint8 planes that hold their (K,) category, 1 to 255."""
+
+    instance_mask_key: str = "instance_mask"
+    category_key: str = "instance_category"
+
+    @staticmethod
+    def convert(instance_mask: Any, categories: Any) -> Any:
+        masks, ids = Runs.of(instance_mask), np.asarray(categories)
+        if masks.ndim != 4 or ids.shape != masks.shape[:1]:
+            raise ValueError(
+                f"expected (K,H,W,1) masks and (K,) categories, not {masks.shape} and {ids.shape}"
+            )
+        if len(unfit := ids[(ids < 1) | (ids > 255)]):
+            raise ValueError(f"a dense mask holds categories 1 to 255, not {unfit[0]}")
+        values: Array = ids.astype(np.uint8)[masks.planes()] * (masks.values != 0)
+        return masks.relabel(values).like(instance_mask)
+
+    def __call__(self, sample: Sample) -> Sample:
+        if self.instance_mask_key not in sample:
+            return dict(sample)
+        dense = self.convert(sample[self.instance_mask_key], sample[self.category_key])
+        return sample | {self.instance_mask_key: dense}
+
+    def kinds_made(self, kinds: Mapping[str, Kind]) -> Kinds:
+        return {self.instance_mask_key: _made_dense(self.instance_mask_key, kinds)}
+
+
+@dataclass
+class AddSegmentationMaskFromInstanceMask(Operator):
+    """Add a dense mask with one plane per class, from one with a plane per instance.
+
+    Where instances overlap, the higher class wins.
+    """
+
+    instance_mask_key: str = "instance_mask"
+    target_key: str = "segmentation_mask"
+
+    @staticmethod
+    def convert(instance_mask: Any) -> Any:
+        return expand_dense_mask(Runs.of(instance_mask).flatten()).like(instance_mask)
+
+    def __call__(self, sample: Sample) -> Sample:
+        if self.instance_mask_key not in sample:
+            return dict(sample)
+        return sample | {self.target_key: self.convert(sample[self.instance_mask_key])}
+
+    def kinds_made(self, kinds: Mapping[str, Kind]) -> Kinds:
+        require_dense(self.instance_mask_key, kinds.get(self.instance_mask_key))
+        return {self.target_key: CLASS_MASKS}
+
+
+def expand_dense_mask(mask: Any) -> Any:
+    """(1,H,W,1) to a dense mask with a plane per non-zero value, ascending; at least one plane."""
+    if len(mask.shape) != 4 or mask.shape[0] != 1:
+        raise ValueError(f"expected a mask shaped (1,H,W,1), not {tuple(mask.shape)}")
+    labels = Runs.of(mask).reshape()
+    present = np.unique(labels.values[labels.values != 0])
+    targets = np.where(labels.values != 0, np.searchsorted(present, labels.values), -1)
+    return labels.split(targets, max(len(present), 1)).like(mask)
+
+
+def require_role(name: str, kind: Kind | None, role: str) -> None:
+    if kind and kind.role != role:
+        raise FieldError(
+            f"{name!r} must be of kind {role!r}, but it is {kind.role!r}. Name another field, or "
+            f"pass kinds={{{name!r}: {role!r}}} if that is what it holds"
+        )
+
+
+def require_dense(name: str, kind: Kind | None) -> None:
+    require_role(name, kind, "masks")
+    if kind and not kind.class_valued:
+        raise FieldError(
+            f"{name!r} holds binary masks, so every object would count as class 1. Run "
+            f"InstanceMasksToDenseMasks first, or pass kinds={{{name!r}: 'class_masks'}} if "
+            "they do hold classes"
+        )
+
+
+def _made_dense(name: str, kinds: Mapping[str, Kind]) -> Kind:
+    require_role(name, kinds.get(name), "masks")
+    return replace(kinds.get(name, MASKS), class_valued=True)

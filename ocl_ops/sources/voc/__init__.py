@@ -1,0 +1,1 @@
+"""Pascal VOC, and the exports that follow its layout."""

@@ -1,0 +1,95 @@
+"""A dataset's class ids, which are the same in all of its splits."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from ocl_ops.engine.files import Folder
+from ocl_ops.errors import BadSample, SourceError
+from ocl_ops.fields.kinds import IGNORE
+from ocl_ops.fields.types import Array
+from ocl_ops.sources.voc.annotation import parse_annotation
+from ocl_ops.sources.voc.text import read_lines
+
+VOC_CLASSES = (
+    *("aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow"),
+    *("diningtable", "dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa"),
+    *("train", "tvmonitor"),
+)
+UNKNOWN = "unknown"
+_LABEL_FILES = ("labelmap.txt", "class_names.txt")
+_COLOURED_LABEL = re.compile(r"(?P<name>.*?)\s*:(\s*(\d+)\s*,\s*(\d+)\s*,\s*(\d+)\s*)?:.*:.*")
+
+
+def voc_palette() -> Array:
+    """(256,3) uint8: the colour of each id. Its bits are dealt to R, G and B in turn, from the top."""
+    palette = np.zeros((256, 3), np.uint8)
+    for bit in range(8):
+        palette[:, bit % 3] |= (np.arange(256, dtype=np.uint8) >> bit & 1) << (7 - bit // 3)
+    return palette
+
+
+def pack_colours(rgb: Array) -> Array:
+    """(...,3) -> (...) int32 0xRRGGBB."""
+    packed: Array = rgb[..., 0].astype(np.int32) << 16 | rgb[..., 1].astype(np.int32) << 8
+    return packed | rgb[..., 2]
+
+
+VOC_COLOURS: dict[int, int] = {c: i for i, c in enumerate(pack_colours(voc_palette()).tolist())}
+VOID_COLOUR = list(VOC_COLOURS)[IGNORE]
+
+
+@dataclass(frozen=True)
+class Classes:
+    """`ids` maps names, and `colours` maps the 0xRRGGBB of a coloured class map."""
+
+    ids: dict[str, int]
+    colours: dict[int, int]
+
+
+def find_classes(folder: Folder, used: set[str], *, with_unknown: bool) -> Classes:
+    """Number from 1: a label file's classes or VOC's twenty, then the rest alphabetically.
+
+    `with_unknown` adds a last class, for masks that neither XML nor a class map names.
+    """
+    listed, colours = _read_label_file(folder)
+    shared = used.intersection(VOC_CLASSES)
+    if not listed and (shared == used or len(shared) > len(VOC_CLASSES) / 2):
+        listed = list(VOC_CLASSES)
+    names = [*listed, *sorted(used.difference(listed))]
+    names += [UNKNOWN] * (with_unknown and UNKNOWN not in names)
+    ids = {name: id_ for id_, name in enumerate(names, start=1)}
+    own = {colour: ids.get(name, 0) for colour, name in colours.items()}
+    return Classes(ids, {0: 0} | (own or VOC_COLOURS) | {VOID_COLOUR: IGNORE})
+
+
+def names_in(folder: Folder, annotations: Sequence[str]) -> set[str]:
+    """The class names in these XML files. Broken ones are left for the read to report."""
+    names: set[str] = set()
+    for file in annotations:
+        with suppress(BadSample):
+            names.update(
+                each.name for each in parse_annotation(folder.read(file), Counter()).objects
+            )
+    return names
+
+
+def _read_label_file(folder: Folder) -> tuple[list[str], dict[int, str]]:
+    """The names other than background, in order; and colour -> name, where it gives colours."""
+    file = next(filter(folder.is_file, _LABEL_FILES), None)
+    lines: Iterable[str] = read_lines(folder, file) if file else ()
+    names, colours = [], {}
+    for line in (line for line in lines if not line.startswith("#")):
+        match = _COLOURED_LABEL.fullmatch(line)
+        name = match["name"] if match else line
+        if match and match[2]:
+            colours[int(pack_colours(np.array(match.groups()[2:], int)))] = name
+        if name in names:
+            raise SourceError(f"{folder.join(file or '')} lists {name!r} twice. Remove one.")
+        if name.strip("_").lower() not in ("background", "ignore"):
+            names.append(name)
+    return names, colours

@@ -1,0 +1,101 @@
+"""VOC's mask files, and which object each mask belongs to."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from PIL import Image
+
+from ocl_ops.errors import BadSample
+from ocl_ops.fields.image import open_picture
+from ocl_ops.fields.kinds import IGNORE
+from ocl_ops.fields.runs import Runs
+from ocl_ops.fields.types import Array
+from ocl_ops.sources.voc.classes import VOC_COLOURS, VOID_COLOUR, pack_colours
+
+_SAME_CLASS_BONUS, _SAME_NUMBER_BONUS = 0.5, 0.25
+
+
+def read_class_map(data: bytes, colours: Mapping[int, int]) -> Runs:
+    """(H,W,1) class ids, uint8 where they fit."""
+    labels, coloured = _read_labels(_open_mask(data))
+    if coloured:
+        ids = _ids_of_colours(labels.values, colours)
+        if ids is None:
+            unknown = next(colour for colour in labels.values.tolist() if colour not in colours)
+            raise BadSample(
+                "unknown mask colour", f"#{unknown:06x} is no class; add a labelmap.txt"
+            )
+        labels = labels.relabel(ids)
+    return labels.relabel(labels.values.astype(np.uint8 if labels.values.max() < 256 else np.int32))
+
+
+def read_instances(data: bytes) -> tuple[Runs, Array]:
+    """Binary (K,H,W,1) uint8 masks, none of them empty, and their (K,) ids in the file."""
+    picture = _open_mask(data)
+    labels, coloured = _read_labels(picture)
+    ids, void = labels.values, None if picture.mode.startswith("I") else IGNORE
+    if coloured:
+        known = _ids_of_colours(ids, VOC_COLOURS)
+        ids, void = (ids, VOID_COLOUR) if known is None else (known, IGNORE)
+    counted = (ids != 0) & (ids != void)
+    present = np.unique(ids[counted])
+    targets = np.where(counted, np.searchsorted(present, ids), -1)
+    return labels.relabel(np.ones(len(ids), np.uint8)).split(targets, len(present)), present
+
+
+def match_masks(
+    boxes: Array, categories: Array, bounds: Array, mask_categories: Array, mask_ids: Array
+) -> Array:
+    """(K,) the mask of each of K boxes, or -1, from M masks' (M,4) bounds, classes and ids.
+
+    VOC numbers masks as its XML lists objects, but edited and exported datasets do not. So the
+    overlap decides, and the class and the number only tip the balance.
+    """
+    corners = np.minimum(boxes[:, None, 2:], bounds[:, 2:]) - np.maximum(
+        boxes[:, None, :2], bounds[:, :2]
+    )
+    overlap = corners.clip(0).prod(axis=2)
+    box_areas, mask_areas = ((each[:, 2:] - each[:, :2]).prod(axis=1) for each in (boxes, bounds))
+    same_class = categories[:, None] == mask_categories
+    same_number = np.arange(1, len(boxes) + 1)[:, None] == mask_ids
+    iou = overlap / (box_areas[:, None] + mask_areas - overlap)
+    scores = iou + _SAME_CLASS_BONUS * same_class + _SAME_NUMBER_BONUS * same_number
+    inside = overlap >= mask_areas / 2
+    # A mask of another class, which merely lies in the box, is some other object's.
+    alike = same_class | (mask_categories == 0) | (iou >= 0.5)
+    scores[~((inside & alike) | (same_number & same_class & (overlap > 0)))] = 0
+
+    matches = np.full(len(boxes), -1)
+    while scores.any():
+        box, mask = np.unravel_index(scores.argmax(), scores.shape)
+        matches[box] = mask
+        scores[box], scores[:, mask] = 0, 0
+    return matches
+
+
+def _open_mask(data: bytes) -> Image.Image:
+    picture = open_picture(data, "corrupt mask", load=True)
+    if picture.format == "JPEG":
+        raise BadSample("lossy mask", "JPEG has blurred its ids; export it as PNG")
+    return picture
+
+
+def _read_labels(picture: Image.Image) -> tuple[Runs, bool]:
+    """(H,W,1) runs, and whether their values are 0xRRGGBB colours rather than ids."""
+    if picture.mode not in ("P", "L", "1") and not picture.mode.startswith("I"):
+        return Runs.of(pack_colours(np.asarray(picture.convert("RGB")))[..., None]), True
+    labels = Runs.of(np.asarray(picture)[..., None])
+    if picture.mode == "P":
+        palette = pack_colours(np.array(picture.getpalette() or (), np.uint8).reshape(-1, 3))
+        # PNG optimisers renumber a palette. Void's colour away from 255 gives that away.
+        if VOID_COLOUR in palette[:IGNORE] and labels.values.max() < len(palette):
+            return labels.relabel(palette[labels.values]), True
+    return labels.relabel(labels.values.astype(np.int32)), False
+
+
+def _ids_of_colours(packed: Array, colours: Mapping[int, int]) -> Array | None:
+    """Ids through the table or, for grey saved as RGB, the grey levels. None if neither fits."""
+    present, which = np.unique(packed, return_inverse=True)
+    if all(colour in colours for colour in present.tolist()):
+        return np.array([colours[colour] for colour in present.tolist()])[which]
+    return packed & 0xFF if (present % 0x010101 == 0).all() else None

@@ -1,0 +1,152 @@
+"""Build one sample from its image, XML and mask files."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+
+from ocl_ops.engine.files import Folder
+from ocl_ops.errors import BadSample
+from ocl_ops.fields.image import EncodedImage
+from ocl_ops.fields.kinds import IGNORE, KEY
+from ocl_ops.fields.runs import Runs
+from ocl_ops.fields.types import Array, Sample, Size
+from ocl_ops.sources.voc.annotation import Annotation, parse_annotation
+from ocl_ops.sources.voc.classes import UNKNOWN, Classes
+from ocl_ops.sources.voc.layout import Entry
+from ocl_ops.sources.voc.masks import match_masks, read_class_map, read_instances
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class SampleLoader:
+    """Where a dataset has masks or class maps at all, every sample gets those fields."""
+
+    folder: Folder
+    image_folder: str
+    classes: Classes
+    with_masks: bool
+    with_class_maps: bool
+
+    def __call__(self, entry: Entry, repairs: Counter[str]) -> Sample:
+        image = self._parse(entry.images, EncodedImage.from_file)
+        if image is None:
+            labels = [*entry.annotations, *entry.instance_maps, *entry.class_maps]
+            detail = f"{labels[0] if labels else 'the split list'} names it"
+            raise BadSample(
+                "missing image", detail, (self.folder / self.image_folder).join(entry.key)
+            )
+        annotation = self._parse(entry.annotations, partial(parse_annotation, repairs=repairs))
+        class_map = self._parse(
+            entry.class_maps, partial(read_class_map, colours=self.classes.colours)
+        )
+        masks, mask_ids = self._parse(entry.instance_maps, read_instances) or (None, None)
+
+        drawn = {
+            files[0]: (runs.shape[-3], runs.shape[-2])
+            for files, runs in ((entry.class_maps, class_map), (entry.instance_maps, masks))
+            if runs is not None
+        }
+        labelled_size = next(iter(drawn.values()), annotation.size if annotation else None)
+        if labelled_size and (unturned := image.as_labelled(labelled_size)) is not image:
+            repairs["EXIF rotation ignored, since the labels were drawn without it"] += 1
+            image = unturned
+        size = image.height, image.width
+        for file, mask_size in drawn.items():
+            if mask_size != size:
+                detail = f"the mask is {mask_size} but its image is {size}, as (height, width)"
+                raise BadSample("mask of another size", detail, self.folder.join(file))
+
+        if annotation:
+            _count_header_faults(annotation, entry, size, repairs)
+        elif not drawn:
+            repairs["image without labels, kept with no objects"] += 1
+        objects = self._objects(annotation, size, repairs)
+        if masks is not None and mask_ids is not None:
+            objects = _join_masks(objects, masks, mask_ids, class_map, self.classes, repairs)
+        elif self.with_masks:
+            objects["instance_mask"] = Runs.full((len(objects["instance_bbox"]), *size, 1), 0)
+        sample = {KEY: entry.key, "image": image} | objects
+        if self.with_class_maps:
+            sample["class_map"] = Runs.full((*size, 1), IGNORE) if class_map is None else class_map
+        return sample
+
+    def _parse(self, files: list[str], parse: Callable[[bytes], T]) -> T | None:
+        if not files:
+            return None
+        try:
+            if len(files) > 1:
+                raise BadSample("two files with one name", f"{files[1]} is the other; remove one")
+            return parse(self.folder.read(files[0]))
+        except BadSample as bad:
+            raise BadSample(bad.cause, bad.detail, self.folder.join(files[0])) from bad
+        except FileNotFoundError as error:
+            detail = "it is a link that leads nowhere, or was deleted"
+            raise BadSample("missing file", detail, self.folder.join(files[0])) from error
+
+    def _objects(self, annotation: Annotation | None, size: Size, repairs: Counter[str]) -> Sample:
+        objects = annotation.objects if annotation else []
+        written = np.array([each.corners for each in objects], np.float64).reshape(-1, 2, 2)
+        ordered = np.sort(written, axis=1)
+        edges = ordered - [[1], [0]]
+        clipped = edges.clip(0, size[::-1]).astype(np.float32)
+        kept = (clipped[:, 1] > clipped[:, 0]).all(axis=1)
+        faults = {
+            "box with swapped corners, put in order": (ordered != written).any(axis=(1, 2)),
+            "box past the image's edge, clipped": kept
+            & (clipped != edges.astype(np.float32)).any(axis=(1, 2)),
+            "box outside the image, dropped": ~kept,
+        }
+        repairs.update({cause: int(found.sum()) for cause, found in faults.items()})
+        ids = self.classes.ids
+        return {
+            "instance_bbox": clipped.reshape(-1, 4)[kept],
+            "instance_category": np.array([ids[each.name] for each in objects], np.int64)[kept],
+            "instance_difficult": np.array([each.difficult for each in objects], bool)[kept],
+            "instance_has_mask": np.zeros(kept.sum(), bool),
+        }
+
+
+def _count_header_faults(
+    annotation: Annotation, entry: Entry, size: Size, repairs: Counter[str]
+) -> None:
+    if annotation.size != size:
+        repairs["<size> absent or wrong, taken from the image"] += 1
+    if annotation.filename.replace("\\", "/").split("/")[-1] != entry.images[0].split("/")[-1]:
+        repairs["<filename> absent or wrong, image found by the XML's name"] += 1
+
+
+def _join_masks(
+    objects: Sample,
+    masks: Runs,
+    ids: Array,
+    class_map: Runs | None,
+    classes: Classes,
+    repairs: Counter[str],
+) -> Sample:
+    """Give each object its mask. A mask that is no object's becomes one, boxed by its bounds."""
+    bounds = masks.bounds()
+    categories = np.zeros(len(masks), int) if class_map is None else masks.majority(class_map)[0]
+    matches = match_masks(
+        objects["instance_bbox"], objects["instance_category"], bounds, categories, ids
+    )
+    extra = np.setdiff1d(np.arange(len(masks)), matches)
+    if class_map is None:
+        categories[:] = classes.ids[UNKNOWN]
+    repairs["mask with neither a box nor a class, dropped"] += int((categories[extra] == 0).sum())
+    extra = extra[categories[extra] != 0]
+    repairs["mask without a box, boxed by its bounds"] += len(extra)
+    repairs["object without a mask in an image with masks"] += int((matches < 0).sum())
+
+    planes = np.concatenate([matches, extra])
+    added = {
+        "instance_bbox": bounds[extra],
+        "instance_category": categories[extra],
+        "instance_difficult": np.zeros(len(extra), bool),
+    }
+    joined = {name: np.concatenate([objects[name], more]) for name, more in added.items()}
+    return joined | {"instance_has_mask": planes >= 0, "instance_mask": masks.take(planes)}

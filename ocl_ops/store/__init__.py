@@ -1,0 +1,1 @@
+"""A store: Parquet files, and a manifest that is written last."""

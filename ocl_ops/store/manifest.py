@@ -1,0 +1,126 @@
+"""The manifest, which says what a store holds. A folder without one is not a store."""
+
+import json
+import re
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ocl_ops.engine.files import Folder, PathLike
+from ocl_ops.errors import SettingError, StoreError
+from ocl_ops.fields.kinds import PLAIN, Kind, Kinds
+
+# pyarrow passes over names that start with "_", so it reads the folder as one table.
+MANIFEST = "_manifest.json"
+FORMAT, VERSION = "ocl-ops store", 1
+PART_NAME = re.compile(r"part-(?P<write>[0-9a-f]{12})-\d+\.parquet")
+
+
+@dataclass(frozen=True)
+class Part:
+    """One file. `row_groups` holds the rows, and the bytes in memory, of each group."""
+
+    name: str
+    bytes: int
+    crc32: int
+    row_groups: list[tuple[int, int]]
+
+    @property
+    def rows(self) -> int:
+        return sum(rows for rows, _ in self.row_groups)
+
+
+@dataclass(frozen=True)
+class Store:
+    """A committed store.
+
+    Attributes:
+        counts: Field -> the number of samples that have it.
+        instances: The number of objects in all samples.
+        report: What the reader repaired and set aside.
+    """
+
+    folder: Folder
+    kinds: Kinds
+    counts: dict[str, int]
+    instances: int
+    parts: list[Part]
+    report: dict[str, Any]
+    made_by: str
+
+    def __len__(self) -> int:
+        return sum(part.rows for part in self.parts)
+
+    def __repr__(self) -> str:
+        return f"Store({self.path!r}, {len(self)} samples)"
+
+    @property
+    def path(self) -> str:
+        return self.folder.path
+
+    @property
+    def bytes(self) -> int:
+        return sum(part.bytes for part in self.parts)
+
+    @property
+    def class_names(self) -> dict[int, str]:
+        """Names for the ids in `instance_category` or, without those, in any other field."""
+        kinds = (self.kinds.get("instance_category", PLAIN), *self.kinds.values())
+        return next((dict(kind.class_names) for kind in kinds if kind.class_names), {})
+
+    def manifest(self) -> str:
+        return json.dumps(
+            {
+                "format": FORMAT,
+                "version": VERSION,
+                "made_by": self.made_by,
+                "samples": len(self),
+                "instances": self.instances,
+                "class_names": self.class_names,
+                "report": self.report,
+                "fields": {name: kind.to_json() for name, kind in self.kinds.items()},
+                "counts": self.counts,
+                "files": [asdict(part) for part in self.parts],
+            },
+            ensure_ascii=False,
+            indent=1,
+        )
+
+    @classmethod
+    def open(cls, location: "PathLike | Folder | Store") -> "Store":
+        if isinstance(location, Store):
+            return location
+        if not isinstance(location, Folder | str) and not hasattr(location, "__fspath__"):
+            raise SettingError(
+                f"Expected a store's path, not {type(location).__name__}. Make a store with "
+                "ocl_ops.write(dataset, path)."
+            )
+        folder = location if isinstance(location, Folder) else Folder.at(location, reading=True)
+        if not folder.is_file(MANIFEST):
+            found = f"it has no {MANIFEST}" if folder.exists() else "it does not exist"
+            raise StoreError(
+                f"{folder} is not a store: {found}. Check the path, or make one with ocl_ops.write."
+            )
+        try:
+            return cls._parse(folder, json.loads(folder.read(MANIFEST)))
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise StoreError(
+                f"{folder.join(MANIFEST)} is damaged, or is not a store's manifest ({error!r}). "
+                "Write the store again, to another folder."
+            ) from error
+
+    @classmethod
+    def _parse(cls, folder: Folder, manifest: dict[str, Any]) -> "Store":
+        if manifest["format"] != FORMAT:
+            raise ValueError(f"format {manifest['format']!r}")
+        if manifest["version"] > VERSION:
+            raise StoreError(
+                f"{folder} has format version {manifest['version']}, and this release reads up "
+                f"to {VERSION}. Upgrade ocl-ops."
+            )
+        parts = [Part(**entry) for entry in manifest["files"]]
+        for part in parts:
+            if not PART_NAME.fullmatch(part.name):  # These names get opened, and deleted.
+                raise ValueError(f"file name {part.name!r}")
+        kinds = {name: Kind(**entry) for name, entry in manifest["fields"].items()}
+        counts, instances = manifest["counts"], manifest["instances"]
+        return cls(folder, kinds, counts, instances, parts, manifest["report"], manifest["made_by"])

@@ -1,0 +1,68 @@
+"""Read a store back, as a Dataset or sample by sample."""
+
+import sys
+from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
+
+from ocl_ops.engine.files import Folder, PathLike
+from ocl_ops.engine.report import check_max_bad
+from ocl_ops.fields.arrow import from_table, normalize_table
+from ocl_ops.fields.layout import expand
+from ocl_ops.fields.types import Sample
+from ocl_ops.store.manifest import Store
+from ocl_ops.store.parts import read_part, read_row_group
+
+if TYPE_CHECKING:
+    from ray.data import Dataset
+
+
+def read(store: PathLike | Store) -> "Dataset":
+    """The store's samples as a Dataset of compact rows, one task a file."""
+    from ocl_ops.engine.execution import Origin
+    from ocl_ops.engine.source import TaskSource
+
+    opened = Store.open(store)
+    tasks = [(partial(_blocks, opened.folder, p.name), p.rows, p.bytes) for p in opened.parts]
+    return TaskSource("Store", opened.kinds, tasks).to_dataset(Origin(len(opened), opened.kinds))
+
+
+def samples(
+    source: "PathLike | Store | Dataset", *, max_bad: float | None = None
+) -> Iterator[Sample]:
+    """Yield each sample as a dict of NumPy arrays. A store is read here, without Ray.
+
+    `max_bad` applies to a Dataset, as in `write`.
+    """
+    check_max_bad(max_bad)
+    ray_data = sys.modules.get("ray.data")
+    if ray_data and isinstance(source, ray_data.Dataset):
+        tables = _dataset_tables(source, max_bad)
+    else:
+        tables = _store_tables(Store.open(source))  # type: ignore[arg-type]
+    return (expand(sample) for table in tables for sample in from_table(table))
+
+
+def _blocks(folder: Folder, name: str) -> list[pa.Table]:
+    return [read_part(folder, name)]
+
+
+def _store_tables(store: Store) -> Iterator[pa.Table]:
+    for part in store.parts:
+        for index in range(len(part.row_groups)):
+            yield read_row_group(store.folder, part.name, index)
+
+
+def _dataset_tables(dataset: "Dataset", max_bad: float | None) -> Iterator[pa.Table]:
+    from ocl_ops.engine.execution import Run
+
+    run = Run(dataset)
+    known = run.origin.kinds
+    yield from run.tables(lambda table: normalize_table(table, known))
+    report = run.report()
+    report.check(max_bad)
+    # There is no manifest to name the files, so they are all printed.
+    for line in (*map(str, report.set_aside), *report.summary()):
+        print(line, file=sys.stderr)
