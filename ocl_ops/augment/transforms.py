@@ -80,16 +80,13 @@ class CenterCrop(_FixedSize):
     """Cut out the centre. An image that is too small is padded on both sides."""
 
     def __call__(self, geometry: Geometry, rng: Random) -> Geometry:
-        top, left = (
-            round((have - want) / 2) if have >= want else -((want - have) // 2)
-            for have, want in zip(geometry.size, self._size, strict=True)
-        )
+        top, left = map(_centred_start, geometry.size, self._size)
         return geometry.crop(top, left, self._size)
 
 
 @dataclass(frozen=True)
 class RandomCrop(_FixedSize):
-    """Cut out a window anywhere, after `padding`: all sides, (x, y), or left, top, right, bottom."""
+    """Cut a window anywhere, after `padding`: all sides, (x, y), or left, top, right, bottom."""
 
     padding: Sides | None = None
     pad_if_needed: bool = False
@@ -176,6 +173,10 @@ def draw_geometry(steps: Sequence[Augmentation], size: Size, seed: str) -> Geome
         for step in steps:
             geometry = step(geometry, rng)
     return geometry
+
+
+def _centred_start(have: int, want: int) -> int:
+    return round((have - want) / 2) if have >= want else -((want - have) // 2)
 
 
 def _numbers(name: str, given: Any, *, counts: Sequence[int], minimum: int = 1) -> tuple[int, ...]:

@@ -6,7 +6,8 @@ from functools import lru_cache
 import numpy as np
 
 from ocl_ops.augment.geometry import Filter, Geometry, Span
-from ocl_ops.batching.blend import LANES, blend_pixel
+from ocl_ops.batching.vectors import BLEND, TILE, blend, transpose
+from ocl_ops.errors import FieldError
 from ocl_ops.fields.jit import compile_now
 from ocl_ops.fields.types import Array
 
@@ -22,7 +23,13 @@ def draw_image(canvas: Array, pixels: Array, geometry: Geometry, levels: Array) 
     """
     rows, columns = geometry.rows[0], geometry.columns[0]
     top, left = rows.first, columns.first
+    if pixels.shape != (rows.source, columns.source, 3):  # The loops below check no bounds.
+        raise FieldError(
+            f"An image of {pixels.shape} is recorded as {rows.source, columns.source}."
+        )
     lines = pixels.reshape(len(pixels), -1)
+    if lines.shape[1] < BLEND:
+        lines = np.pad(lines, ((0, 0), (0, BLEND)))
     for filter_, next_rows, next_columns in zip(
         geometry.filters, geometry.rows[1:], geometry.columns[1:], strict=True
     ):
@@ -67,13 +74,13 @@ def _weigh(
     # The cubics of Pillow and of OpenCV, which torch uses with and without antialiasing.
     a = -0.5 if antialias else -0.75
     firsts = np.zeros(count, np.int64)
-    weights = np.zeros((count, -(-taps // LANES) * LANES), np.float32)
-    if low == high:
-        return firsts, weights
+    width = min(taps, high - low)
+    weights = np.zeros((count, width), np.float32)
     for out in range(count):
         middle = (first + out + centre) * length / resized
         start = math.floor(middle - reach + 0.5) if radius else math.floor(middle)
-        lowest, highest = min(max(start, low), high - 1), min(max(start + taps - 1, low), high - 1)
+        lowest = min(max(start, low), high - width)
+        highest = lowest + width - 1
         firsts[out] = lowest - low if sign > 0 else high - 1 - highest
         total = 0.0
         for position in range(start, start + taps):
@@ -92,7 +99,7 @@ def _weigh(
                 total += weight
                 if low <= pixel < high:  # Padding is black, and adds nothing.
                     weights[out, pixel - lowest if sign > 0 else highest - pixel] += weight
-        for tap in range(taps):
+        for tap in range(width):
             weights[out, tap] /= total
     return firsts, weights
 
@@ -101,34 +108,49 @@ def _weigh(
 def _resample(
     lines: Array, tops: Array, row_weights: Array, lefts: Array, column_weights: Array
 ) -> Array:
-    """(H,W*3) uint8 -> (h,w*3) uint8: for each new row, blend rows and then columns."""
-    out = np.zeros((len(tops), 3 * len(lefts)), np.uint8)
-    if out.size == 0 or lines.size == 0:
+    """(H,W*3) uint8 -> at least (h,w*3) uint8, with spare rows and columns at the ends.
+
+    Only rows can be blended as vectors. So a strip of new rows is blended, turned on its side to
+    have its columns blended in the same way, and turned back.
+    """
+    height, width = len(tops), 3 * len(lefts)
+    out_width = _round_up(width + 1, BLEND)
+    out = np.empty((_round_up(height + 1, BLEND), out_width), np.uint8)
+    if row_weights.size == 0 or column_weights.size == 0:
+        out[:] = 0
         return out
-    taps = column_weights.shape[1]
-    origin, end = lefts.min(), lefts.max() + taps
-    start, stop = max(3 * origin, 0), min(3 * end, lines.shape[1])
-    line = np.empty(3 * (end - origin) + 1, np.float32)
-    blended = np.empty(out.shape[1] + 1, np.float32)
-    last = len(lines) - 1
-    for row in range(len(tops)):
-        line[:] = 0
-        for tap in range(0, row_weights.shape[1], LANES):
-            y = max(tops[row], 0) + tap
-            a, b = lines[min(y, last), start:stop], lines[min(y + 1, last), start:stop]
-            c, d = lines[min(y + 2, last), start:stop], lines[min(y + 3, last), start:stop]
-            wa, wb = row_weights[row, tap], row_weights[row, tap + 1]
-            wc, wd = row_weights[row, tap + 2], row_weights[row, tap + 3]
-            for i in range(len(a)):
-                line[i] = line[i] + wa * a[i] + wb * b[i] + wc * c[i] + wd * d[i]
-        for x in range(len(lefts)):
-            blend_pixel(blended, x, line, lefts[x] - origin, column_weights, taps)
-        target = out[row]
-        for i in range(len(target)):
-            target[i] = np.int32(
-                min(max(blended[i], np.float32(0)), np.float32(255)) + np.float32(0.5)
-            )
+    stride = lines.shape[1]
+    start = min(3 * lefts.min(), stride - BLEND)
+    needed = max(3 * (lefts.max() + column_weights.shape[1]) - start, BLEND)
+    span = _round_up(needed, TILE)
+    strip, turned = np.zeros(BLEND * span, np.uint8), np.empty(span * BLEND, np.uint8)
+    narrowed = np.zeros(out_width * BLEND, np.uint8)
+    for first in range(0, height, BLEND):
+        for row in range(min(BLEND, height - first)):
+            at, weights = tops[first + row] * stride + start, row_weights[first + row]
+            for block in range(0, needed, BLEND):
+                x = min(block, needed - BLEND)  # The last block overlaps, to stay in the row.
+                blend(strip, row * span + x, lines, at + x, stride, weights)
+        for x in range(0, span, TILE):
+            for y in range(0, BLEND, TILE):
+                transpose(turned, x * BLEND + y, BLEND, strip, y * span + x, span)
+        for column in range(len(lefts)):
+            at, weights = 3 * lefts[column] - start, column_weights[column]
+            for c in range(3):
+                blend(
+                    narrowed, (3 * column + c) * BLEND, turned, (at + c) * BLEND, 3 * BLEND, weights
+                )
+        for y in range(0, BLEND, TILE):
+            for x in range(0, out_width, TILE):
+                transpose(
+                    out, (first + y) * out_width + x, out_width, narrowed, x * BLEND + y, BLEND
+                )
     return out
+
+
+@compile_now
+def _round_up(number: int, step: int) -> int:
+    return -(-number // step) * step
 
 
 @compile_now
@@ -165,7 +187,7 @@ def _place(
                 blue[x] = line[np.uint64(3 * x + 2)] * blue_gain + blue_bias
         else:
             for x in range(count):
-                mirrored = np.uint64(count - 1 - x)
-                red[mirrored] = line[np.uint64(3 * x)] * red_gain + red_bias
-                green[mirrored] = line[np.uint64(3 * x + 1)] * green_gain + green_bias
-                blue[mirrored] = line[np.uint64(3 * x + 2)] * blue_gain + blue_bias
+                mirrored = np.uint64(3 * (count - 1 - x))
+                red[x] = line[mirrored] * red_gain + red_bias
+                green[x] = line[mirrored + np.uint64(1)] * green_gain + green_bias
+                blue[x] = line[mirrored + np.uint64(2)] * blue_gain + blue_bias

@@ -180,7 +180,8 @@ def _padded(values: list[Any], kind: Kind, rows: int | None) -> Any:
     batch = np.full((len(values), *shape), kind.fill, _holding(kind))
     for index, value in enumerate(values):
         if value is not None:
-            batch[(index, *map(slice, value.shape))] = value
+            corner: Any = (index, *map(slice, value.shape))
+            batch[corner] = value
     return batch
 
 

@@ -47,7 +47,7 @@ def _tile(
     padding = (y >= own("image_size")[0]) | (x >= own("image_size")[1])
     pixels[padding] = np.where((x + y) // 6 % 2, 70, 110)[padding, None]
 
-    objects = np.flatnonzero(own("instance_valid")) if "instance_valid" in batch else []
+    objects = range(int(own("instance_valid").sum()) if "instance_valid" in batch else 0)
     for k in objects if "instance_mask" in batch else []:
         covered = own("instance_mask")[k] != 0
         pixels[covered] += _MASK_OPACITY * (_colour(k) - pixels[covered])

@@ -7,7 +7,7 @@ import pyarrow as pa
 from ray.data import Dataset
 
 from ocl_ops.engine.execution import Origin
-from ocl_ops.fields.arrow import from_table, recover_kinds, to_table
+from ocl_ops.fields.arrow import Rows, recover_kinds, to_table
 from ocl_ops.fields.kinds import Kind, Kinds, parse_kinds
 from ocl_ops.fields.types import Sample
 from ocl_ops.ops.chain import Chain
@@ -41,7 +41,7 @@ def apply(
         table_kinds = recover_kinds(table, known)
         piece: list[tuple[Sample, Kinds]] = []
         filled = 0
-        for sample in from_table(table):
+        for sample in Rows(table):
             for result in chain(sample, table_kinds):
                 piece.append(result)
                 filled += sum(getattr(value, "nbytes", 0) for value in result[0].values())

@@ -85,7 +85,8 @@ def plain_errors() -> Iterator[None]:
     except RayTaskError as error:
         if not isinstance(error.cause, OclOpsError):
             raise
-        error.cause.add_note(f"In the Ray task:\n{error.traceback_str}")
+        notes = getattr(error.cause, "__notes__", [])  # Ray adds advice on retrying.
+        error.cause.__notes__ = [note for note in notes if note.startswith("Traceback")]
         raise error.cause from None
     finally:
         logger.setLevel(level)

@@ -37,7 +37,11 @@ def start(base: Path, *, port: int, dashboard_port: int) -> None:
     address_file().unlink(missing_ok=True)
     # A job's `#!/usr/bin/env python3` must find this environment.
     variables = {"PATH": f"{tools}{os.pathsep}{os.environ['PATH']}", BASE_VARIABLE: str(base)}
-    ports = [f"--port={port}", f"--dashboard-port={dashboard_port}", "--ray-client-server-port=0"]
+    ports = [f"--port={port}", f"--dashboard-port={dashboard_port}"]
+    ports += [
+        f"--ray-client-server-port={free_port()}",
+        f"--dashboard-agent-listen-port={free_port()}",
+    ]
     with log.open("w") as output:
         head = subprocess.Popen(
             [sys.executable, "-m", __name__, *ports],
@@ -53,7 +57,7 @@ def start(base: Path, *, port: int, dashboard_port: int) -> None:
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while not (address_file().exists() and address_file().read_text()):
         if head.poll() is not None or time.monotonic() > deadline:
-            stop()
+            _end_head()
             raise OclOpsError(f"The cluster did not start. Ray's messages are in {log}.")
         time.sleep(0.2)
     # Ray's commands swap "127.0.0.1" for the outward address, where nothing listens. They leave
@@ -65,6 +69,10 @@ def start(base: Path, *, port: int, dashboard_port: int) -> None:
 
 def stop() -> None:
     """End the head that `start` began and its children, but no other Ray process."""
+    print("The cluster has stopped." if _end_head() else "The cluster is not running.")
+
+
+def _end_head() -> bool:
     head = _head()
     if head:
         family = [head, *head.children(recursive=True)]
@@ -79,7 +87,7 @@ def stop() -> None:
         # An address left behind would make the next `ray.init()` wait for a dead cluster.
         if address_file().exists() and not _is_listening(_advertised_port()):
             address_file().unlink()
-    print("The cluster has stopped." if head else "The cluster is not running.")
+    return head is not None
 
 
 def _pid_file() -> Path:
@@ -96,6 +104,12 @@ def _head() -> psutil.Process | None:
 
 def _advertised_port() -> int:
     return int(address_file().read_text().rpartition(":")[2] or 0)
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
 
 
 def _is_listening(port: int) -> bool:

@@ -5,7 +5,7 @@ imports little, since an actor's process has to load it.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -57,5 +57,5 @@ class Ledger:
 
     def collect(self, source: str, run: str) -> Report:
         """All of this source, whenever it was read, and of any other that this run read."""
-        report: Report = ray.get(ray.get_actor(self.name, _NAMESPACE).collect.remote(source, run))
-        return report
+        actor = ray.get_actor(self.name, _NAMESPACE)
+        return cast(Report, ray.get(actor.collect.remote(source, run)))

@@ -37,7 +37,7 @@ class TaskSource(Datasource):
         kinds: Kinds,
         tasks: Sequence[tuple[Callable[[], Iterable[pa.Table]], int | None, int]],
     ) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._name, self._schema, self._tasks = name, schema_of(kinds), tasks
 
     def get_name(self) -> str:

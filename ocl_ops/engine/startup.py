@@ -14,6 +14,7 @@ from typing import Any
 from unittest.mock import patch
 
 import ray
+from ray._common.utils import get_ray_address_file
 from ray._private import ray_constants, services, utils
 
 _LOOPBACK = "127.0.0.1"
@@ -36,8 +37,9 @@ def start_ray(**options: Any) -> None:
     options = {"logging_level": logging.ERROR} | options
     address = options.get("address") or running_cluster()
     if address in (None, "local"):
+        options.setdefault("include_dashboard", False)
         with private_head():
-            ray.init(**{"include_dashboard": False} | options)
+            ray.init(**options)
     elif _LOOPBACK in address:
         with _on_loopback():
             ray.init(**options)
@@ -83,4 +85,4 @@ def _on_loopback() -> Iterator[None]:
 
 def address_file() -> Path:
     """Where `ray start` leaves the address for other Ray commands to find."""
-    return Path(utils.get_ray_address_file(None))
+    return Path(get_ray_address_file(None))

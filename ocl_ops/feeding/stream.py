@@ -18,16 +18,14 @@ from ocl_ops.batching.render import Renderer, instance_locators
 from ocl_ops.engine.files import PathLike
 from ocl_ops.errors import SettingError, whole_number
 from ocl_ops.feeding.windows import WINDOW_BYTES, Piece, plan_windows
-from ocl_ops.fields.arrow import from_table
+from ocl_ops.fields.arrow import Rows
 from ocl_ops.fields.kinds import KEY, SPATIAL_ROLES
-from ocl_ops.fields.layout import frame_size
-from ocl_ops.fields.types import Sample
 from ocl_ops.ops.base import names_of
 from ocl_ops.store.manifest import Store
 from ocl_ops.store.parts import read_row_group
 
 Batch = dict[str, Any]
-Placed = tuple[Sample, Geometry]
+Placed = tuple[Rows, int, Geometry]
 
 # Each thread holds a batch, and beyond this many the GIL leaves little to gain.
 _MOST_DEFAULT_THREADS = 16
@@ -75,7 +73,9 @@ class Stream:
         self._epoch = 0
 
         wanted = _wanted_fields(self.store, fields)
-        self._kinds = {name: self.store.kinds[name] for name in _columns(self.store, wanted)}
+        self._sizing = _sizing_field(self.store, wanted)
+        columns = [*wanted, self._sizing, *_locating_fields(self.store, wanted)]
+        self._kinds = {name: self.store.kinds[name] for name in columns}
         self._renderer = Renderer(
             self._kinds,
             wanted,
@@ -132,21 +132,22 @@ class Stream:
 
     def _load(self, piece: Piece, epoch: int) -> list[Placed]:
         table = read_row_group(self.store.folder, piece.file, piece.group, list(self._kinds))
+        rows = Rows(table)
+        read_key, read_frame = rows.columns[KEY], rows.columns[self._sizing]
         placed = []
-        for sample in from_table(table.slice(piece.start, piece.stop - piece.start)):
-            size = frame_size(sample, self._kinds)
-            assert size
+        for row in range(piece.start, piece.stop):
+            key, size = read_key(row), read_frame(row).shape[-3:-1]
             try:
-                geometry = draw_geometry(self._augment, size, f"{self._seed}/{epoch}/{sample[KEY]}")
+                geometry = draw_geometry(self._augment, size, f"{self._seed}/{epoch}/{key}")
             except SettingError as error:
-                raise SettingError(f"Sample {sample[KEY]!r}: {error}") from None
-            placed.append((sample, geometry))
+                raise SettingError(f"Sample {key!r}: {error}") from None
+            placed.append((rows, row, geometry))
         return placed
 
     def _plan(self, window: list[Placed], rng: np.random.Generator | None) -> deque[list[Placed]]:
         if rng:
             window = [window[index] for index in rng.permutation(len(window))]
-        sizes = np.array([geometry.size for _, geometry in window])
+        sizes = np.array([geometry.size for _, _, geometry in window])
         batches = group_by_shape(sizes, self._batch_size, None)
         if rng:
             batches = [batches[index] for index in rng.permutation(len(batches))]
@@ -155,7 +156,7 @@ class Stream:
         return deque([window[index] for index in batch] for batch in batches)
 
     def _render(self, group: list[Placed]) -> Batch:
-        arrays = self._renderer([sample for sample, _ in group], [place for _, place in group])
+        arrays = self._renderer([rows[row] for rows, row, _ in group], [each[2] for each in group])
         return {
             name: torch.from_numpy(value) if isinstance(value, np.ndarray) else value
             for name, value in arrays.items()
@@ -191,8 +192,7 @@ def _wanted_fields(store: Store, fields: str | Iterable[str] | None) -> list[str
     return wanted
 
 
-def _columns(store: Store, wanted: list[str]) -> list[str]:
-    """The wanted fields, and those that give a sample's size and its objects' places."""
+def _sizing_field(store: Store, wanted: list[str]) -> str:
     frames = [name for name, kind in store.kinds.items() if kind.role in SPATIAL_ROLES]
     whole = [name for name in frames if store.counts[name] == len(store)]
     if not whole:
@@ -201,12 +201,15 @@ def _columns(store: Store, wanted: list[str]) -> list[str]:
             "size. Keep the image, or read it with ocl_ops.samples."
         )
     # Any of them gives the size, and masks are far less to read than images.
-    sizing = min(whole, key=lambda name: (name not in wanted, store.kinds[name].role == "image"))
+    return min(whole, key=lambda name: (name not in wanted, store.kinds[name].role == "image"))
+
+
+def _locating_fields(store: Store, wanted: list[str]) -> list[str]:
+    """What must be read to know which objects a crop cuts away."""
+    if not any(store.kinds[name].per_instance for name in wanted):
+        return []
     locators = instance_locators(store.kinds)
-    if locators and store.counts[locators[0]] == len(store):
-        locators = locators[:1]
-    has_instances = any(store.kinds[name].per_instance for name in wanted)
-    return list(dict.fromkeys([*wanted, sizing, *(locators if has_instances else [])]))
+    return locators[:1] if locators and store.counts[locators[0]] == len(store) else locators
 
 
 def _usable_cores() -> int:

@@ -1,8 +1,10 @@
 """Samples to and from Arrow tables of plain types. docs/store-format.md lists the columns."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import accumulate
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,8 @@ from ocl_ops.fields.kinds import CANONICAL, TEXT_DTYPES, Kind, Kinds, merge_kind
 from ocl_ops.fields.layout import conform
 from ocl_ops.fields.runs import Runs
 from ocl_ops.fields.types import Sample
+
+Reader = Callable[[int], Any]
 
 _KIND_METADATA = b"ocl_ops.kind"
 _SHAPE = ("shape", pa.list_(pa.int32()))
@@ -60,16 +64,25 @@ def to_table(conformed: Iterable[tuple[Sample, Kinds]], kinds: Kinds | None = No
     return pa.Table.from_arrays(columns, schema=schema_of(kinds))
 
 
-def from_table(table: pa.Table) -> list[Sample]:
-    """Compact samples whose read-only arrays point into the table. Nulls are absent fields."""
-    names = table.column_names
-    samples: list[Sample] = []
-    for chunk in table.to_batches():
-        rows = zip(*map(_decode, chunk.columns), strict=True)
-        samples += (
-            {n: v for n, v in zip(names, row, strict=True) if v is not None} for row in rows
-        )
-    return samples
+class Rows:
+    """A table's rows as compact samples, whose read-only arrays point into the table.
+
+    Samples are built on request: thousands of long-lived ones keep the garbage collector busy.
+    """
+
+    def __init__(self, table: pa.Table) -> None:
+        self._length = len(table)
+        self.columns = {
+            name: _reader(column.chunk(0) if column.num_chunks == 1 else column.combine_chunks())
+            for name, column in zip(table.column_names, table.columns, strict=True)
+        }
+
+    def __getitem__(self, row: int) -> Sample:
+        """Nulls are absent fields."""
+        return {n: value for n, read in self.columns.items() if (value := read(row)) is not None}
+
+    def __iter__(self) -> Iterator[Sample]:
+        return map(self.__getitem__, range(self._length))
 
 
 def recover_kinds(table: pa.Table, known: Kinds) -> Kinds:
@@ -93,7 +106,7 @@ def normalize_table(table: pa.Table, known: Kinds) -> pa.Table:
     if table.schema.equals(schema_of(kinds)):
         return table
     kinds = recover_kinds(table, known)
-    return to_table(conform(sample, kinds) for sample in from_table(table))
+    return to_table(conform(sample, kinds) for sample in Rows(table))
 
 
 def _type_of(kind: Kind) -> pa.DataType:
@@ -137,51 +150,58 @@ def _struct_row(value: Any, dtype: str) -> tuple[Any, ...]:
     return value.shape, dtype, value.astype(dtype, copy=False).tobytes()
 
 
-def _decode(column: pa.Array) -> list[Any]:
-    if column.null_count:
-        present = iter(_decode(column.drop_null()))
-        return [next(present) if valid else None for valid in column.is_valid().to_pylist()]
+def _reader(column: pa.Array) -> Reader:
+    if not column.null_count:
+        return _reader_without_nulls(column)
+    read, valid = _reader_without_nulls(column.drop_null()), column.is_valid().to_pylist()
+    places = list(accumulate(valid, initial=0))
+    return lambda row: read(places[row]) if valid[row] else None
+
+
+def _reader_without_nulls(column: pa.Array) -> Reader:
     if _is_struct(column.type, _IMAGE):
-        return [EncodedImage(*row) for row in _struct_rows(column, _IMAGE)]
+        data, codec, height, width, turn = _member_readers(column, _IMAGE)
+        return lambda row: EncodedImage(data(row), codec(row), height(row), width(row), turn(row))
     if _is_struct(column.type, _RUNS):
-        return [
-            Runs(tuple(shape), np.frombuffer(lengths, np.uint32), np.frombuffer(values, dtype))
-            for shape, dtype, lengths, values in _struct_rows(column, _RUNS)
-        ]
+        shape, dtype, lengths, values = _member_readers(column, _RUNS)
+        return lambda row: Runs(
+            shape(row),
+            np.frombuffer(lengths(row), np.uint32),
+            np.frombuffer(values(row), dtype(row)),
+        )
     if _is_struct(column.type, _TENSOR):
-        rows = _struct_rows(column, _TENSOR)
-        return [np.frombuffer(data, dtype).reshape(shape) for shape, dtype, data in rows]
+        shape, dtype, data = _member_readers(column, _TENSOR)
+        return lambda row: np.frombuffer(data(row), dtype(row)).reshape(shape(row))
     if _is_number(column.type):
-        return list(column.to_numpy(zero_copy_only=False))
+        return partial(getitem, column.to_numpy(zero_copy_only=False))
     if _is_list(column.type):
-        items, trailing = column.flatten(), ()
+        items, trailing = column.flatten(), []
         if pa.types.is_fixed_size_list(items.type):
-            items, trailing = items.flatten(), (items.type.list_size,)
+            items, trailing = items.flatten(), [items.type.list_size]
         if _is_number(items.type):
-            flat = items.to_numpy(zero_copy_only=False).reshape(-1, *trailing)
-            edges = [0, *np.cumsum(column.value_lengths().to_numpy()).tolist()]
-            return [flat[start:stop] for start, stop in pairwise(edges)]
-    values: list[Any] = column.to_pylist()
-    return values
+            return _list_reader(column, items.to_numpy(zero_copy_only=False).reshape(-1, *trailing))
+    return partial(getitem, column.to_pylist())
 
 
-def _struct_rows(column: pa.Array, layout: pa.DataType) -> Iterable[tuple[Any, ...]]:
-    members = [
-        _memory_views(column.field(member.name))
-        if member.type == pa.large_binary()
-        else column.field(member.name).to_pylist()
-        for member in layout
-    ]
-    return zip(*members, strict=True)
+def _member_readers(column: pa.Array, layout: pa.DataType) -> Iterator[Reader]:
+    for member in layout:
+        values = column.field(member.name)
+        if member.type == pa.large_binary():
+            _, offsets, data = (values := values.cast(member.type)).buffers()
+            edges = np.frombuffer(offsets, np.int64)[values.offset :][: len(values) + 1]
+            yield _slicer(memoryview(data or b"").cast("B").toreadonly(), edges.tolist())
+        elif _is_list(member.type):
+            yield _list_reader(values, tuple(values.flatten().to_numpy().tolist()))
+        else:
+            yield partial(getitem, values.to_pylist())
 
 
-def _memory_views(column: pa.Array) -> list[memoryview]:
-    """A binary column's values, without copying them."""
-    column = column.cast(pa.large_binary())
-    _, offsets, data = column.buffers()
-    edges = np.frombuffer(offsets, np.int64)[column.offset : column.offset + len(column) + 1]
-    memory = memoryview(data or b"").cast("B").toreadonly()
-    return [memory[start:stop] for start, stop in pairwise(edges.tolist())]
+def _list_reader(column: pa.Array, flat: Any) -> Reader:
+    return _slicer(flat, [0, *accumulate(column.value_lengths().to_numpy().tolist())])
+
+
+def _slicer(flat: Any, edges: list[int]) -> Reader:
+    return lambda row: flat[edges[row] : edges[row + 1]]
 
 
 def _is_struct(type_: pa.DataType, layout: pa.DataType) -> bool:

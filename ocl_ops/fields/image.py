@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import simplejpeg
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ocl_ops.errors import BadSample
 from ocl_ops.fields.types import Array, Size
@@ -114,7 +114,7 @@ def open_picture(data: bytes | memoryview, cause: str, *, load: bool = False) ->
         picture = Image.open(io.BytesIO(data), formats=_FORMATS)
         if load:
             picture.load()
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise BadSample(cause, "not an image file" if data else "the file is empty") from error
     except _DECODE_ERRORS as error:
         raise BadSample(cause, str(error)) from error

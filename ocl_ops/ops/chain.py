@@ -2,6 +2,7 @@
 
 import random
 import sys
+import traceback
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -57,9 +58,10 @@ class Chain:
             outputs, made = self._call(step, sample, kinds)
         except Exception as error:
             cause = error if isinstance(error, OclOpsError) else f"{type(error).__name__}: {error}"
-            raise OperatorError(
-                f"{_name_of(operator)} failed on sample {sample.get(KEY)!r}: {cause}"
-            ) from error
+            where = f"{_name_of(operator)} failed on sample {sample.get(KEY)!r}"
+            failure = OperatorError(f"{where}: {cause}")
+            failure.add_note(traceback.format_exc())  # Unlike the cause, a note leaves the task.
+            raise failure from None
 
         # A renamed or duplicated field keeps its kind. Equal scalars can be one object by chance.
         inherited = {
@@ -100,7 +102,7 @@ def _name_of(operator: object) -> str:
 
 
 def _seed_generators(text: str) -> None:
-    """Make the global generators depend on the sample alone, so that a retry gives the same rows."""
+    """Make the global generators depend on the sample alone, so that a retry changes nothing."""
     seed = zlib.crc32(text.encode())
     random.seed(text)
     np.random.seed(seed)

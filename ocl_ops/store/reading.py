@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from ocl_ops.engine.files import Folder, PathLike
 from ocl_ops.engine.report import check_max_bad
-from ocl_ops.fields.arrow import from_table, normalize_table
+from ocl_ops.fields.arrow import Rows, normalize_table
 from ocl_ops.fields.layout import expand
 from ocl_ops.fields.types import Sample
 from ocl_ops.store.manifest import Store
@@ -42,7 +42,7 @@ def samples(
         tables = _dataset_tables(source, max_bad)
     else:
         tables = _store_tables(Store.open(source))  # type: ignore[arg-type]
-    return (expand(sample) for table in tables for sample in from_table(table))
+    return (expand(sample) for table in tables for sample in Rows(table))
 
 
 def _blocks(folder: Folder, name: str) -> list[pa.Table]:

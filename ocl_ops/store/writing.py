@@ -18,7 +18,7 @@ from ocl_ops.engine.files import Folder, PathLike
 from ocl_ops.engine.progress import progress_bar
 from ocl_ops.engine.report import check_max_bad
 from ocl_ops.errors import StoreError
-from ocl_ops.fields.arrow import from_table, kinds_of, normalize_table, to_table
+from ocl_ops.fields.arrow import Rows, kinds_of, normalize_table, to_table
 from ocl_ops.fields.kinds import Kind, Kinds, merge_kinds
 from ocl_ops.store.commit import Transaction
 from ocl_ops.store.manifest import MANIFEST, Part, Store
@@ -114,7 +114,7 @@ def _with_one_schema(staging: Folder, receipts: list[dict[str, Any]]) -> tuple[K
     parts = [Part(**receipt["part"]) for receipt in receipts]
 
     def rewrite(name: str) -> Part:
-        samples = from_table(read_part(staging, name))
+        samples = Rows(read_part(staging, name))
         return _write_staged(staging, to_table((sample, kinds) for sample in samples))
 
     odd = [i for i, own in enumerate(own_kinds) if list(own.items()) != list(kinds.items())]

@@ -35,10 +35,12 @@ def parse_annotation(data: bytes, repairs: Counter[str]) -> Annotation:
         root = etree.fromstring(data.lstrip(), parser)
     except etree.XMLSyntaxError as error:
         raise BadSample("broken XML", error.msg if data.strip() else "the file is empty") from error
-    if _tag(root) != "annotation":
-        raise BadSample("not a VOC annotation", f"its root is <{_tag(root)}>, not <annotation>")
+    if _plain(root.tag) != "annotation":
+        raise BadSample(
+            "not a VOC annotation", f"its root is <{_plain(root.tag)}>, not <annotation>"
+        )
 
-    objects = []
+    objects: list[Object] = []
     for number, element in enumerate(_children(root, "object"), start=1):
         texts, boxes = _texts(element), _children(element, "bndbox")
         if not texts.get("name") or not boxes:
@@ -74,13 +76,14 @@ def _number(text: str) -> float | None:
     return number if math.isfinite(number) else None
 
 
-def _tag(element: etree._Element) -> str:
-    return str(element.tag).rpartition("}")[2].lower()
+def _plain(tag: object) -> str:
+    """A tag without its namespace and capitals."""
+    return str(tag).rpartition("}")[2].lower()
 
 
 def _children(parent: etree._Element, tag: str) -> list[etree._Element]:
-    return [child for child in parent if _tag(child) == tag]
+    return [child for child in parent if _plain(child.tag) == tag]
 
 
 def _texts(parent: etree._Element) -> dict[str, str]:
-    return {_tag(child): (child.text or "").strip() for child in parent}
+    return {_plain(child.tag): (child.text or "").strip() for child in parent}

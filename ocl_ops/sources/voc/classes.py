@@ -26,7 +26,7 @@ _COLOURED_LABEL = re.compile(r"(?P<name>.*?)\s*:(\s*(\d+)\s*,\s*(\d+)\s*,\s*(\d+
 
 
 def voc_palette() -> Array:
-    """(256,3) uint8: the colour of each id. Its bits are dealt to R, G and B in turn, from the top."""
+    """(256,3) uint8: each id's colour. Its bits are dealt to R, G and B in turn, from the top."""
     palette = np.zeros((256, 3), np.uint8)
     for bit in range(8):
         palette[:, bit % 3] |= (np.arange(256, dtype=np.uint8) >> bit & 1) << (7 - bit // 3)

@@ -33,7 +33,7 @@ ARCHIVES = {
 
 
 def download_voc(year: str, parent: PathLike) -> Path:
-    """Return `parent/VOC<year>`, fetching it first if it is not there. It appears only when whole."""
+    """Return `parent/VOC<year>`, fetching it if it is not there. It appears only when whole."""
     archive, target = ARCHIVES[year], local_path(parent) / f"VOC{year}"
     if target.exists():
         return target

@@ -8,8 +8,8 @@ from ocl_ops.errors import SourceError
 from ocl_ops.sources.voc.layout import IMAGE_SUFFIXES, Layout, is_system_file
 from ocl_ops.sources.voc.text import read_lines
 
-# An id, then a number: 1, 0 or -1 in a class's list, and a person's number in Layout's.
-_NUMBERED = re.compile(r"(?P<id>.+?)\s+(?P<number>-?\d+)(\s+-?\d+)*")
+# An id, then a number: 1, 0 or -1 in a class's list, and a person's number in Layout's or Action's.
+_NUMBERED = re.compile(r"(?P<id>.*\S)\s+(?P<number>-?\d+)")
 
 
 def split_keys(layout: Layout, split: str) -> list[str]:
@@ -41,9 +41,7 @@ def _key_of(line: str, keys: Container[str]) -> str | None:
     if line.startswith("#"):
         return None
     if match := _NUMBERED.fullmatch(line):
-        if match["number"] == "-1":
-            return None
-        line = match["id"]
+        return None if match["number"] == "-1" else _key_of(match["id"], keys)
     name = line.strip('"').replace("\\", "/")
     stem, suffix = splitext(name)
     parts = (stem if suffix.lower() in IMAGE_SUFFIXES and name not in keys else name).split("/")

@@ -1,0 +1,273 @@
+"""Stream beside tuned DataLoaders, on copies of real VOC images. See docs/performance.md."""
+
+import argparse
+import csv
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import cycle, islice
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+import ocl_ops
+from ocl_ops import augment
+
+# Name -> the side to resize and crop to, and the batch size.
+WORKLOADS = {"224": (224, 32), "native": (None, 8)}
+PEERS = ("hand-tuned", "torchvision")
+SPEED_TARGETS = {
+    ("224", "hand-tuned"): 2.3,
+    ("224", "torchvision"): 3,
+    ("native", "hand-tuned"): 3.5,
+}
+CORES = len(psutil.Process().cpu_affinity()) if sys.platform == "linux" else os.cpu_count()
+
+
+def make_loader(name, workload, folder, workers, flip=0.5):
+    side, batch_size = WORKLOADS[workload]
+    if name == "ocl-ops":
+        steps = (
+            [augment.Resize(side, interpolation="bicubic"), augment.CenterCrop(side)]
+            if side
+            else []
+        )
+        return ocl_ops.Stream(
+            folder / "store",
+            batch_size=batch_size,
+            augment=[*steps, augment.RandomFlip(flip)],
+            normalize=ocl_ops.IMAGENET,
+        )
+    import peers
+
+    dataset = {"hand-tuned": peers.HandTuned, "torchvision": peers.TorchvisionV2}[name]
+    return peers.Loader(dataset(folder / "source", side, flip), batch_size, workers)
+
+
+def serve(name, workload, folder, workers):
+    """A contender's own process: one epoch for each line of input."""
+    loader = make_loader(name, workload, Path(folder), int(workers))
+    next(iter(loader))
+    print("ready", flush=True)
+    for _ in sys.stdin:
+        started = time.perf_counter()
+        images = sum(len(batch["image"]) for batch in loader)
+        print(images / (time.perf_counter() - started), flush=True)
+
+
+class Contender:
+    def __init__(self, name, workload, folder, workers=0):
+        self.name, self.workers, self.rates = name, workers, []
+        started = time.perf_counter()
+        self.process = subprocess.Popen(
+            [
+                sys.executable,
+                "-W",
+                "ignore",
+                __file__,
+                "--serve",
+                name,
+                workload,
+                folder,
+                str(workers),
+            ],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        if self.process.stdout.readline() != "ready\n":
+            sys.exit(f"{name} did not start")
+        self.start_up = time.perf_counter() - started
+        self.first = self.epoch()
+
+    def epoch(self):
+        print(file=self.process.stdin, flush=True)
+        return float(self.process.stdout.readline())
+
+    def peak_megabytes(self):
+        """The PSS of its process tree, in an epoch that is not timed, since sampling slows it."""
+        root, peak = psutil.Process(self.process.pid), 0
+        with ThreadPoolExecutor(1) as pool:
+            epoch = pool.submit(self.epoch)
+            while not epoch.done():
+                with suppress(psutil.NoSuchProcess):
+                    tree = [p.memory_full_info() for p in (root, *root.children(recursive=True))]
+                    peak = max(peak, sum(getattr(info, "pss", info.uss) for info in tree))
+                time.sleep(0.05)
+        return peak / 1e6
+
+    def close(self):
+        self.process.communicate()
+
+
+def copy_source(source, target, count, only_masked):
+    from ocl_ops.engine.files import Folder
+    from ocl_ops.sources.voc.layout import find_layout
+
+    layout = find_layout(Folder.at(source))
+    entries = [each for each in layout.entries.values() if each.instance_maps or not only_masked]
+    for index, entry in enumerate(islice(cycle(entries), count or len(entries))):
+        for name in (*entry.images, *entry.annotations, *entry.instance_maps, *entry.class_maps):
+            copy = (target / name).with_stem(f"{index:06}")
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(layout.folder.join(name), copy)
+
+
+def prepare(folders):
+    """Seconds for Ray's start-up and a small first job, then for each later job."""
+    import ray
+
+    seconds, started = [], time.perf_counter()
+    ocl_ops.start_ray(address="local")
+    for folder in folders:
+        ocl_ops.write(ocl_ops.read_voc(folder / "source"), folder / "store")
+        seconds.append(time.perf_counter() - started)
+        started = time.perf_counter()
+    ray.shutdown()
+    return seconds
+
+
+def check_same_output(folder):
+    """Fail unless every contender gives each sample the same values, flipped or not."""
+
+    def by_key(name, workload, flip):
+        samples = {}
+        for batch in make_loader(name, workload, folder, workers=0, flip=flip):
+            for index, key in enumerate(batch.pop("__key__")):
+                (h, w), k = batch["image_size"][index], batch["instance_valid"][index].sum()
+                own = {n: v[index, :k] if "instance" in n else v[index] for n, v in batch.items()}
+                for field in ("image", "instance_mask", "class_map"):
+                    own[field] = own[field][..., :h, :w]
+                samples[key] = {field: value.numpy().copy() for field, value in own.items()}
+        return samples
+
+    levels = 255 * np.array(ocl_ops.IMAGENET.std)[:, None, None]
+    for workload, flip in (("224", 1), ("native", 0)):
+        ours = by_key("ocl-ops", workload, flip)
+        for peer in PEERS:
+            theirs = by_key(peer, workload, flip)
+            assert ours.keys() == theirs.keys()
+            for key, own in ours.items():
+                assert own.keys() == theirs[key].keys()
+                for field, other in theirs[key].items():
+                    where = peer, workload, key, field
+                    assert (own[field].shape, own[field].dtype) == (other.shape, other.dtype), where
+                    gap = np.abs(own[field].astype(float) - other)
+                    if field == "image":
+                        assert (gap * levels).mean() < 1.5, where
+                    elif field in ("instance_mask", "class_map"):
+                        # torchvision samples masks half a pixel off, which moves their outlines.
+                        allowed = 0 if flip == 0 else 0.06 if peer == "torchvision" else 0.01
+                        assert np.count_nonzero(gap) <= allowed * gap.size, where
+                    else:
+                        assert gap.max(initial=0) < 0.01, where
+
+
+def decoding_limit(folder):
+    import simplejpeg
+
+    files = [path.read_bytes() for path in (folder / "source" / "JPEGImages").iterdir()]
+
+    def decode(share):
+        for data in files[share::CORES]:
+            simplejpeg.decode_jpeg(data)
+
+    started = time.perf_counter()
+    with ThreadPoolExecutor(CORES) as pool:
+        list(pool.map(decode, range(CORES)))
+    return len(files) / (time.perf_counter() - started)
+
+
+def race(workload, folder, rounds):
+    """Each peer at its best worker count; epochs take turns, so that noise falls on all alike."""
+    contenders = [Contender("ocl-ops", workload, folder)]
+    for peer in PEERS:
+        trials = [
+            Contender(peer, workload, folder, n) for n in (CORES - 1, CORES, CORES + 1, 2 * CORES)
+        ]
+        trials.sort(key=lambda trial: max(trial.first, trial.epoch()))
+        contenders.append(trials.pop())
+        for trial in trials:
+            trial.close()
+    limits = []
+    for _ in range(rounds):
+        for contender in contenders:
+            contender.rates.append(contender.epoch())
+        limits.append(decoding_limit(folder))
+
+    print(f"\nVOC {workload}: median of {rounds} warm epochs\n")
+    print("| loader | workers | images/s | first epoch | start-up, s | peak PSS, MB |")
+    print("|---|---|---|---|---|---|")
+    rates = {contender.name: statistics.median(contender.rates) for contender in contenders}
+    for each in contenders:
+        figures = f"{rates[each.name]:.0f} | {each.first:.0f} | {each.start_up:.1f}"
+        print(f"| {each.name} | {each.workers or '-'} | {figures} | {each.peak_megabytes():.0f} |")
+        each.close()
+    print(f"| JPEG decoding alone | - | {statistics.median(limits):.0f} | | | |")
+    return rates
+
+
+def padding_share(sizes_file):
+    with sizes_file.open(newline="", encoding="utf-8-sig") as file:
+        sizes = np.array([(int(row["height"]), int(row["width"])) for row in csv.DictReader(file)])
+    batches = ocl_ops.plan_batches(sizes, batch_size=16)
+    return 1 - sizes.prod(axis=1).sum() / sum(len(b) * sizes[b].max(axis=0).prod() for b in batches)
+
+
+def folder_bytes(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("source", type=Path, help="a real VOC dataset, or part of one")
+    parser.add_argument(
+        "--sizes", type=Path, help="CSV of width,height; default: trainval_sizes.csv"
+    )
+    parser.add_argument("--samples", type=int, default=4080)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only-masked", action="store_true", help="copy only images with masks")
+    args = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as scratch:
+        small, large = Path(scratch, "small"), Path(scratch, "large")
+        copy_source(args.source, small / "source", 120, args.only_masked)
+        copy_source(args.source, large / "source", args.samples, args.only_masked)
+        os.sync()
+        start_up, preparing = prepare([small, large])
+        print(f"{args.samples} samples, {CORES} cores.")
+        print(f"Starting Ray and preparing 120 samples: {start_up:.1f} s. All: {preparing:.1f} s.")
+        check_same_output(small)
+        os.sync()
+        rates = {workload: race(workload, large, args.rounds) for workload in WORKLOADS}
+        size = folder_bytes(large / "store") / folder_bytes(large / "source")
+
+    # Each is (what, result, target, whether more is better).
+    results = [
+        (f"Stream / {peer}, VOC {load}", rates[load]["ocl-ops"] / rates[load][peer], target, True)
+        for (load, peer), target in SPEED_TARGETS.items()
+    ]
+    epoch = args.samples / max(rate["torchvision"] for rate in rates.values())
+    results.append(("prepare / one torchvision epoch, time", preparing / epoch, 1, False))
+    results.append(("store / source files, bytes", size, 1.05, False))
+    sizes_file = args.sizes or args.source / "trainval_sizes.csv"
+    if args.sizes or sizes_file.exists():
+        results.append(("padding at batch 16, %", 100 * padding_share(sizes_file), 1.5, False))
+    print("\n| | result | target | |\n|---|---|---|---|")
+    for what, result, target, more in results:
+        verdict = "met" if (result >= target if more else result <= target) else "MISSED"
+        print(f"| {what} | {result:.2f} | {'≥' if more else '≤'} {target} | {verdict} |")
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--serve"]:
+        serve(*sys.argv[2:])
+    else:
+        main()

@@ -1,0 +1,53 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+import ocl_ops
+from ocl_ops.sources.voc.synthetic import generate_voc
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+SHARED = Path(__file__).parents[2] / "shared" / "data"
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    import ray
+
+    ocl_ops.start_ray(address="local", num_cpus=2)
+    yield
+    ray.shutdown()
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip("the real samples in ../shared/data are not here")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def synthetic(tmp_path_factory):
+    return generate_voc(tmp_path_factory.mktemp("voc") / "VOCdevkit" / "VOC2007", count=60)
+
+
+@pytest.fixture(scope="session")
+def store(cluster, synthetic, tmp_path_factory):
+    """The synthetic dataset, in several files."""
+    path = tmp_path_factory.mktemp("store")
+    ocl_ops.write(ocl_ops.read_voc(synthetic).repartition(6), path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def real(shared):
+    return shared / "voc2007" / "VOCdevkit" / "VOC2007"
+
+
+@pytest.fixture(scope="session")
+def real_store(cluster, real, tmp_path_factory):
+    path = tmp_path_factory.mktemp("real-store")
+    ocl_ops.write(ocl_ops.read_voc(real), path)
+    return path

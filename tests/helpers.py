@@ -1,0 +1,76 @@
+"""Small inputs, and references that share no code with the package."""
+
+import io
+from xml.etree import ElementTree
+
+import numpy as np
+from PIL import Image
+
+import ocl_ops
+
+CORNERS = ("xmin", "ymin", "xmax", "ymax")
+
+
+def by_key(source, **options):
+    samples = list(ocl_ops.samples(source, **options))
+    found = {sample["__key__"]: sample for sample in samples}
+    assert len(found) == len(samples)
+    return found
+
+
+def assert_same(actual, expected):
+    """Equal in structure, container, dtype, shape and values."""
+    if isinstance(expected, dict):
+        assert actual.keys() == expected.keys()
+        for name in expected:
+            assert_same(actual[name], expected[name])
+    elif isinstance(expected, list | tuple):
+        assert len(actual) == len(expected)
+        for pair in zip(actual, expected, strict=True):
+            assert_same(*pair)
+    elif hasattr(expected, "shape") and expected.shape != ():
+        assert type(actual) is type(expected)
+        np.testing.assert_array_equal(np.asarray(actual), np.asarray(expected), strict=True)
+    else:
+        assert actual == expected
+
+
+def photo(height, width, seed=0):
+    """(H,W,3) uint8 with detail at several scales, so that a shift or a wrong filter shows."""
+    rng = np.random.default_rng(seed)
+    coarse = rng.integers(40, 215, (height // 4 + 1, width // 4 + 1, 3), np.uint8)
+    smooth = np.array(Image.fromarray(coarse).resize((width, height), Image.Resampling.BILINEAR))
+    return (smooth + rng.integers(-20, 20, smooth.shape)).astype(np.uint8)
+
+
+def file_bytes(picture, format, **options):
+    picture = Image.fromarray(picture) if isinstance(picture, np.ndarray) else picture
+    buffer = io.BytesIO()
+    picture.save(buffer, format, **options)
+    return buffer.getvalue()
+
+
+def exif(orientation):
+    tags = Image.Exif()
+    tags[0x0112] = orientation
+    return tags
+
+
+def reference_sample(root, key):
+    """A clean VOC image's files, as Pillow and ElementTree read them."""
+    objects = ElementTree.parse(root / "Annotations" / f"{key}.xml").findall("object")
+    boxes = [[float(each.findtext(f"bndbox/{c}")) for c in CORNERS] for each in objects]
+    image = np.array(Image.open(root / "JPEGImages" / f"{key}.jpg").convert("RGB"))
+    instances = np.zeros(image.shape[:2], np.uint8)
+    classes = instances + 255
+    if (root / "SegmentationObject" / f"{key}.png").exists():
+        instances = np.array(Image.open(root / "SegmentationObject" / f"{key}.png"))
+        classes = np.array(Image.open(root / "SegmentationClass" / f"{key}.png"))
+    return {
+        "image": image,
+        "boxes": np.array(boxes).reshape(-1, 4) - [1, 1, 0, 0],
+        "names": [each.findtext("name") for each in objects],
+        "difficult": [each.findtext("difficult") == "1" for each in objects],
+        "masks": instances == np.arange(1, len(objects) + 1)[:, None, None],
+        "class_map": classes,
+    }

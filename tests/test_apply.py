@@ -1,0 +1,195 @@
+import random
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import ray
+import torch
+from helpers import assert_same, by_key, photo
+
+import ocl_ops
+from ocl_ops import OclOpsError, augment, ops
+from ocl_ops.fields.image import EncodedImage
+from ocl_ops.fields.kinds import parse_kinds
+from ocl_ops.fields.layout import conform, expand
+from ocl_ops.ops.chain import Chain
+
+DENSE = [ops.InstanceMasksToDenseMasks(), ops.AddSegmentationMaskFromInstanceMask()]
+
+
+def sample():
+    masks = np.zeros((2, 6, 8, 1), np.uint8)
+    masks[0, :2], masks[1, 3:, :4] = 1, 1
+    return {
+        "__key__": "k",
+        "image": photo(6, 8),
+        "instance_mask": masks,
+        "instance_category": np.array([3, 9]),
+        "class_map": masks[0] * 3 + masks[1] * 9,
+    }
+
+
+def run(*operators, given=None, **kinds):
+    """The chain as a task runs it, without Ray."""
+    results = Chain(operators, parse_kinds(kinds))(*conform(given or sample(), {}))
+    return [(expand(result), kinds) for result, kinds in results]
+
+
+def test_a_chain_on_ray_equals_direct_calls_and_keeps_the_jpegs(store, synthetic, tmp_path):
+    def count_objects(sample):
+        assert type(sample) is dict
+        assert all(type(sample[name]) is np.ndarray for name in ("image", "instance_mask"))
+        return {**sample, "objects": len(sample["instance_bbox"]), "image": sample["image"].copy()}
+
+    chain = [
+        *DENSE,
+        count_objects,
+        ops.AddImageSize(),
+        ops.AddEmptyMasks(["instance_mask", "extra"]),
+    ]
+    ocl_ops.write(ocl_ops.apply(ocl_ops.read(store), chain), tmp_path)
+    expected = by_key(store)
+    for operator in chain:
+        expected = {key: operator(each) for key, each in expected.items()}
+    assert_same(by_key(tmp_path), expected)
+    for row in pq.read_table(tmp_path, columns=["__key__", "image"]).to_pylist():
+        assert (
+            row["image"]["data"]
+            == (synthetic / "JPEGImages" / f"{row['__key__']}.jpg").read_bytes()
+        )
+
+    [batch] = ocl_ops.Stream(
+        tmp_path, batch_size=60, augment=[augment.Resize((20, 30)), augment.RandomFlip()]
+    )
+    assert torch.equal(batch["segmentation_mask"].amax(dim=1), batch["instance_mask"].amax(dim=1))
+    assert batch["image_size"].unique(dim=0).tolist() == [[20, 30]]
+
+
+def test_an_image_changed_in_place_is_stored_exactly(store, tmp_path):
+    def blacken(sample):
+        sample["image"][0, 0] = 0
+        return sample
+
+    ocl_ops.write(ocl_ops.apply(ocl_ops.read(store), blacken), tmp_path)
+    assert_same(by_key(tmp_path), {key: blacken(each) for key, each in by_key(store).items()})
+
+
+def test_a_dataset_of_the_users_own_arrays(cluster):
+    items = [sample(), sample() | {"__key__": "other", "extra": 2.5}]
+    items.append(
+        {
+            "__key__": "small",
+            "image": photo(3, 4),
+            "instance_mask": np.ones((1, 3, 4, 1), np.uint8),
+            "instance_category": np.array([1]),
+            "class_map": np.ones((3, 4, 1), np.uint8),
+        }
+    )
+    result = by_key(ocl_ops.apply(ray.data.from_items(items, override_num_blocks=1), DENSE))
+    assert_same(result, {each["__key__"]: DENSE[1](DENSE[0](each)) for each in items})
+
+
+def test_an_operators_exception_names_it_and_the_sample(store):
+    def fragile(sample):
+        return {"x": 1 / (sample["__key__"] != "000007")}
+
+    with pytest.raises(OclOpsError) as caught:
+        by_key(ocl_ops.apply(ocl_ops.read(store), fragile))
+    assert (
+        str(caught.value)
+        == "fragile failed on sample '000007': ZeroDivisionError: division by zero"
+    )
+    assert "in fragile" in caught.value.__notes__[0]
+
+
+def test_random_operators_depend_on_the_key_and_not_on_the_blocks(store):
+    def draw(_):
+        return {"draws": np.array([random.random(), np.random.rand(), torch.rand(1).item()])}
+
+    ds = ocl_ops.read(store)
+    first = by_key(ocl_ops.apply(ds, draw))
+    assert_same(by_key(ocl_ops.apply(ds.repartition(1), draw)), first)
+    assert len(np.unique([each["draws"] for each in first.values()])) == 180
+    assert (
+        by_key(ocl_ops.apply(ds, draw, seed=1))["000001"]["draws"] != first["000001"]["draws"]
+    ).all()
+
+
+def test_built_in_operators_decode_no_image():
+    given = sample() | {"image": EncodedImage(b"not decodable", "jpeg", 6, 8)}
+    [(result, _)] = Chain([*DENSE, ops.AddImageSize(), ops.AddEmptyMasks("m")], {})(
+        *conform(given, {})
+    )
+    assert result["image"] is given["image"]
+
+
+def test_none_drops_and_a_list_multiplies_under_distinct_keys():
+    assert run(lambda s: None) == []
+    assert [each["__key__"] for each, _ in run(lambda s: [s, s], ops.AddImageSize())] == [
+        "k_0",
+        "k_1",
+    ]
+
+
+def test_results_get_the_canonical_layout():
+    def loosen(s):
+        masks = torch.from_numpy(s["instance_mask"][..., 0] > 0)
+        return s | {"image": s["image"] * 1.0, "instance_mask": masks, "instance_category": [3, 9]}
+
+    assert_same(run(loosen)[0][0], sample())
+
+
+def test_kinds_follow_renamed_fields():
+    for rename in (
+        ops.RenameFields({"instance_category": "y"}),
+        lambda s: s | {"y": s["instance_category"]},
+    ):
+        [(_, kinds)] = run(rename)
+        assert (kinds["y"].per_instance, kinds["y"].fill) == (True, -1)
+
+
+def test_declared_kinds_admit_new_fields():
+    [(_, kinds)] = run(
+        lambda s: s | {"d": s["image"].mean(2), "p": s["image"] + 1}, d="dense", p="plain"
+    )
+    assert (kinds["d"].role, kinds["p"].role) == ("dense", "plain")
+
+
+def test_placeholders_are_never_objects():
+    fill = [ops.AddEmptyMasks("instance_mask"), ops.AddEmptyBboxes(), lambda s: s]
+    [(bare, _)] = run(*fill, given={"__key__": "k", "image": photo(6, 8)})
+    assert (bare["instance_mask"].shape, bare["instance_bbox"].shape) == ((0, 6, 8, 1), (0, 4))
+    [(boxed, _)] = run(
+        *fill, given={"__key__": "k", "image": photo(6, 8), "instance_bbox": np.ones((3, 4))}
+    )
+    assert boxed["instance_mask"].shape == (3, 6, 8, 1)
+    assert boxed["instance_has_mask"].tolist() == [False] * 3
+
+
+@pytest.mark.parametrize(
+    ("operator", "message"),
+    [
+        (DENSE[1], "AddSegmentationMask.*'instance_mask' holds binary.*InstanceMasksToDenseMasks"),
+        (lambda s: s | {"depth": np.ones((6, 8))}, "'depth' is the size of the image.*kinds="),
+        (lambda s: s | {"image": s["image"] / 255}, "'image' must be uint8.*normalize"),
+        (
+            lambda s: s | {"image": s["image"].transpose(2, 0, 1)},
+            r"'image' must be shaped \(H,W,3\)",
+        ),
+        (
+            lambda s: s | {"image": s["image"][:3]},
+            r"'instance_mask' is \(6, 8\) but the image is \(3, 8\)",
+        ),
+        (lambda s: s | {"instance_category": [3]}, "instance_mask has 2, instance_category has 1"),
+        (lambda s: s | {"meta": {"a": object()}}, "'meta' holds a dict"),
+        (lambda s: s["image"], "returned ndarray"),
+        (ops.IntegerToOneHotMask(), "SimpleTransform"),
+        (ops.SimpleTransform({"class_map": ops.IntegerToOneHotMask()}), "another name"),
+        (ops.SimpleTransform({"instance_mask": ops.IntegerToOneHotMask()}), "kind 'label_map'"),
+        (ops.AddImageSize, "instance"),
+        (augment.Resize(4), r"Stream\(augment"),
+    ],
+)
+def test_misuse_is_refused_with_a_remedy(operator, message):
+    with pytest.raises(OclOpsError, match=message):
+        run(operator)

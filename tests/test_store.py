@@ -1,0 +1,232 @@
+import json
+import os
+import shutil
+import zlib
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import ray
+from helpers import assert_same, by_key, reference_sample
+
+import ocl_ops
+from ocl_ops import OclOpsError
+from ocl_ops.store.parts import ROW_GROUP_BYTES
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+
+def numbered(count, make=lambda n: {}, blocks=2, **kinds):
+    keys = ray.data.from_items(
+        [{"__key__": str(n)} for n in range(count)], override_num_blocks=blocks
+    )
+    return ocl_ops.apply(keys, lambda sample: make(int(sample["__key__"])), kinds)
+
+
+def contents(folder):
+    return {
+        path.relative_to(folder): path.is_file() and path.read_bytes() for path in folder.rglob("*")
+    }
+
+
+def test_the_manifest_describes_the_files(store, synthetic):
+    manifest = json.loads((store / "_manifest.json").read_text())
+    assert (manifest["version"], manifest["samples"]) == (1, 60)
+    assert manifest["instances"] == sum(
+        p.read_text().count("<object>") for p in synthetic.rglob("*.xml")
+    )
+    assert manifest["class_names"] == {"1": "ellipse", "2": "rectangle", "3": "triangle"}
+    assert manifest["report"]["read"] == 60
+    assert sorted(os.listdir(store)) == ["_manifest.json", *(f["name"] for f in manifest["files"])]
+    for file in manifest["files"]:
+        data = (store / file["name"]).read_bytes()
+        assert (len(data), zlib.crc32(data)) == (file["bytes"], file["crc32"])
+
+
+def test_plain_pyarrow_and_duckdb_read_a_store(real, real_store):
+    table = pq.read_table(real_store)
+    assert "extension" not in str(table.schema)
+    assert len(table) == 120
+    for row in table.to_pylist():
+        assert row["image"]["data"] == (real / "JPEGImages" / f"{row['__key__']}.jpg").read_bytes()
+        runs = row["class_map"]
+        values, lengths = (
+            np.frombuffer(runs["values"], runs["dtype"]),
+            np.frombuffer(runs["lengths"], "<u4"),
+        )
+        expected = reference_sample(real, row["__key__"])["class_map"]
+        np.testing.assert_array_equal(
+            np.repeat(values, lengths).reshape(runs["shape"])[..., 0], expected
+        )
+    files = f"'{real_store}/*.parquet'"
+    query = f"SELECT image.width, instance_bbox[1] FROM {files} WHERE __key__ = '000032'"
+    assert duckdb.sql(query).fetchall() == [(500, [103, 77, 375, 183])]
+
+
+def test_read_gives_the_dataset_back(store, synthetic, tmp_path):
+    expected = by_key(ocl_ops.read_voc(synthetic))
+    assert ocl_ops.read(store).count() == 60
+    assert_same(by_key(store), expected)
+    assert_same(by_key(ocl_ops.read(store)), expected)
+    assert ocl_ops.write(ocl_ops.read(store), tmp_path).class_names[2] == "rectangle"
+
+
+def test_the_same_source_gives_the_same_files(real, real_store, tmp_path):
+    ocl_ops.write(ocl_ops.read_voc(real), tmp_path)
+    first, second = (
+        [p.read_bytes() for p in sorted(f.glob("*.parquet"))] for f in (real_store, tmp_path)
+    )
+    assert len(first) > 1
+    assert first == second
+
+
+def test_every_kind_of_value_round_trips_even_if_few_samples_have_it(tmp_path):
+    def make(n):
+        rare = {
+            "text": "=SUM(1) 猫 007",
+            "words": ["a", ""],
+            "blob": b"\0\xff",
+            "flag": np.bool_(True),
+            "half": np.float16(0.5),
+            "vector": np.arange(3, dtype=np.uint16),
+            "cube": np.ones((2, 0, 3), np.float32),
+            "instance_bbox": np.ones((2, 4), np.float32),
+            "depth": np.full((5, 6, 1), 0.25, np.float32),
+            "ids": np.full((5, 6, 1), 70_000, np.int32),
+        }
+        return {"image": np.full((5, 6, 3), n, np.uint8), "score": n if n < 4 else n + 0.5} | (
+            rare if n == 6 else {}
+        )
+
+    store = ocl_ops.write(numbered(8, make, blocks=4, depth="dense", ids="label_map"), tmp_path)
+    assert_same(by_key(store), {str(n): {"__key__": str(n)} | make(n) for n in range(8)})
+    assert duckdb.sql(f"SELECT count(text), count(*) FROM '{tmp_path}/*.parquet'").fetchall() == [
+        (1, 8)
+    ]
+
+    batches = list(ocl_ops.Stream(store, batch_size=2))
+    assert len({tuple(batch) for batch in batches}) == 1
+    for batch in batches:
+        assert batch["vector_present"].tolist() == [key == "6" for key in batch["__key__"]]
+        assert batch["instance_valid"].sum() == 2 * ("6" in batch["__key__"])
+
+
+def test_row_groups_are_capped_in_bytes(tmp_path):
+    ocl_ops.write(
+        numbered(30, lambda n: {"image": np.zeros((100 + 30 * n, 600, 3), np.uint8)}, 1), tmp_path
+    )
+    [file] = map(pq.read_metadata, tmp_path.glob("*.parquet"))
+    sizes = [file.row_group(index).total_byte_size for index in range(file.num_row_groups)]
+    assert len(sizes) > 5
+    assert max(sizes) <= ROW_GROUP_BYTES
+
+
+def test_rays_own_steps_can_come_between(synthetic, store, tmp_path):
+    ds = (
+        ocl_ops.read_voc(synthetic)
+        .filter(lambda row: row["__key__"] < "000020")
+        .map(lambda row: row)
+    )
+    written = ocl_ops.write(ds.random_shuffle(seed=0), tmp_path)
+    assert_same(by_key(written), {key: s for key, s in by_key(store).items() if key < "000020"})
+    assert written.class_names[1] == "ellipse"
+
+
+def test_replacing_needs_overwrite_and_never_mixes(tmp_path):
+    ocl_ops.write(numbered(9, blocks=3), tmp_path)
+    (tmp_path / "notes.txt").write_text("mine")
+    before = contents(tmp_path)
+    with pytest.raises(OclOpsError, match=r"already holds a store of 9 samples.*overwrite"):
+        ocl_ops.write(numbered(2), tmp_path)
+    assert contents(tmp_path) == before
+
+    ocl_ops.write(ocl_ops.read(tmp_path).limit(2), tmp_path, overwrite=True)
+    assert (
+        len(by_key(tmp_path)) == sum(len(pq.read_table(p)) for p in tmp_path.glob("*.parquet")) == 2
+    )
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "thesis.tex",
+        "data/a.parquet",
+        "part-0123456789ab-00000.parquet",
+        "_manifest.json",
+        "_writing-x/a",
+    ],
+)
+def test_a_folder_that_is_not_a_store_is_left_alone(tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("{}")
+    before = contents(tmp_path)
+    with pytest.raises(OclOpsError, match="not a store"):
+        ocl_ops.write(numbered(2), tmp_path, overwrite=True)
+    assert contents(tmp_path) == before
+
+
+def test_a_failed_write_changes_nothing(tmp_path):
+    failing = numbered(40, lambda n: {"x": 1 // (n - 39)}, blocks=8)
+    with pytest.raises(OclOpsError, match="ZeroDivisionError"):
+        ocl_ops.write(failing, tmp_path / "new")
+    with pytest.raises(OclOpsError, match="empty"):
+        ocl_ops.write(numbered(3, lambda n: None), tmp_path / "new")
+    assert not os.listdir(tmp_path)
+
+    ocl_ops.write(numbered(3), tmp_path)
+    before = contents(tmp_path)
+    with pytest.raises(OclOpsError, match="ZeroDivisionError"):
+        ocl_ops.write(failing, tmp_path, overwrite=True)
+    assert contents(tmp_path) == before
+
+
+def test_what_a_killed_write_left_is_no_store_and_is_cleared(store, tmp_path):
+    (tmp_path / "_writing-0123456789ab").mkdir()
+    shutil.copy(next(store.glob("*.parquet")), tmp_path / "part-0123456789ab-00000.parquet")
+    with pytest.raises(OclOpsError, match="not a store"):
+        ocl_ops.samples(tmp_path)
+    ocl_ops.write(numbered(3), tmp_path)
+    assert len(pq.read_table(tmp_path)) == 3
+    assert not list(tmp_path.glob("*0123456789ab*"))
+
+
+def test_a_killed_worker_loses_and_doubles_nothing(synthetic, tmp_path):
+    def die_once(sample):
+        if sample["__key__"] == "000030" and not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            os._exit(1)
+        return sample
+
+    store = ocl_ops.write(ocl_ops.apply(ocl_ops.read_voc(synthetic), die_once), tmp_path / "s")
+    assert (tmp_path / "died").exists()
+    assert len(by_key(store)) == len(pq.read_table(store.path)) == store.report["read"] == 60
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda m: m.update(version=2), "version 2.*Upgrade"),
+        (lambda m: m["files"][0].update(name="../x.parquet"), "damaged"),
+        (lambda m: m.pop("files"), "damaged"),
+    ],
+)
+def test_a_manifest_that_cannot_be_trusted_is_refused(store, tmp_path, edit, message):
+    manifest = json.loads((store / "_manifest.json").read_text())
+    edit(manifest)
+    (tmp_path / "_manifest.json").write_text(json.dumps(manifest))
+    with pytest.raises(OclOpsError, match=message):
+        ocl_ops.read(tmp_path)
+
+
+def test_wrong_arguments(store, tmp_path):
+    with pytest.raises(OclOpsError, match="does not exist"):
+        ocl_ops.read(tmp_path / "nothing")
+    with pytest.raises(OclOpsError, match=r"Expected a ray\.data\.Dataset"):
+        ocl_ops.write(str(store), tmp_path)
+    with pytest.raises(OclOpsError, match="is a file"):
+        ocl_ops.write(numbered(1), store / "_manifest.json", overwrite=True)
+    with pytest.raises(OclOpsError, match="__key__"):
+        ocl_ops.write(ray.data.from_arrow(pa.table({"x": [1]})), tmp_path)

@@ -1,0 +1,352 @@
+"""read_voc on datasets as people save them."""
+
+import shutil
+
+import numpy as np
+import pytest
+from helpers import CORNERS, assert_same, by_key, exif, file_bytes, photo
+from PIL import Image
+
+import ocl_ops
+from ocl_ops import OclOpsError, read_voc
+from ocl_ops.sources.voc.classes import voc_palette
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+JPEG = file_bytes(photo(20, 30), "JPEG")
+CAT, DOG = 8, 12
+
+
+def box(*corners):
+    tags = "".join(f"<{tag}>{value}</{tag}>" for tag, value in zip(CORNERS, corners, strict=True))
+    return f"<bndbox>{tags}</bndbox>"
+
+
+def thing(name="cat", corners=(2, 3, 10, 12), extra=""):
+    return f"<object>{extra}<name>{name}</name>{box(*corners)}</object>"
+
+
+def xml(*objects, size=(20, 30)):
+    sides = f"<size><height>{size[0]}</height><width>{size[1]}</width></size>" if size else ""
+    return f"<annotation>{sides}{''.join(objects)}</annotation>"
+
+
+def png(ids, palette=None):
+    picture = Image.fromarray(ids)
+    picture.putpalette((voc_palette() if palette is None else palette).tobytes())
+    return file_bytes(picture, "PNG")
+
+
+def put(root, files):
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return root
+
+
+def dataset(root, annotations, files=None):
+    """An image for each key -> XML, and any other files."""
+    put(root, {f"JPEGImages/{key}.jpg": JPEG for key in annotations})
+    put(
+        root,
+        {f"Annotations/{key}.xml": text for key, text in annotations.items() if text is not None},
+    )
+    return put(root, files or {})
+
+
+def prepared(root, **options):
+    store = ocl_ops.write(read_voc(root), root.with_name(f"{root.name}-store"), **options)
+    return by_key(store), store
+
+
+def repairs(store, words):
+    return sum(count for cause, count in store.report["repairs"].items() if words in cause)
+
+
+def test_any_of_the_three_folders_will_do(synthetic):
+    assert [read_voc(root).count() for root in (synthetic, *synthetic.parents[:2])] == [60] * 3
+
+
+@pytest.mark.parametrize("split", ["train", "Segmentation/val", "Main/val"])
+def test_splits(synthetic, split):
+    listed = synthetic / "ImageSets" / (f"{split}.txt" if "/" in split else f"Main/{split}.txt")
+    assert sorted(by_key(read_voc(synthetic, split))) == listed.read_text().split()
+
+
+def test_split_lists_as_people_write_them(tmp_path):
+    lists = {
+        "plain": "\ufeffa\r\n\r\n b.c \r\nmy photo 1\r\na\r\n",
+        "cat": "a  1\nb.c 0\nmy photo 1 1\nd -1\n",
+        "paths": 'JPEGImages\\a.jpg\n/data/VOC/JPEGImages/b.c.jpg\n"my photo 1"\n',
+    }
+    files = {f"ImageSets/Main/{name}.txt": text for name, text in lists.items()}
+    dataset(tmp_path, dict.fromkeys(["a", "b.c", "my photo 1", "d"], xml()), files)
+    for name in lists:
+        assert sorted(by_key(read_voc(tmp_path, name))) == ["a", "b.c", "my photo 1"]
+    put(tmp_path, {"ImageSets/Main/wide.txt": "a\n".encode("utf-16")})
+    with pytest.raises(OclOpsError, match=r"wide\.txt is not UTF-8"):
+        read_voc(tmp_path, "wide")
+
+
+def test_boxes_as_people_write_them(tmp_path):
+    part = f"<part><name>head</name>{box(1, 1, 2, 2)}</part>"
+    annotations = {
+        "float": xml(thing(corners=(2.5, " 3 ", "1.0e1", 12.70000076))),
+        "part": xml(thing(extra=part + "<Difficult>True</Difficult>"), size=None),
+        "two": xml(thing(extra=box(1, 1, 5, 5) + "<difficult/>"), size=(0, 0)),
+        "edges": xml(
+            thing(corners=(0, -4, 99, 20)),
+            thing(corners=(10, 12, 2, 3)),
+            thing(corners=(40, 1, 50, 5)),
+        ),
+        "none": xml(),
+        "unlabelled": None,
+    }
+    samples, store = prepared(dataset(tmp_path / "d", annotations))
+    assert {
+        key: each["instance_bbox"].round(2).astype(float).round(2).tolist()
+        for key, each in samples.items()
+    } == {
+        "float": [[1.5, 2, 10, 12.7]],
+        "part": [[1, 2, 10, 12]],
+        "two": [[0, 0, 5, 5], [1, 2, 10, 12]],
+        "edges": [[0, 0, 30, 20], [1, 2, 10, 12]],
+        "none": [],
+        "unlabelled": [],
+    }
+    assert [key for key, each in samples.items() if each["instance_difficult"].any()] == ["part"]
+    assert samples["part"]["instance_category"].tolist() == [CAT]
+    causes = ("several boxes", "clipped", "swapped", "dropped", "without labels", "<size>")
+    assert [repairs(store, words) for words in causes] == [1, 1, 1, 1, 1, 2]
+
+
+def test_encodings_give_the_same_names(tmp_path):
+    text = xml(thing("猫"), thing("9"))
+    annotations = {name: text.encode(name) for name in ("utf-8", "utf-8-sig", "utf-16")}
+    annotations["gbk"] = f'<?xml version="1.0" encoding="GBK"?>\r\n{text}'.encode("gbk")
+    samples, store = prepared(dataset(tmp_path / "d", annotations))
+    assert store.class_names == {1: "9", 2: "猫"}
+    assert [each["instance_category"].tolist() for each in samples.values()] == [[2, 1]] * 4
+
+
+def test_custom_classes_have_the_same_ids_in_every_split(tmp_path):
+    annotations = {"a": xml(thing("ant")), "z": xml(thing("zebra"))}
+    dataset(tmp_path, annotations, {"ImageSets/Main/val.txt": "z"})
+    assert by_key(read_voc(tmp_path, "val"))["z"]["instance_category"].tolist() == [2]
+
+
+def test_datasets_whose_ids_disagree_cannot_share_a_store(tmp_path):
+    ants, bees = (read_voc(dataset(tmp_path / n, {n: xml(thing(n))})) for n in ("ant", "bee"))
+    with pytest.raises(OclOpsError, match="class_names"):
+        ocl_ops.write(ants.union(bees), tmp_path / "store")
+
+
+@pytest.mark.parametrize(
+    ("images", "labels"), [("images/", "annotations/"), ("", ""), ("JPEGImages/", "JPEGImages/")]
+)
+def test_other_layouts(tmp_path, images, labels):
+    names = {"a b.c": ".JPG", "sub/d": ".png", "._a": ".jpg"}
+    put(tmp_path, {f"{images}{key}{suffix}": JPEG for key, suffix in names.items()})
+    put(
+        tmp_path, {f"{labels}{key}.xml": xml(thing()) for key in names} | {f"{images}.DS_Store": ""}
+    )
+    found = by_key(read_voc(tmp_path))
+    assert {key: len(each["instance_bbox"]) for key, each in found.items()} == {
+        "a b.c": 1,
+        "sub/d": 1,
+    }
+
+
+def label_map(left, right):
+    """The cat's place holds `left`, and the dog's holds `right`."""
+    ids = np.zeros((20, 30), np.uint8)
+    ids[2:12, 1:10], ids[5:15, 15:25], ids[19] = left, right, 255
+    return ids
+
+
+def test_masks_find_their_boxes_however_they_are_numbered_or_saved(tmp_path):
+    both = xml(thing(), thing("dog", (16, 6, 25, 15)))
+    classes, palette = label_map(CAT, DOG), voc_palette()
+
+    def optimised(ids):
+        used, renumbered = np.unique(ids, return_inverse=True)
+        return png(renumbered.astype(np.uint8), palette[used])
+
+    cases = {
+        "clean": (both, png(label_map(1, 2)), png(classes)),
+        "swapped": (both, png(label_map(2, 1)), png(classes)),
+        "gaps": (both, png(label_map(9, 4)), png(classes)),
+        "grey": (both, file_bytes(label_map(1, 2), "PNG"), file_bytes(classes, "PNG")),
+        "rgb": (both, *(file_bytes(palette[ids], "PNG") for ids in (label_map(1, 2), classes))),
+        "optimised": (both, optimised(label_map(1, 2)), optimised(classes)),
+        "box missing": (xml(thing()), png(label_map(1, 2)), png(classes)),
+        "no xml": (None, png(label_map(1, 2)), png(classes)),
+        "mask missing": (both, png(label_map(0, 1)), png(label_map(0, DOG))),
+    }
+    root = dataset(tmp_path / "d", {key: case[0] for key, case in cases.items()} | {"none": both})
+    for key, (_, instances, class_map) in cases.items():
+        put(
+            root,
+            {f"SegmentationObject/{key}.png": instances, f"SegmentationClass/{key}.png": class_map},
+        )
+    samples, store = prepared(root)
+
+    clean, partial, none = (samples.pop(key) for key in ("clean", "mask missing", "none"))
+    assert clean["instance_category"].tolist() == [CAT, DOG]
+    np.testing.assert_array_equal(clean["instance_mask"][..., 0], [classes == CAT, classes == DOG])
+    np.testing.assert_array_equal(clean["class_map"][..., 0], classes)
+    for key, sample in samples.items():
+        assert_same(sample, clean | {"__key__": key})
+    assert partial["instance_has_mask"].tolist() == [False, True]
+    assert_same(partial["instance_mask"][1], clean["instance_mask"][1])
+    assert (none["instance_has_mask"].tolist(), none["instance_mask"].sum()) == ([False] * 2, 0)
+    assert (none["class_map"] == 255).all()
+    assert (repairs(store, "mask without a box"), repairs(store, "object without a mask")) == (3, 1)
+
+
+def test_sixteen_bit_instances_and_no_classes(tmp_path):
+    ids = np.arange(600, dtype=np.uint16).reshape(20, 30) // 2 + 1
+    samples, store = prepared(
+        dataset(tmp_path / "d", {"a": None}, {"SegmentationObject/a.png": file_bytes(ids, "PNG")})
+    )
+    assert samples["a"]["instance_mask"].sum(axis=(1, 2, 3)).tolist() == [2] * 300
+    assert {store.class_names[id_] for id_ in samples["a"]["instance_category"]} == {"unknown"}
+
+
+def test_a_label_map_gives_ids_and_colours(tmp_path):
+    colours = np.zeros((256, 3), np.uint8)
+    colours[1], colours[2], colours[255] = (9, 200, 1), (250, 5, 77), (224, 224, 192)
+    files = {
+        "labelmap.txt": "# comment\nbackground:0,0,0::\nzebra:9,200,1::\nant:250,5,77::\n",
+        "SegmentationClass/a.png": file_bytes(colours[label_map(1, 2)], "PNG"),
+    }
+    sample = by_key(read_voc(dataset(tmp_path, {"a": xml(thing("ant"))}, files)))["a"]
+    assert sample["instance_category"].tolist() == [2]
+    np.testing.assert_array_equal(sample["class_map"][..., 0], label_map(1, 2))
+
+
+def test_exif_rotation_follows_the_labels(tmp_path):
+    turned = file_bytes(photo(20, 30), "JPEG", exif=exif(6))
+    annotations = {"upright": xml(size=(30, 20)), "unturned": xml(), "unsaid": xml(size=None)}
+    samples = by_key(
+        read_voc(
+            dataset(tmp_path, annotations, {f"JPEGImages/{k}.jpg": turned for k in annotations})
+        )
+    )
+    assert samples["unturned"]["image"].shape == (20, 30, 3)
+    for key in ("upright", "unsaid"):
+        np.testing.assert_array_equal(
+            samples[key]["image"], np.rot90(samples["unturned"]["image"], -1)
+        )
+
+
+def test_bad_samples_are_set_aside_by_name(tmp_path, capsys):
+    bad = {
+        "JPEGImages/a.jpg": (JPEG[:-60], "corrupt image"),
+        "Annotations/b.xml": (xml(thing())[:-9], "broken XML"),
+        "Annotations/c.xml": (xml(thing(corners=("4,5", 1, 9, 9))), "unreadable box"),
+        "Annotations/d.xml": (xml("<object><name>cat</name></object>"), "incomplete object"),
+        "SegmentationObject/e.png": (png(np.zeros((5, 6), np.uint8)), "mask of another size"),
+        "SegmentationClass/f.png": (b"", "corrupt mask"),
+        "JPEGImages/g.jpeg": (JPEG, "two files with one name"),
+    }
+    files = {name: content for name, (content, _) in bad.items()} | {
+        "Annotations/orphan.xml": xml()
+    }
+    root = dataset(tmp_path / "d", dict.fromkeys([*"abcdefg", "good"], xml(thing())), files)
+    samples, store = prepared(root)
+    assert list(samples) == ["good"]
+    expected = {str(root / name): cause for name, (_, cause) in bad.items()}
+    expected[str(root / "JPEGImages/orphan")] = "missing image"
+    assert {each["file"]: each["cause"] for each in store.report["set_aside"]} == expected
+    printed = capsys.readouterr().err
+    assert all(f"Set aside 1 for {cause}" in printed for cause in expected.values())
+    assert "(5, 6) but its image is (20, 30)" in printed
+
+    assert list(by_key(read_voc(root))) == ["good"]
+    assert str(root / "Annotations/b.xml") in capsys.readouterr().err
+
+
+def test_the_report_survives_filters_unions_and_materialising(tmp_path):
+    first, second = (
+        read_voc(dataset(tmp_path / name, {name: xml(), "bad": "<"})) for name in ("a", "b")
+    )
+    both = ocl_ops.apply(first.union(second), lambda s: s if s["__key__"] == "a" else None)
+    assert len(ocl_ops.write(both, tmp_path / "both").report["set_aside"]) == 2
+    assert len(ocl_ops.write(first.materialize(), tmp_path / "first").report["set_aside"]) == 1
+
+
+def test_too_many_bad_samples_fail_and_commit_nothing(tmp_path):
+    root = dataset(tmp_path / "d", {"good": xml()} | {str(n): "<" for n in range(11)})
+    for options in ({}, {"max_bad": 10}, {"max_bad": 0.9}):
+        with pytest.raises(
+            OclOpsError, match=r"11 of 12 .* broken XML, such as .*0\.xml.*max_bad=11"
+        ):
+            prepared(root, **options)
+    assert not (tmp_path / "d-store").exists()
+    assert list(prepared(root, max_bad=11)[0]) == ["good"]
+    shutil.copy(root / "Annotations/good.xml", root / "Annotations/0.xml")
+    assert len(prepared(root, overwrite=True)[0]) == 2
+    with pytest.raises(OclOpsError, match="1 of 1 samples"):
+        prepared(dataset(tmp_path / "e", {"a": "<"}), max_bad=5)
+
+
+def test_a_datasets_text_cannot_reach_outside_it(tmp_path):
+    put(tmp_path, {"secret.txt": "classified", "outside.jpg": JPEG})
+    entity = f'<!DOCTYPE a [<!ENTITY x SYSTEM "file://{tmp_path}/secret.txt">]>{xml(thing("&x;"))}'
+    root = dataset(
+        tmp_path / "d", {"a": xml(), "b": entity}, {"ImageSets/Main/s.txt": "a\nb\n../../outside"}
+    )
+    store = ocl_ops.write(read_voc(root, "s"), tmp_path / "store")
+    assert list(by_key(store)) == ["a"]
+    assert "classified" not in store.manifest()
+
+
+@pytest.mark.parametrize(
+    ("files", "path", "split", "message"),
+    [
+        ({}, "nothing", None, "does not exist"),
+        ({"voc.tar": ""}, "voc.tar", None, "is a file"),
+        ({"notes.txt": ""}, "", None, "not a VOC dataset"),
+        ({"JPEGImages/a.jpg": JPEG}, "", None, "no VOC labels"),
+        ({"JPEGImages/a.jpg": JPEG}, "JPEGImages", None, "folder above"),
+        ({"Annotations/a.xml": xml()}, "", None, "no JPEGImages"),
+        (
+            {f"VOCdevkit/VOC{y}/JPEGImages/a.jpg": JPEG for y in (2007, 2012)},
+            "",
+            None,
+            "VOC2007.*VOC2012",
+        ),
+        (
+            {"images/a.jpg": JPEG, "images/a.xml": xml(), "ImageSets/Main/val.txt": "a"},
+            "",
+            "test",
+            "Main/val",
+        ),
+    ],
+)
+def test_a_wrong_path_or_split_gets_one_line(tmp_path, files, path, split, message):
+    with pytest.raises(OclOpsError, match=message) as caught:
+        read_voc(put(tmp_path, files) / path, split)
+    assert "\n" not in str(caught.value)
+
+
+def test_voc_ids_are_alphabetical(real_store):
+    names = ocl_ops.Stream(real_store, batch_size=1).class_names
+    assert list(names) == list(range(1, 21))
+    assert list(names.values()) == sorted(names.values())
+    assert names[15] == "person"
+
+
+@pytest.mark.parametrize(
+    "export",
+    ["bccd", "raccoon", "labelimg_cosmetic", "labelme/bbox_voc", "datumaro/roboflow_dataset/voc"],
+)
+def test_real_exports_keep_every_object(shared, export):
+    root = shared / "exports" / export
+    expected = {path.stem: path.read_bytes().count(b"<object>") for path in root.rglob("*.xml")}
+    found = {
+        key.split("/")[-1]: len(each["instance_bbox"])
+        for key, each in by_key(read_voc(root)).items()
+    }
+    assert found == expected
