@@ -86,8 +86,8 @@ class HandTuned(VocFiles):
         return self.finish(index, cv2.split(image), boxes, maps)
 
 
-class TorchvisionV2(VocFiles):
-    """torchvision's decoder and v2 transforms on uint8 tensors, as its performance notes advise."""
+class TorchvisionTuned(VocFiles):
+    """torchvision's decoder and v2 transforms on uint8, with all of HandTuned's other tricks."""
 
     def __init__(self, root, side, flip):
         from torchvision.transforms import v2
@@ -109,6 +109,54 @@ class TorchvisionV2(VocFiles):
         image, boxes, maps = self.transform(tv_tensors.Image(image), boxes, maps)
         maps = None if maps is None else maps.numpy()
         return self.finish(index, image.numpy(), boxes.numpy(), maps)
+
+
+class TorchvisionUsual(TorchvisionTuned):
+    """As torchvision's detection tutorial has it: XML read per sample, and a plane per object."""
+
+    def __getitem__(self, index):
+        from torchvision import io, tv_tensors
+
+        key = self.keys[index]
+        image = io.decode_image(self.root / "JPEGImages" / f"{key}.jpg", mode="RGB")
+        boxes, categories, difficult = map(torch.from_numpy, self._parse(key))
+        maps, size = self.label_maps(key), image.shape[1:]
+        planes = torch.zeros(len(boxes), *size, dtype=torch.uint8)
+        class_map = torch.full(size, 255, dtype=torch.uint8)
+        if maps:
+            ids = torch.arange(1, len(boxes) + 1, dtype=torch.uint8).view(-1, 1, 1)
+            planes = (torch.from_numpy(maps[0]) == ids).view(torch.uint8)
+            class_map = torch.from_numpy(maps[1])
+        image, boxes, planes, class_map = self.transform(
+            tv_tensors.Image(image),
+            tv_tensors.BoundingBoxes(boxes, format="XYXY", canvas_size=size),
+            tv_tensors.Mask(planes),
+            tv_tensors.Mask(class_map),
+        )
+        kept = (boxes[:, 2:] > boxes[:, :2]).all(dim=1)
+        return key, {
+            "image": image,
+            "image_size": torch.tensor(image.shape[1:]),
+            "class_map": class_map,
+            "instance_bbox": boxes[kept],
+            "instance_mask": planes[kept],
+            "instance_category": categories[kept],
+            "instance_difficult": difficult[kept],
+            "instance_has_mask": torch.full_like(kept, bool(maps))[kept],
+            "instance_valid": kept[kept],
+        }
+
+    @staticmethod
+    def collate(samples):
+        batch = {"__key__": [key for key, _ in samples]}
+        for name, first in samples[0][1].items():
+            values = [fields[name] for _, fields in samples]
+            shape = np.max([value.shape for value in values], axis=0)
+            fill = {"class_map": 255, "instance_category": -1}.get(name, 0)
+            batch[name] = torch.full((len(values), *shape), fill, dtype=first.dtype)
+            for padded, value in zip(batch[name], values, strict=True):
+                padded[tuple(map(slice, value.shape))] = value
+        return batch, {}
 
 
 def _shared(*shape):
@@ -162,16 +210,24 @@ class Loader:
             batch_size,
             shuffle=True,
             num_workers=workers,
-            collate_fn=collate,
+            collate_fn=getattr(dataset, "collate", collate),
             persistent_workers=workers > 0,
         )
 
     def __iter__(self):
         for batch, small in self.loader:
+            batch |= {name: torch.from_numpy(value) for name, value in small.items()}
             # NumPy asks for huge pages, which makes fresh memory cheaper than torch's.
             image = torch.from_numpy(np.empty(batch["image"].shape, np.float32))
-            for b, (h, w) in enumerate(small["image_size"].tolist()):
+            for b, (h, w) in enumerate(batch["image_size"].tolist()):
                 image[b].copy_(batch["image"][b]).mul_(GAIN).add_(BIAS)
                 if (h, w) != image.shape[2:]:
                     image[b, :, h:], image[b, :, :, w:] = 0, 0
-            yield batch | {"image": image} | {k: torch.from_numpy(v) for k, v in small.items()}
+            yield batch | {"image": image}
+
+
+DATASETS = {
+    "hand-tuned": HandTuned,
+    "torchvision": TorchvisionUsual,
+    "torchvision, tuned": TorchvisionTuned,
+}

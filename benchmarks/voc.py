@@ -3,12 +3,12 @@
 import argparse
 import csv
 import os
-import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import cycle, islice
@@ -22,10 +22,11 @@ from ocl_ops import augment
 
 # Name -> the side to resize and crop to, and the batch size.
 WORKLOADS = {"224": (224, 32), "native": (None, 8)}
-PEERS = ("hand-tuned", "torchvision")
+PEERS = ("hand-tuned", "torchvision", "torchvision, tuned")
 SPEED_TARGETS = {
     ("224", "hand-tuned"): 2.3,
     ("224", "torchvision"): 3,
+    ("224", "torchvision, tuned"): 3,
     ("native", "hand-tuned"): 3.5,
 }
 CORES = len(psutil.Process().cpu_affinity()) if sys.platform == "linux" else os.cpu_count()
@@ -47,8 +48,7 @@ def make_loader(name, workload, folder, workers, flip=0.5):
         )
     import peers
 
-    dataset = {"hand-tuned": peers.HandTuned, "torchvision": peers.TorchvisionV2}[name]
-    return peers.Loader(dataset(folder / "source", side, flip), batch_size, workers)
+    return peers.Loader(peers.DATASETS[name](folder / "source", side, flip), batch_size, workers)
 
 
 def serve(name, workload, folder, workers):
@@ -117,7 +117,10 @@ def copy_source(source, target, count, only_masked):
         for name in (*entry.images, *entry.annotations, *entry.instance_maps, *entry.class_maps):
             copy = (target / name).with_stem(f"{index:06}")
             copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(layout.folder.join(name), copy)
+            data = layout.folder.read(name)
+            if copy.suffix == ".xml":  # So that <filename> still names its image.
+                data = data.replace(entry.key.encode(), copy.stem.encode())
+            copy.write_bytes(data)
 
 
 def prepare(folders):
@@ -164,7 +167,7 @@ def check_same_output(folder):
                         assert (gap * levels).mean() < 1.5, where
                     elif field in ("instance_mask", "class_map"):
                         # torchvision samples masks half a pixel off, which moves their outlines.
-                        allowed = 0 if flip == 0 else 0.06 if peer == "torchvision" else 0.01
+                        allowed = 0 if flip == 0 else 0.06 if "torchvision" in peer else 0.01
                         assert np.count_nonzero(gap) <= allowed * gap.size, where
                     else:
                         assert gap.max(initial=0) < 0.01, where
@@ -185,17 +188,27 @@ def decoding_limit(folder):
     return len(files) / (time.perf_counter() - started)
 
 
+def best_workers(peer, workload, folder):
+    """The worker count that gives the most images in a few seconds, once under way."""
+
+    def rate(workers):
+        batches = iter(make_loader(peer, workload, folder, workers))
+        list(islice(batches, 2 * workers + 1))  # Those that were queued while it started.
+        images, started = 0, time.perf_counter()
+        for batch in batches:
+            images += len(batch["image"])
+            if time.perf_counter() - started > 3:
+                break
+        return images / (time.perf_counter() - started)
+
+    return max(sorted({CORES - 1, CORES, CORES + 1, 2 * CORES}), key=rate)
+
+
 def race(workload, folder, rounds):
     """Each peer at its best worker count; epochs take turns, so that noise falls on all alike."""
     contenders = [Contender("ocl-ops", workload, folder)]
     for peer in PEERS:
-        trials = [
-            Contender(peer, workload, folder, n) for n in (CORES - 1, CORES, CORES + 1, 2 * CORES)
-        ]
-        trials.sort(key=lambda trial: max(trial.first, trial.epoch()))
-        contenders.append(trials.pop())
-        for trial in trials:
-            trial.close()
+        contenders.append(Contender(peer, workload, folder, best_workers(peer, workload, folder)))
     limits = []
     for _ in range(rounds):
         for contender in contenders:
@@ -235,6 +248,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only-masked", action="store_true", help="copy only images with masks")
     args = parser.parse_args()
+    warnings.filterwarnings("ignore", "This DataLoader will create")
 
     with tempfile.TemporaryDirectory() as scratch:
         small, large = Path(scratch, "small"), Path(scratch, "large")
@@ -254,8 +268,9 @@ def main():
         (f"Stream / {peer}, VOC {load}", rates[load]["ocl-ops"] / rates[load][peer], target, True)
         for (load, peer), target in SPEED_TARGETS.items()
     ]
-    epoch = args.samples / max(rate["torchvision"] for rate in rates.values())
-    results.append(("prepare / one torchvision epoch, time", preparing / epoch, 1, False))
+    for peer in PEERS[1:]:
+        epoch = args.samples / rates["224"][peer]
+        results.append((f"prepare / one VOC 224 epoch of {peer}", preparing / epoch, 1, False))
     results.append(("store / source files, bytes", size, 1.05, False))
     sizes_file = args.sizes or args.source / "trainval_sizes.csv"
     if args.sizes or sizes_file.exists():

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs `laptop.py start` in the checkout's own environment, setting that up if need be.
+# Starts the laptop cluster in the checkout's own environment, setting that up if need be.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 make --silent .venv/.installed

@@ -1,6 +1,5 @@
 #!/usr/bin/env bash
-# Runs `laptop.py stop` in the checkout's own environment, setting that up if need be.
+# Stops the cluster that start.sh began, and no other Ray process.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-make --silent .venv/.installed
-exec .venv/bin/python cluster/laptop.py stop "$@"
+exec .venv/bin/python cluster/laptop.py stop

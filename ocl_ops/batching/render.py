@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ocl_ops.augment.geometry import Geometry
-from ocl_ops.batching import buffers
+from ocl_ops.batching.buffers import Buffers
 from ocl_ops.batching.normalization import Normalization
 from ocl_ops.batching.pixels import draw_image
 from ocl_ops.fields.kinds import TEXT_DTYPES, Kind, Kinds
@@ -43,7 +43,7 @@ class Renderer:
         pad_to_multiple: int = 1,
     ) -> None:
         self._kinds, self._fields, self._optional = kinds, fields, optional
-        self._multiple = pad_to_multiple
+        self._multiple, self._buffers = pad_to_multiple, Buffers()
         self._instance_fields = [name for name, kind in kinds.items() if kind.per_instance]
         self._box_fields = [name for name, kind in kinds.items() if kind.role == "boxes"]
         self._locators = instance_locators(kinds)
@@ -67,9 +67,9 @@ class Renderer:
             if kind.role == "image":
                 batch[name] = self._images(items, name, (height, width))
             elif kind.role in ("masks", "label_map"):
-                batch[name] = _masks(items, name, kind, (height, width), rows)
+                batch[name] = self._masks(items, name, kind, (height, width), rows)
             elif kind.role == "dense":
-                batch[name] = _dense_maps(items, name, kind, (height, width))
+                batch[name] = self._dense_maps(items, name, kind, (height, width))
             else:
                 batch[name] = _padded(_values(items, name, kind), kind, rows)
             if name in self._optional:
@@ -93,12 +93,53 @@ class Renderer:
         return _Item(sample, geometry, np.arange(count), moved)
 
     def _images(self, items: Sequence[_Item], name: str, size: Size) -> Array:
-        batch = buffers.empty((len(items), 3, *size), self._image_dtype)
+        batch = self._buffers.empty((len(items), 3, *size), self._image_dtype)
         for canvas, item in zip(batch, items, strict=True):
             if name in item.sample:
                 draw_image(canvas, item.sample[name].decode(), item.geometry, self._levels)
             else:
                 canvas.fill(0)
+        return batch
+
+    def _masks(
+        self, items: Sequence[_Item], name: str, kind: Kind, size: Size, rows: int | None
+    ) -> Array:
+        """(B,K,H,W) for masks and (B,H,W) for a label map."""
+        if kind.role == "label_map":
+            rows = 1
+        elif rows is None:
+            rows = max(len(item.sample.get(name, ())) for item in items)
+        dtype = _holding(kind)
+        batch = self._buffers.empty((len(items), rows, *size), dtype)
+        background = as_bits(np.array([kind.fill], dtype))[0]
+        for canvas, item in zip(as_bits(batch), items, strict=True):
+            canvas.fill(background)  # Sample by sample, so that painting finds it in the cache.
+            runs = item.sample.get(name)
+            if runs is None:
+                continue
+            if kind.per_instance and len(item.kept) < len(runs):
+                targets = np.full(len(runs), -1)
+                targets[item.kept] = np.arange(len(item.kept))
+            else:
+                targets = np.arange(rows)
+            values = as_bits(runs.values.astype(dtype, copy=False))
+            paint_runs(
+                canvas, targets, runs.lengths, values, background, *item.geometry.pixel_edges()
+            )
+        return batch[:, 0] if kind.role == "label_map" else batch
+
+    def _dense_maps(self, items: Sequence[_Item], name: str, kind: Kind, size: Size) -> Array:
+        """(B,C,H,W), sampled like masks."""
+        channels = max(
+            (item.sample[name].shape[2] for item in items if name in item.sample), default=0
+        )
+        batch = self._buffers.empty((len(items), channels, *size), _holding(kind))
+        batch.fill(kind.fill)
+        for canvas, item in zip(batch, items, strict=True):
+            if name in item.sample:
+                (top, rows), (left, columns) = map(_sources, item.geometry.pixel_edges())
+                moved = item.sample[name].take(rows, 0).take(columns, 1).transpose(2, 0, 1)
+                canvas[: len(moved), top : top + len(rows), left : left + len(columns)] = moved
         return batch
 
 
@@ -113,43 +154,6 @@ def instance_locators(kinds: Kinds) -> list[str]:
 def _has_area(boxes: Array) -> Array:
     positive: Array = (boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1])
     return positive
-
-
-def _masks(items: Sequence[_Item], name: str, kind: Kind, size: Size, rows: int | None) -> Array:
-    """(B,K,H,W) for masks and (B,H,W) for a label map."""
-    if kind.role == "label_map":
-        rows = 1
-    elif rows is None:
-        rows = max(len(item.sample.get(name, ())) for item in items)
-    dtype = _holding(kind)
-    batch = buffers.empty((len(items), rows, *size), dtype)
-    background = as_bits(np.array([kind.fill], dtype))[0]
-    for canvas, item in zip(as_bits(batch), items, strict=True):
-        canvas.fill(background)  # Sample by sample, so that painting finds it in the cache.
-        runs = item.sample.get(name)
-        if runs is None:
-            continue
-        if kind.per_instance and len(item.kept) < len(runs):
-            targets = np.full(len(runs), -1)
-            targets[item.kept] = np.arange(len(item.kept))
-        else:
-            targets = np.arange(rows)
-        values = as_bits(runs.values.astype(dtype, copy=False))
-        paint_runs(canvas, targets, runs.lengths, values, background, *item.geometry.pixel_edges())
-    return batch[:, 0] if kind.role == "label_map" else batch
-
-
-def _dense_maps(items: Sequence[_Item], name: str, kind: Kind, size: Size) -> Array:
-    """(B,C,H,W), sampled like masks."""
-    channels = max((item.sample[name].shape[2] for item in items if name in item.sample), default=0)
-    batch = buffers.empty((len(items), channels, *size), _holding(kind))
-    batch.fill(kind.fill)
-    for canvas, item in zip(batch, items, strict=True):
-        if name in item.sample:
-            (top, rows), (left, columns) = map(_sources, item.geometry.pixel_edges())
-            moved = item.sample[name].take(rows, 0).take(columns, 1).transpose(2, 0, 1)
-            canvas[: len(moved), top : top + len(rows), left : left + len(columns)] = moved
-    return batch
 
 
 def _sources(edges: Array) -> tuple[int, Array]:

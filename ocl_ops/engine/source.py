@@ -25,7 +25,8 @@ from ocl_ops.fields.types import Sample
 Item = TypeVar("Item")
 
 # Tasks are cut by bytes, not by cluster size, so the same files always give the same store.
-_FEWEST_TASK_BYTES, _MOST_TASK_BYTES, _TASKS_WANTED = 4 << 20, 64 << 20, 16
+# They are few, since a core idles for about a quarter of a second between two.
+_FEWEST_TASK_BYTES, _MOST_TASK_BYTES, _TASKS_WANTED = 4 << 20, 64 << 20, 8
 
 
 class TaskSource(Datasource):

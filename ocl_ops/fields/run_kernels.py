@@ -42,6 +42,28 @@ def fill_runs(flat: Array, starts: Array, lengths: Array, values: Array) -> None
 
 
 @kernel
+def cut_runs(lengths: Array, plane_lengths: Array, planes: int) -> tuple[Array, Array, Array]:
+    """Cut the runs of several planes at those of one: new lengths, and both parents of each."""
+    most = len(lengths) + planes * len(plane_lengths)
+    pieces, own, other = (
+        np.empty(most, np.uint32),
+        np.empty(most, np.int64),
+        np.empty(most, np.int64),
+    )
+    count, under, room = 0, -1, 0
+    for run in range(len(lengths)):
+        left = np.int64(lengths[run])
+        while left:
+            if room == 0:
+                under = under + 1 if under + 1 < len(plane_lengths) else 0
+                room = plane_lengths[under]
+            piece = min(left, room)
+            pieces[count], own[count], other[count] = piece, run, under
+            count, left, room = count + 1, left - piece, room - piece
+    return pieces[:count], own[:count], other[:count]
+
+
+@kernel
 def paint_runs(
     canvas: Array,
     targets: Array,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ocl_ops.fields.kinds import IGNORE
-from ocl_ops.fields.run_kernels import fill_runs, find_run_starts
+from ocl_ops.fields.run_kernels import cut_runs, fill_runs, find_run_starts
 from ocl_ops.fields.types import Array
 
 
@@ -137,12 +137,8 @@ class Runs:
 
     def overlay(self, plane: "Runs") -> tuple["Runs", Array]:
         """Cut these runs wherever one other plane changes; also give its value under each."""
-        own, other = self.starts(), plane.starts()
-        repeated = np.arange(prod(self.shape[:-3]))[:, None] * self.area + other
-        starts = _sorted_union(own, repeated.ravel())
-        lengths = np.diff(starts, append=prod(self.shape)).astype(np.uint32)
-        cut = Runs(self.shape, lengths, self.values[np.searchsorted(own, starts, "right") - 1])
-        return cut, plane.values[np.searchsorted(other, starts % self.area, "right") - 1]
+        lengths, own, other = cut_runs(self.lengths, plane.lengths, prod(self.shape[:-3]))
+        return Runs(self.shape, lengths, self.values[own]), plane.values[other]
 
     def majority(self, class_map: "Runs") -> tuple[Array, "Runs"]:
         """Per plane, the class under most of its non-zero pixels: (P,), the lowest on ties.

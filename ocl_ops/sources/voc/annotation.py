@@ -30,16 +30,7 @@ class Annotation:
 
 def parse_annotation(data: bytes, repairs: Counter[str]) -> Annotation:
     """Raises BadSample if the file, or any object in it, has no sensible reading."""
-    parser = etree.XMLParser(remove_comments=True, remove_pis=True)
-    try:
-        root = etree.fromstring(data.lstrip(), parser)
-    except etree.XMLSyntaxError as error:
-        raise BadSample("broken XML", error.msg if data.strip() else "the file is empty") from error
-    if _plain(root.tag) != "annotation":
-        raise BadSample(
-            "not a VOC annotation", f"its root is <{_plain(root.tag)}>, not <annotation>"
-        )
-
+    root = _root(data)
     objects: list[Object] = []
     for number, element in enumerate(_children(root, "object"), start=1):
         texts, boxes = _texts(element), _children(element, "bndbox")
@@ -55,6 +46,24 @@ def parse_annotation(data: bytes, repairs: Counter[str]) -> Annotation:
     height, width = (_number(sides.get(side, "")) for side in ("height", "width"))
     size = (round(height), round(width)) if height and width else None
     return Annotation(_texts(root).get("filename", ""), size, objects)
+
+
+def class_names(data: bytes) -> set[str]:
+    """The objects' names, for less work than parsing everything."""
+    return {_texts(each).get("name", "") for each in _children(_root(data), "object")} - {""}
+
+
+def _root(data: bytes) -> etree._Element:
+    parser = etree.XMLParser(remove_comments=True, remove_pis=True)
+    try:
+        root = etree.fromstring(data.lstrip(), parser)
+    except etree.XMLSyntaxError as error:
+        raise BadSample("broken XML", error.msg if data.strip() else "the file is empty") from error
+    if _plain(root.tag) != "annotation":
+        raise BadSample(
+            "not a VOC annotation", f"its root is <{_plain(root.tag)}>, not <annotation>"
+        )
+    return root
 
 
 def _corners(box: etree._Element, number: int) -> tuple[float, ...]:

@@ -1,7 +1,6 @@
 """A dataset's class ids, which are the same in all of its splits."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from ocl_ops.engine.files import Folder
 from ocl_ops.errors import BadSample, SourceError
 from ocl_ops.fields.kinds import IGNORE
 from ocl_ops.fields.types import Array
-from ocl_ops.sources.voc.annotation import parse_annotation
+from ocl_ops.sources.voc.annotation import class_names
 from ocl_ops.sources.voc.text import read_lines
 
 VOC_CLASSES = (
@@ -71,10 +70,8 @@ def names_in(folder: Folder, annotations: Sequence[str]) -> set[str]:
     """The class names in these XML files. Broken ones are left for the read to report."""
     names: set[str] = set()
     for file in annotations:
-        with suppress(BadSample):
-            names.update(
-                each.name for each in parse_annotation(folder.read(file), Counter()).objects
-            )
+        with suppress(BadSample, FileNotFoundError):
+            names |= class_names(folder.read(file))
     return names
 
 
