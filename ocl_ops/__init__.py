@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ocl_ops import augment as augment
     from ocl_ops import ops as ops
+    from ocl_ops import ragged as ragged
+    from ocl_ops import recipes as recipes
     from ocl_ops.batching.normalization import IMAGENET as IMAGENET
     from ocl_ops.batching.plan import plan_batches as plan_batches
     from ocl_ops.engine.apply import apply as apply
@@ -32,7 +34,7 @@ _HOMES = {
     "start_ray": "engine.startup",
     "write": "store.writing",
 }
-_MODULES = ("augment", "ops")
+_MODULES = ("augment", "ops", "ragged", "recipes")
 
 
 def __getattr__(name: str) -> Any:

@@ -6,6 +6,7 @@ import pytest
 import ray
 import torch
 from helpers import assert_same, by_key, photo
+from torchvision.transforms import v2
 
 import ocl_ops
 from ocl_ops import OclOpsError, augment, ops
@@ -184,8 +185,19 @@ def test_placeholders_are_never_objects():
         (lambda s: s | {"meta": {"a": object()}}, "'meta' holds a dict"),
         (lambda s: s["image"], "returned ndarray"),
         (ops.IntegerToOneHotMask(), "SimpleTransform"),
-        (ops.SimpleTransform({"class_map": ops.IntegerToOneHotMask()}), "another name"),
+        (ops.SimpleTransform({"class_map": ops.IntegerToOneHotMask()}), "'class_map' always"),
         (ops.SimpleTransform({"instance_mask": ops.IntegerToOneHotMask()}), "kind 'label_map'"),
+        (ops.SimpleTransform({"instance_mask": ops.ConvertToCocoSuperclasses()}), "binary"),
+        (ops.MergeCocoThingsAndStuff("o", stuff_key="instance_mask"), "binary"),
+        (ops.SimpleTransform({"instance_mask": ops.ResizeNearestExact(4)}), "DenseMaskToTensor"),
+        (ops.SimpleTransform({"image": abs}, batch_transform=True), "each batch"),
+        (
+            ops.SimpleTransform(
+                {"image": v2.Compose([v2.ToImage(), v2.ToDtype(torch.float32, True)])}
+            ),
+            "normalize",
+        ),
+        (ops.AddBBoxFromInstanceMasks(), "other names"),
         (ops.AddImageSize, "instance"),
         (augment.Resize(4), r"Stream\(augment"),
     ],
@@ -193,3 +205,79 @@ def test_placeholders_are_never_objects():
 def test_misuse_is_refused_with_a_remedy(operator, message):
     with pytest.raises(OclOpsError, match=message):
         run(operator)
+
+
+def boxed():
+    return {"__key__": "k", "image": photo(6, 8), "instance_bbox": np.float32([[1, 1, 4, 5]])}
+
+
+@pytest.mark.parametrize(
+    ("operator", "message"),
+    [
+        (
+            ops.CanonicalizeBboxes(),
+            "CanonicalizeBboxes.*'instance_bbox' already holds xyxy boxes in pixels",
+        ),
+        (ops.RescaleBboxes(), "RescaleBboxes.*already holds"),
+        (ops.ConvertBoxes("xywh", "xyxy"), "already holds"),
+        (ops.ConvertBoxes("xyxy", "cxcywh"), "'instance_bbox' always holds xyxy"),
+        (lambda s: s | {"image": s["image"][1:]}, "'instance_bbox' did not move"),
+    ],
+)
+def test_boxes_cannot_be_spoilt(operator, message):
+    with pytest.raises(OclOpsError, match=message):
+        run(operator, given=boxed())
+
+
+def test_padding_at_the_bottom_moves_no_box():
+    [(padded, _)] = run(
+        lambda s: s | {"image": np.pad(s["image"], ((0, 2), (0, 0), (0, 0)))}, given=boxed()
+    )
+    assert padded["image"].shape == (8, 8, 3)
+
+
+def test_boxes_of_another_convention_become_canonical():
+    given = {
+        "__key__": "k",
+        "image": photo(6, 8),
+        "objects.bbox": np.float32([[0.5, 0.25, 1, 0.5]]),
+    }
+    steps = (
+        ops.RenameFields({"objects.bbox": "instance_bbox"}),
+        ops.CanonicalizeBboxes(format="yxyx"),
+    )
+    [(result, _)] = run(*steps, ops.RescaleBboxes(), ops.AddEmptyBboxes(), given=given)
+    assert result["instance_bbox"].tolist() == [[2, 3, 4, 6]]
+
+
+def test_torchvision_transforms_and_composes_work():
+    image = v2.Compose([v2.ToImage(), v2.CenterCrop(4), v2.Grayscale(3)])
+    masks = v2.Compose([ops.DenseMaskToTensor(), v2.CenterCrop(4)])
+    crop = ops.SimpleTransform({"image": image, "instance_mask": masks, "class_map": masks})
+    [(result, kinds)] = run(ops.Map(v2.Compose(DENSE), ["instance_mask"]), crop)
+    np.testing.assert_array_equal(result["image"], image(sample()["image"]).permute(1, 2, 0))
+    assert_same(result["instance_mask"], DENSE[0](sample())["instance_mask"][:, 1:5, 2:6])
+    assert kinds["segmentation_mask"].detached
+
+
+def test_a_stream_does_not_leave_a_detached_field_behind_in_silence(store, tmp_path):
+    small = ops.SimpleTransform(
+        {"small": v2.Compose([ops.DenseMaskToTensor(), ops.ResizeNearestExact((8, 9))])}
+    )
+    chain = [
+        ops.DuplicateFields({"class_map": "small"}),
+        small,
+        ops.ConvertBoxes("xyxy", "xywh", target_key="b"),
+    ]
+    ocl_ops.write(ocl_ops.apply(ocl_ops.read(store), chain), tmp_path)
+    flip = {"batch_size": 60, "shuffle": False, "augment": augment.RandomFlip(1)}
+    with pytest.raises(OclOpsError, match="'small' is not in the image's frame"):
+        ocl_ops.Stream(tmp_path, **flip)
+    with pytest.raises(OclOpsError, match="cannot move 'b'"):
+        ocl_ops.Stream(tmp_path, **flip, field_augment={"b": [augment.RandomFlip()]})
+    [plain] = ocl_ops.Stream(tmp_path, batch_size=60, shuffle=False)
+    [flipped] = ocl_ops.Stream(
+        tmp_path, **flip, field_augment={"b": [], "small": [augment.RandomFlip(1)]}
+    )
+    assert plain["small"].shape == (60, 8, 9)
+    assert_same([flipped["small"], flipped["b"]], [plain["small"].flip(-1), plain["b"]])

@@ -27,7 +27,7 @@ def test_round_trip_keeps_dtype_and_values(dtype):
 @given(masks)
 def test_flatten_is_the_maximum(mask):
     expected = mask.max(axis=0) if len(mask) else np.zeros(mask.shape[1:])
-    np.testing.assert_array_equal(np.asarray(Runs.of(mask).flatten()), expected[None])
+    np.testing.assert_array_equal(np.asarray(Runs.of(mask).flatten()), expected)
 
 
 @given(masks)

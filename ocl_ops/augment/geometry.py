@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ocl_ops.errors import FieldError
 from ocl_ops.fields.types import Array, Size
 
 
@@ -66,6 +67,16 @@ class Geometry(NamedTuple):
     def size(self) -> Size:
         """Height and width of the result."""
         return self.rows[-1].length, self.columns[-1].length
+
+    def check_source(self, shape: tuple[int, ...]) -> None:
+        """Refuse an (...,H,W,C) of another size, since the loops that draw it check no bounds."""
+        if shape[-3:-1] != (size := (self.rows[0].source, self.columns[0].source)):
+            raise FieldError(f"A field shaped {shape} is recorded as {size}. Write the store again.")
+
+    @property
+    def hides_pixels(self) -> bool:
+        """Whether a crop removes any part of the image."""
+        return any(span.high - span.low < span.source for span in self.rows + self.columns)
 
     def crop(self, top: int, left: int, size: Size) -> "Geometry":
         """Cut out a window. Where it reaches past the image, it pads."""

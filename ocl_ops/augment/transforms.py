@@ -80,7 +80,7 @@ class CenterCrop(_FixedSize):
     """Cut out the centre. An image that is too small is padded on both sides."""
 
     def __call__(self, geometry: Geometry, rng: Random) -> Geometry:
-        top, left = map(_centred_start, geometry.size, self._size)
+        top, left = map(centred_start, geometry.size, self._size)
         return geometry.crop(top, left, self._size)
 
 
@@ -175,7 +175,7 @@ def draw_geometry(steps: Sequence[Augmentation], size: Size, seed: str) -> Geome
     return geometry
 
 
-def _centred_start(have: int, want: int) -> int:
+def centred_start(have: int, want: int) -> int:
     return round((have - want) / 2) if have >= want else -((want - have) // 2)
 
 

@@ -7,7 +7,6 @@ import numpy as np
 
 from ocl_ops.augment.geometry import Filter, Geometry, Span
 from ocl_ops.batching.vectors import BLEND, TILE, blend, transpose
-from ocl_ops.errors import FieldError
 from ocl_ops.fields.jit import compile_now
 from ocl_ops.fields.types import Array
 
@@ -23,10 +22,7 @@ def draw_image(canvas: Array, pixels: Array, geometry: Geometry, levels: Array) 
     """
     rows, columns = geometry.rows[0], geometry.columns[0]
     top, left = rows.first, columns.first
-    if pixels.shape != (rows.source, columns.source, 3):  # The loops below check no bounds.
-        raise FieldError(
-            f"An image of {pixels.shape} is recorded as {rows.source, columns.source}."
-        )
+    geometry.check_source(pixels.shape)
     lines = pixels.reshape(len(pixels), -1)
     if lines.shape[1] < BLEND:
         lines = np.pad(lines, ((0, 0), (0, BLEND)))

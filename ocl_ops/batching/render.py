@@ -1,6 +1,7 @@
 """Turn compact samples and their geometry into one padded batch of arrays."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,19 +10,21 @@ from ocl_ops.augment.geometry import Geometry
 from ocl_ops.batching.buffers import Buffers
 from ocl_ops.batching.normalization import Normalization
 from ocl_ops.batching.pixels import draw_image
-from ocl_ops.fields.kinds import TEXT_DTYPES, Kind, Kinds
+from ocl_ops.fields.image import EncodedImage
+from ocl_ops.fields.kinds import SPATIAL_ROLES, TEXT_DTYPES, Kind, Kinds
 from ocl_ops.fields.run_kernels import paint_runs
 from ocl_ops.fields.runs import as_bits
-from ocl_ops.fields.types import Array, Sample, Size
+from ocl_ops.fields.types import Array, Sample
+from ocl_ops.ragged.stacking import pad_stack
 
 
-class _Item(NamedTuple):
-    """A sample's place in a batch. `kept` numbers the instances that its crop leaves."""
+class _Column(NamedTuple):
+    """One field of a batch. `kept` numbers the rows that each crop leaves, or is None for all."""
 
-    sample: Sample
-    geometry: Geometry
-    kept: Array
-    moved_boxes: dict[str, Array]
+    kind: Kind
+    values: Sequence[Any]
+    geometries: Sequence[Geometry]
+    kept: Sequence[Array | None]
 
 
 class Renderer:
@@ -45,108 +48,111 @@ class Renderer:
         self._kinds, self._fields, self._optional = kinds, fields, optional
         self._multiple, self._buffers = pad_to_multiple, Buffers()
         self._instance_fields = [name for name, kind in kinds.items() if kind.per_instance]
-        self._box_fields = [name for name, kind in kinds.items() if kind.role == "boxes"]
         self._locators = instance_locators(kinds)
-        self._image_dtype = np.float32 if normalize else np.uint8
+        self._image_dtype = np.dtype(np.float32 if normalize else np.uint8)
         self._levels = np.array([[1, 1, 1], [0, 0, 0]], np.float32)
         if normalize:
             mean, std = np.array(normalize)
             self._levels[:] = 1 / (255 * std), -mean / std
 
-    def __call__(self, samples: Sequence[Sample], geometries: Sequence[Geometry]) -> dict[str, Any]:
-        """Arrays with a leading axis of B, and lists for text; docs/streaming.md has the shapes."""
-        items = [self._item(*pair) for pair in zip(samples, geometries, strict=True)]
-        sizes = np.array([geometry.size for geometry in geometries], np.int64)
-        height, width = (-(-sizes.max(axis=0) // self._multiple) * self._multiple).tolist()
-        counts = np.array([len(item.kept) for item in items])
+    def __call__(
+        self,
+        samples: Sequence[Sample],
+        geometries: Sequence[Geometry],
+        own_geometries: Mapping[str, Sequence[Geometry]] | None = None,
+    ) -> dict[str, Any]:
+        """Arrays with a leading axis of B, and lists for text; docs/streaming.md has the shapes.
+
+        `own_geometries` replaces `geometries` for the fields that it names.
+        """
+        placings = dict.fromkeys(self._kinds, geometries) | dict(own_geometries or {})
+        values = {name: [sample.get(name) for sample in samples] for name in self._kinds}
+        for name, kind in self._kinds.items():
+            if kind.role == "boxes" and not kind.detached:
+                pairs = zip(values[name], placings[name], strict=True)
+                values[name] = [b if b is None else place.move_boxes(b) for b, place in pairs]
+        counts, kept = zip(
+            *(self._instances(sample, b, values, placings) for b, sample in enumerate(samples)),
+            strict=True,
+        )
 
         batch: dict[str, Any] = {}
         for name in self._fields:
             kind = self._kinds[name]
-            rows = int(counts.max()) if kind.per_instance else None
-            if kind.role == "image":
-                batch[name] = self._images(items, name, (height, width))
-            elif kind.role in ("masks", "label_map"):
-                batch[name] = self._masks(items, name, kind, (height, width), rows)
-            elif kind.role == "dense":
-                batch[name] = self._dense_maps(items, name, kind, (height, width))
-            else:
-                batch[name] = _padded(_values(items, name, kind), kind, rows)
+            rows = max(counts) if kind.per_instance else None
+            own_kept = kept if kind.per_instance else [None] * len(samples)
+            column = _Column(kind, values[name], placings[name], own_kept)
+            render = self._spatial if kind.role in SPATIAL_ROLES else _padded
+            batch[name] = render(column, rows)
             if name in self._optional:
                 batch[f"{name}_present"] = np.array([name in sample for sample in samples])
-        batch["image_size"] = sizes
+        batch["image_size"] = np.array([geometry.size for geometry in geometries], np.int64)
         if any(self._kinds[name].per_instance for name in self._fields):
-            batch["instance_valid"] = np.arange(counts.max()) < counts[:, None]
+            batch["instance_valid"] = _leading(counts)
+        if "image" in batch and batch["image"].ndim == 5:
+            batch["frame_valid"] = _leading([len(sample.get("image", ())) for sample in samples])
         return batch
 
-    def _item(self, sample: Sample, geometry: Geometry) -> _Item:
-        moved = {n: geometry.move_boxes(sample[n]) for n in self._box_fields if n in sample}
-        for name in self._locators:
-            if name in sample:
-                before = sample[name] if name in moved else sample[name].bounds()
-                after = moved[name] if name in moved else geometry.move_boxes(before)
-                shows = _has_area(after)
-                if not shows.all():  # One that had no area to begin with was not cut away.
-                    shows |= ~_has_area(before)
-                return _Item(sample, geometry, shows.nonzero()[0], moved)
+    def _instances(
+        self,
+        sample: Sample,
+        index: int,
+        moved: Mapping[str, Sequence[Any]],
+        placings: Mapping[str, Sequence[Geometry]],
+    ) -> tuple[int, Array | None]:
+        """How many objects the sample's crop leaves and, unless that is all of them, which."""
         count = next((len(sample[n]) for n in self._instance_fields if n in sample), 0)
-        return _Item(sample, geometry, np.arange(count), moved)
+        name = next((name for name in self._locators if name in sample), None)
+        if name is None or not placings[name][index].hides_pixels:
+            return count, None
+        before, after = sample[name], moved[name][index]
+        if self._kinds[name].role == "masks":
+            before = before.bounds()
+            after = placings[name][index].move_boxes(before)
+        shows = _has_area(after)
+        if shows.all():
+            return count, None
+        kept = np.flatnonzero(shows | ~_has_area(before))  # What had no area was not cut away.
+        return len(kept), kept
 
-    def _images(self, items: Sequence[_Item], name: str, size: Size) -> Array:
-        batch = self._buffers.empty((len(items), 3, *size), self._image_dtype)
-        for canvas, item in zip(batch, items, strict=True):
-            if name in item.sample:
-                draw_image(canvas, item.sample[name].decode(), item.geometry, self._levels)
-            else:
-                canvas.fill(0)
+    def _spatial(self, column: _Column, rows: int | None) -> Array:
+        """(B,...,3,H,W) for images, (B,...,C,H,W) for dense maps and (B,...,H,W) for runs."""
+        kind = column.kind
+        present = [value.shape for value in column.values if value is not None]
+        largest = [max(lengths) for lengths in zip((0,) * kind.ndim, *present, strict=True)]
+        leading = largest[:-3] if rows is None else [rows, *largest[1:-3]]
+        channels = {"image": [3], "dense": largest[-1:]}.get(kind.role, [])
+        sides = zip(*(geometry.size for geometry in column.geometries), strict=True)
+        size = [-(-max(lengths) // self._multiple) * self._multiple for lengths in sides]
+        dtype = self._image_dtype if kind.role == "image" else _holding(kind)
+        batch = self._buffers.empty((len(column.values), *leading, *channels, *size), dtype)
+
+        draw = {"image": self._draw_frames, "dense": _draw_dense}.get(kind.role, _draw_runs)
+        for canvas, value, geometry, kept in zip(batch, *column[1:], strict=True):
+            if not isinstance(value, EncodedImage):
+                canvas.fill(kind.fill)  # Sample by sample, so that drawing finds it in the cache.
+            if value is not None:
+                draw(canvas, value, geometry, kept, kind.fill)
         return batch
 
-    def _masks(
-        self, items: Sequence[_Item], name: str, kind: Kind, size: Size, rows: int | None
-    ) -> Array:
-        """(B,K,H,W) for masks and (B,H,W) for a label map."""
-        if kind.role == "label_map":
-            rows = 1
-        elif rows is None:
-            rows = max(len(item.sample.get(name, ())) for item in items)
-        dtype = _holding(kind)
-        batch = self._buffers.empty((len(items), rows, *size), dtype)
-        background = as_bits(np.array([kind.fill], dtype))[0]
-        for canvas, item in zip(as_bits(batch), items, strict=True):
-            canvas.fill(background)  # Sample by sample, so that painting finds it in the cache.
-            runs = item.sample.get(name)
-            if runs is None:
-                continue
-            if kind.per_instance and len(item.kept) < len(runs):
-                targets = np.full(len(runs), -1)
-                targets[item.kept] = np.arange(len(item.kept))
-            else:
-                targets = np.arange(rows)
-            values = as_bits(runs.values.astype(dtype, copy=False))
-            paint_runs(
-                canvas, targets, runs.lengths, values, background, *item.geometry.pixel_edges()
-            )
-        return batch[:, 0] if kind.role == "label_map" else batch
-
-    def _dense_maps(self, items: Sequence[_Item], name: str, kind: Kind, size: Size) -> Array:
-        """(B,C,H,W), sampled like masks."""
-        channels = max(
-            (item.sample[name].shape[2] for item in items if name in item.sample), default=0
-        )
-        batch = self._buffers.empty((len(items), channels, *size), _holding(kind))
-        batch.fill(kind.fill)
-        for canvas, item in zip(batch, items, strict=True):
-            if name in item.sample:
-                (top, rows), (left, columns) = map(_sources, item.geometry.pixel_edges())
-                moved = item.sample[name].take(rows, 0).take(columns, 1).transpose(2, 0, 1)
-                canvas[: len(moved), top : top + len(rows), left : left + len(columns)] = moved
-        return batch
+    def _draw_frames(
+        self, canvas: Array, value: Any, geometry: Geometry, kept: Array | None, _fill: int
+    ) -> None:
+        if isinstance(value, EncodedImage):
+            draw_image(canvas, value.decode(), geometry, self._levels)
+            return
+        frames = np.ascontiguousarray(value if kept is None else value[kept])
+        for frame in np.ndindex(frames.shape[:-3]):
+            draw_image(canvas[frame], frames[frame], geometry, self._levels)
 
 
 def instance_locators(kinds: Kinds) -> list[str]:
     """The fields that can tell whether a crop cuts an object away, best first."""
     names = [
-        n for n, kind in kinds.items() if kind.per_instance and kind.role in ("boxes", "masks")
+        name
+        for name, kind in kinds.items()
+        if kind.per_instance and not kind.detached
+        if (kind.role, kind.ndim) in (("boxes", 2), ("masks", 4))
     ]
     return sorted(names, key=lambda name: (kinds[name].role != "boxes", name != "instance_bbox"))
 
@@ -156,37 +162,53 @@ def _has_area(boxes: Array) -> Array:
     return positive
 
 
+def _leading(counts: Sequence[int]) -> Array:
+    """(B, the largest count) bool, true in each row's first `count` places."""
+    return np.arange(max(counts)) < np.array(counts)[:, None]
+
+
+def _draw_runs(canvas: Array, runs: Any, geometry: Geometry, kept: Array | None, fill: int) -> None:
+    geometry.check_source(runs.shape)
+    values = as_bits(runs.values.astype(canvas.dtype, copy=False))
+    background = as_bits(np.array([fill], canvas.dtype))[0]
+    count, leading = prod(canvas.shape[:-2]), runs.shape[:-3]
+    targets = np.arange(count)
+    if kept is not None or len(leading) > 1:
+        places = targets.reshape(canvas.shape[:-2])
+        rows = np.arange(leading[0]) if kept is None else kept
+        targets = np.full(leading, -1)
+        targets[rows] = places[tuple(map(slice, (len(rows), *leading[1:])))]
+    planes = as_bits(canvas).reshape(count, *canvas.shape[-2:])
+    paint_runs(planes, targets.ravel(), runs.lengths, values, background, *geometry.pixel_edges())
+
+
+def _draw_dense(
+    canvas: Array, value: Any, geometry: Geometry, kept: Array | None, _fill: int
+) -> None:
+    (top, rows), (left, columns) = map(_sources, geometry.pixel_edges())
+    moved = np.moveaxis(
+        (value if kept is None else value[kept]).take(rows, -3).take(columns, -2), -1, -3
+    )
+    canvas[..., top:, left:][tuple(map(slice, moved.shape))] = moved
+
+
 def _sources(edges: Array) -> tuple[int, Array]:
     """The first output pixel that shows the source, and the source pixel of each from there."""
     pixels = np.repeat(np.arange(len(edges) - 1), np.abs(np.diff(edges)))
     return int(edges.min()), pixels if edges[0] <= edges[-1] else pixels[::-1]
 
 
-def _values(items: Sequence[_Item], name: str, kind: Kind) -> list[Any]:
-    """Each sample's boxes or plain value, without the rows of objects that were cut away."""
-    values = []
-    for item in items:
-        value = (item.moved_boxes if kind.role == "boxes" else item.sample).get(name)
-        if value is not None and kind.per_instance and len(item.kept) < len(value):
-            value = [value[k] for k in item.kept] if isinstance(value, list) else value[item.kept]
-        values.append(value)
-    return values
-
-
-def _padded(values: list[Any], kind: Kind, rows: int | None) -> Any:
+def _padded(column: _Column, rows: int | None) -> Any:
+    """Boxes and plain values, without the rows of objects that were cut away."""
+    kind, pairs = column.kind, zip(column.values, column.kept, strict=True)
     if kind.dtype in TEXT_DTYPES:
-        return [list(value) if isinstance(value, list) else value for value in values]
-    least = (0, 4) if kind.role == "boxes" else (0,) * kind.ndim
-    shapes = [least, *(value.shape for value in values if value is not None)]
-    shape = [max(lengths) for lengths in zip(*shapes, strict=True)]
-    if rows is not None:
-        shape[0] = rows
-    batch = np.full((len(values), *shape), kind.fill, _holding(kind))
-    for index, value in enumerate(values):
-        if value is not None:
-            corner: Any = (index, *map(slice, value.shape))
-            batch[corner] = value
-    return batch
+        if not kind.ndim:
+            return list(column.values)
+        return [v and (list(v) if kept is None else [v[k] for k in kept]) for v, kept in pairs]
+    least = [0, 4] if kind.role == "boxes" else [0] * kind.ndim
+    absent = np.full(least if rows is None else [rows, *least[1:]], kind.fill, _holding(kind))
+    values = [absent if v is None else v if kept is None else v[kept] for v, kept in pairs]
+    return pad_stack([absent, *values], kind.fill)[1:]
 
 
 def _holding(kind: Kind) -> np.dtype[Any]:

@@ -34,8 +34,9 @@ def apply(
             "class_masks", "label_map", "dense", "boxes", "per_instance", "plain" or a Kind.
         seed: With a sample's key, seeds the global generators of Python, NumPy and torch.
     """
-    chain = Chain([operators] if callable(operators) else list(operators), parse_kinds(kinds), seed)
-    known = Origin.of(ds).kinds | dict(chain.declared)
+    declared = parse_kinds(kinds)
+    chain = Chain([operators] if callable(operators) else operators, declared, seed)
+    known = Origin.of(ds).kinds | declared
 
     def operate(table: pa.Table) -> Iterator[pa.Table]:
         table_kinds = recover_kinds(table, known)

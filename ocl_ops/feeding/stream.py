@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from typing import Any
@@ -38,6 +38,7 @@ class Stream:
         source: A store. It is read in this process, so no cluster is needed.
         batch_size: Samples in a batch; one batch an epoch may have fewer.
         augment: Steps from `ocl_ops.augment`, drawn anew for each sample and epoch.
+        field_augment: Field -> the steps to take for it instead, from the field's own size.
         normalize: (mean, std), such as `ocl_ops.IMAGENET`, for float32 images; None for uint8.
         fields: The fields to put in a batch; by default, all.
         shuffle: If False, every epoch has the same order: by window, then largest first.
@@ -54,6 +55,7 @@ class Stream:
         *,
         batch_size: int,
         augment: Augmentation | Iterable[Augmentation] | None = None,
+        field_augment: Mapping[str, Iterable[Augmentation]] | None = None,
         normalize: Any = None,
         fields: str | Iterable[str] | None = None,
         shuffle: bool = True,
@@ -76,6 +78,7 @@ class Stream:
         self._sizing = _sizing_field(self.store, wanted)
         columns = [*wanted, self._sizing, *_locating_fields(self.store, wanted)]
         self._kinds = {name: self.store.kinds[name] for name in columns}
+        self._field_augment = _field_steps(self.store, wanted, self._augment, field_augment or {})
         self._renderer = Renderer(
             self._kinds,
             wanted,
@@ -104,7 +107,7 @@ class Stream:
         threads = self._threads or min(_usable_cores(), _MOST_DEFAULT_THREADS)
         pool = ThreadPoolExecutor(threads, thread_name_prefix="ocl-ops-stream")
         try:
-            jobs = (pool.submit(self._render, group) for group in self._groups(epoch, pool))
+            jobs = (pool.submit(self._render, group, epoch) for group in self._groups(epoch, pool))
             ahead = deque(islice(jobs, threads + 1))
             while ahead:
                 ahead.extend(islice(jobs, 1))
@@ -136,11 +139,7 @@ class Stream:
         read_key, read_frame = rows.columns[KEY], rows.columns[self._sizing]
         placed = []
         for row in range(piece.start, piece.stop):
-            key, size = read_key(row), read_frame(row).shape[-3:-1]
-            try:
-                geometry = draw_geometry(self._augment, size, f"{self._seed}/{epoch}/{key}")
-            except SettingError as error:
-                raise SettingError(f"Sample {key!r}: {error}") from None
+            geometry = self._draw(self._augment, read_frame(row), read_key(row), epoch)
             placed.append((rows, row, geometry))
         return placed
 
@@ -155,8 +154,22 @@ class Stream:
             batches.sort(key=lambda batch: -len(batch) * sizes[batch].max(axis=0).prod())
         return deque([window[index] for index in batch] for batch in batches)
 
-    def _render(self, group: list[Placed]) -> Batch:
-        arrays = self._renderer([rows[row] for rows, row, _ in group], [each[2] for each in group])
+    def _draw(self, steps: Sequence[Augmentation], frame: Any, key: str, epoch: int) -> Geometry:
+        try:
+            return draw_geometry(steps, frame.shape[-3:-1], f"{self._seed}/{epoch}/{key}")
+        except SettingError as error:
+            raise SettingError(f"Sample {key!r}: {error}") from None
+
+    def _render(self, group: list[Placed], epoch: int) -> Batch:
+        samples = [rows[row] for rows, row, _ in group]
+        own_geometries = {}
+        for name, steps in self._field_augment.items():
+            framing = name if self.store.kinds[name].role in SPATIAL_ROLES else self._sizing
+            own_geometries[name] = [
+                self._draw(steps, each.get(framing, each[self._sizing]), each[KEY], epoch)
+                for each in samples
+            ]
+        arrays = self._renderer(samples, [geometry for _, _, geometry in group], own_geometries)
         return {
             name: torch.from_numpy(value) if isinstance(value, np.ndarray) else value
             for name, value in arrays.items()
@@ -192,9 +205,34 @@ def _wanted_fields(store: Store, fields: str | Iterable[str] | None) -> list[str
     return wanted
 
 
+def _field_steps(
+    store: Store, wanted: list[str], augment: Sequence[Augmentation], given: Mapping[str, Any]
+) -> dict[str, Sequence[Augmentation]]:
+    """The steps of each field that does not simply follow the image."""
+    steps = {name: _augmentations(own) for name, own in given.items()}
+    for name in _wanted_fields(store, steps)[1:]:
+        kind = store.kinds[name]
+        movable = kind.role in SPATIAL_ROLES or (kind.role == "boxes" and not kind.detached)
+        if name == "image" or (steps[name] and not movable):
+            raise SettingError(f"field_augment cannot move {name!r}. Leave it out, or give it [].")
+    for name in wanted:
+        if store.kinds[name].detached and name not in steps:
+            if augment:
+                raise SettingError(
+                    f"{name!r} is not in the image's frame, so `augment` cannot move the two "
+                    f"together. Leave it out of `fields`, or pass field_augment={{{name!r}: []}}."
+                )
+            steps[name] = []
+    return steps
+
+
 def _sizing_field(store: Store, wanted: list[str]) -> str:
     frames = [name for name, kind in store.kinds.items() if kind.role in SPATIAL_ROLES]
-    whole = [name for name in frames if store.counts[name] == len(store)]
+    whole = [
+        name
+        for name in frames
+        if store.counts[name] == len(store) and not store.kinds[name].detached
+    ]
     if not whole:
         raise SettingError(
             f"{store.path} has no image or mask that every sample has, so it cannot be batched by "

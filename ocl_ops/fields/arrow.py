@@ -13,7 +13,7 @@ import pyarrow as pa
 from ocl_ops.errors import FieldError
 from ocl_ops.fields.image import EncodedImage
 from ocl_ops.fields.kinds import CANONICAL, TEXT_DTYPES, Kind, Kinds, merge_kinds
-from ocl_ops.fields.layout import conform
+from ocl_ops.fields.layout import conform, present
 from ocl_ops.fields.runs import Runs
 from ocl_ops.fields.types import Sample
 
@@ -106,11 +106,11 @@ def normalize_table(table: pa.Table, known: Kinds) -> pa.Table:
     if table.schema.equals(schema_of(kinds)):
         return table
     kinds = recover_kinds(table, known)
-    return to_table(conform(sample, kinds) for sample in Rows(table))
+    return to_table(conform(present(sample, kinds), kinds) for sample in Rows(table))
 
 
 def _type_of(kind: Kind) -> pa.DataType:
-    if kind.role == "image":
+    if kind.role == "image" and kind.ndim == 3:
         return _IMAGE
     if kind.role in ("masks", "label_map"):
         return _RUNS

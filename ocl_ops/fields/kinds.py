@@ -14,6 +14,7 @@ TEXT_DTYPES = ("str", "bytes")
 
 Role = Literal["image", "masks", "label_map", "dense", "boxes", "plain"]
 SPATIAL_ROLES = ("image", "masks", "label_map", "dense")
+BOX_FORMATS = ("xyxy", "xywh", "cxcywh", "yxyx")
 
 
 @dataclass(frozen=True)
@@ -22,10 +23,14 @@ class Kind:
 
     Attributes:
         role: "image" is (H,W,3) uint8; "masks" (K,H,W,1); "label_map" (H,W,1); "dense" is any
-            other (H,W,C) map, such as depth; "boxes" (K,4) pixel x1,y1,x2,y2. A "plain" field
-            stays as it is when the image moves.
+            other (H,W,C) map, such as depth. All four may have more axes in front, for frames.
+            "boxes" is (K,4). A "plain" field stays as it is when the image moves.
         per_instance: Row k belongs to object k, and goes when the object is cropped away.
         class_valued: Masks hold a class id on their pixels, rather than 1.
+        planar: Samples show the field as torch does, (...,C,H,W), or (...,H,W) for masks.
+        detached: The field depends on pixel positions but is not in the image's frame, so a
+            Stream cannot move it with the image.
+        box_format, box_units: One of BOX_FORMATS; and "pixels", "unit" or "" for unknown.
         fill: The value of padding in a batch.
         class_names: (id, name) pairs for the ids that the field holds.
         dtype, ndim: Noted from the values, so that a batch that lacks the field can be laid out.
@@ -34,6 +39,10 @@ class Kind:
     role: Role = "plain"
     per_instance: bool = False
     class_valued: bool = False
+    planar: bool = False
+    detached: bool = False
+    box_format: str = "xyxy"
+    box_units: str = "pixels"
     fill: int = 0
     class_names: tuple[tuple[int, str], ...] = ()
     dtype: str = ""
@@ -42,6 +51,11 @@ class Kind:
     def __post_init__(self) -> None:
         if self.role not in get_args(Role):
             raise SettingError(f"Unknown role {self.role!r}. Choose from {get_args(Role)}.")
+        if self.box_format not in BOX_FORMATS or self.box_units not in ("pixels", "unit", ""):
+            raise SettingError(
+                f"Boxes are one of {BOX_FORMATS}, in 'pixels' or 'unit' scale; not "
+                f"{self.box_format!r} in {self.box_units!r}."
+            )
         pairs = tuple((int(id_), str(name)) for id_, name in dict(self.class_names).items())
         object.__setattr__(self, "class_names", pairs)
 
@@ -60,13 +74,15 @@ CLASS_MASKS = Kind("masks", class_valued=True)
 LABEL_MAP = Kind("label_map", fill=IGNORE)
 BOXES = Kind("boxes")
 PER_INSTANCE = Kind(per_instance=True)
+DENSE = Kind("dense")
+DETACHED = Kind(detached=True)
 
 NAMED: Kinds = {
     "image": IMAGE,
     "masks": MASKS,
     "class_masks": CLASS_MASKS,
     "label_map": LABEL_MAP,
-    "dense": Kind("dense"),
+    "dense": DENSE,
     "boxes": BOXES,
     "per_instance": PER_INSTANCE,
     "plain": PLAIN,
@@ -111,6 +127,8 @@ def _merge_kind(name: str, first: Kind, second: Kind) -> Kind:
     if first.dtype not in TEXT_DTYPES and second.dtype not in TEXT_DTYPES:
         dtype = np.promote_types(first.dtype, second.dtype).name
         first, second = replace(first, dtype=dtype), replace(second, dtype=dtype)
+    if first.detached != second.detached:
+        first, second = replace(first, detached=True), replace(second, detached=True)
     for setting, value in vars(first).items():
         other = getattr(second, setting)
         if other != value:

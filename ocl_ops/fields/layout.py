@@ -1,6 +1,5 @@
 """Bring a sample into the compact, checked form that Arrow columns and the renderer rely on."""
 
-import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
@@ -13,18 +12,28 @@ from ocl_ops.errors import FieldError
 from ocl_ops.fields.image import EncodedImage
 from ocl_ops.fields.kinds import CANONICAL, KEY, NAMED, PLAIN, SPATIAL_ROLES, Kind, Kinds
 from ocl_ops.fields.runs import Runs
+from ocl_ops.fields.tensors import as_array
 from ocl_ops.fields.types import Array, Sample, Size
 
 COMPACT = (EncodedImage, Runs)
 
-# Role -> its layout in words, its number of axes, and the length of the last one (None for any).
 _LAYOUTS = {
-    "image": ("(H,W,3)", 3, 3),
-    "masks": ("(K,H,W,1)", 4, 1),
-    "label_map": ("(H,W,1)", 3, 1),
-    "dense": ("(H,W,C)", 3, None),
-    "boxes": ("(K,4)", 2, 4),
+    "image": "(H,W,3)",
+    "masks": "(K,H,W,1)",
+    "label_map": "(H,W,1)",
+    "dense": "(H,W,C)",
+    "boxes": "(K,4)",
 }
+
+
+def present(sample: Sample, kinds: Mapping[str, Kind]) -> Sample:
+    """A stored sample with its planar fields in the layout that they were given in."""
+    shown = {}
+    for name, kind in kinds.items():
+        if kind.planar and name in sample:
+            stored = np.asarray(sample[name])
+            shown[name] = np.moveaxis(stored, -1, -3) if kind.role == "dense" else stored[..., 0]
+    return sample | shown if shown else sample
 
 
 def expand(sample: Sample) -> Sample:
@@ -33,15 +42,6 @@ def expand(sample: Sample) -> Sample:
         name: np.array(value) if isinstance(value, (*COMPACT, np.ndarray)) else value
         for name, value in sample.items()
     }
-
-
-def frame_size(sample: Sample, kinds: Mapping[str, Kind]) -> Size | None:
-    """Height and width of the image or, without one, of the first field that lies on pixels."""
-    for name in ("image", *sample):
-        if name in sample and kinds.get(name, PLAIN).role in SPATIAL_ROLES:
-            height, width = sample[name].shape[-3:-1]
-            return height, width
-    return None
 
 
 def conform(sample: Sample, kinds: Mapping[str, Kind]) -> tuple[Sample, Kinds]:
@@ -53,54 +53,91 @@ def conform(sample: Sample, kinds: Mapping[str, Kind]) -> tuple[Sample, Kinds]:
         raise FieldError(f"A sample has no {KEY!r}. Give each one a string that names it.")
     values: Sample = {}
     found: Kinds = {}
+    size = None
     try:
-        for name, value in sample.items():
-            if value is not None:
-                values[name], found[name] = _conform_field(name, value, kinds.get(name))
-        _check_sizes(values, found, declared=kinds)
+        for name in sorted(sample, key=lambda name: (name != KEY, name != "image")):
+            if sample[name] is not None:
+                values[name], found[name] = _conform_field(
+                    name, sample[name], kinds.get(name), size
+                )
+                if size is None and found[name].role in SPATIAL_ROLES:
+                    size = values[name].shape[-3:-1]
+        _check_undeclared(values, kinds, size)
         _check_instance_counts(values, found)
     except FieldError as error:
         raise FieldError(f"Sample {sample[KEY]!r}: {error}") from None
     return values, found
 
 
-def _conform_field(name: str, value: Any, declared: Kind | None) -> tuple[Any, Kind]:
+def _conform_field(
+    name: str, value: Any, given: Kind | None, size: Size | None
+) -> tuple[Any, Kind]:
     canonical = CANONICAL.get(name)
-    kind = declared or canonical or PLAIN
-    if canonical and kind.role != canonical.role:
+    kind = given or canonical or PLAIN
+    if canonical and (kind.role != canonical.role or _has_odd_boxes(kind)):
         raise FieldError(
-            f"{name!r} is always of kind {canonical.role!r}, but here it is {kind.role!r}. "
-            "Put the result under another name."
+            f"{name!r} always holds {_describe(canonical)}, but here it is {_describe(kind)}. "
+            "Convert it, or put it under another name."
         )
     if text := _text_layout(value):
         dtype, ndim = text
         if kind.role != "plain" or (canonical and (canonical.dtype, canonical.ndim) != text):
             raise FieldError(f"{name!r} cannot hold {value!r}. Use another name for it.")
-        return (list(value) if ndim else value), _settled(name, kind, dtype, ndim)
+        return (list(value) if ndim else value), _settled(name, kind, dtype, ndim, False, False)
 
-    value = _fit_shape(name, _as_numbers(name, value), kind, canonical)
-    wanted = canonical.dtype if canonical else "uint8" if kind.role == "image" else ""
-    if kind.role == "boxes":
-        value = value.astype(np.float32, copy=False)
-    elif wanted:
+    value, planar, detached = _as_numbers(name, value), False, kind.detached
+    if kind.role in SPATIAL_ROLES:
+        value, planar = _channels_last(value, kind, canonical, size)
+    elif kind.role == "boxes":
+        value = np.asarray(value, np.float32).reshape(value.shape if value.size else (0, 4))
+        detached = _has_odd_boxes(kind)
+    _check_shape(name, value.shape, kind, canonical)
+    if kind.role in SPATIAL_ROLES:
+        detached = size is not None and value.shape[-3:-1] != size
+        if detached and canonical:
+            raise FieldError(
+                f"{name!r} is {value.shape[-3:-1]} but the image is {size}, as (height, width). "
+                "Resize them together, as Stream's `augment` does, or use another name."
+            )
+
+    if wanted := canonical.dtype if canonical else "uint8" if kind.role == "image" else "":
         value = _cast(name, value, wanted)
     elif canonical and value.dtype.kind not in "iu":
         value = _cast(name, value, "int64")
 
-    if kind.role == "image" and not isinstance(value, EncodedImage):
-        value = EncodedImage.from_pixels(np.asarray(value))
-    elif kind.role in ("masks", "label_map"):
+    if kind.role in ("masks", "label_map"):
         value = Runs.of(value)
-    elif kind.role != "image":
+    elif kind.role != "image" or value.ndim > 3:
         value = np.asarray(value)
-    return value, _settled(name, kind, value.dtype, value.ndim)
+    elif not isinstance(value, EncodedImage):
+        value = EncodedImage.from_pixels(np.asarray(value))
+    planar = planar and not canonical and kind.role != "image"
+    return value, _settled(name, kind, value.dtype, value.ndim, planar, detached)
+
+
+def _has_odd_boxes(kind: Kind) -> bool:
+    return kind.role == "boxes" and (kind.box_format != "xyxy" or kind.box_units == "unit")
+
+
+def _describe(kind: Kind) -> str:
+    if kind.role == "boxes":
+        return f"{kind.box_format} boxes in {kind.box_units or 'pixels'}"
+    return f"a field of kind {kind.role!r}"
 
 
 @lru_cache(maxsize=1024)
-def _settled(name: str, kind: Kind, dtype: Any, ndim: int) -> Kind:
-    per_instance = kind.per_instance or name.startswith("instance_")
-    fill = CANONICAL.get(name, kind).fill
-    return replace(kind, per_instance=per_instance, fill=fill, dtype=str(dtype), ndim=ndim)
+def _settled(name: str, kind: Kind, dtype: Any, ndim: int, planar: bool, detached: bool) -> Kind:
+    canonical = CANONICAL.get(name, kind)
+    return replace(
+        kind,
+        per_instance=kind.per_instance or name.startswith("instance_"),
+        planar=planar,
+        detached=detached,
+        box_units=canonical.box_units,
+        fill=canonical.fill,
+        dtype=str(dtype),
+        ndim=ndim,
+    )
 
 
 def _text_layout(value: Any) -> tuple[str, int] | None:
@@ -117,11 +154,8 @@ def _text_layout(value: Any) -> tuple[str, int] | None:
 def _as_numbers(name: str, value: Any) -> Any:
     if isinstance(value, COMPACT):
         return value
-    torch = sys.modules.get("torch")
-    if torch and isinstance(value, torch.Tensor):
-        value = value.numpy(force=True)
     try:
-        array = np.asarray(value)
+        array = as_array(value)
     except ValueError:  # A ragged list.
         array = np.empty(0, object)
     if array.dtype.kind not in "biuf":
@@ -132,27 +166,43 @@ def _as_numbers(name: str, value: Any) -> Any:
     return array
 
 
-def _fit_shape(name: str, value: Any, kind: Kind, canonical: Kind | None) -> Any:
+def _channels_last(
+    value: Any, kind: Kind, canonical: Kind | None, size: Size | None
+) -> tuple[Any, bool]:
+    """The value as (...,H,W,C), and whether it came in torch's layout instead."""
+    if isinstance(value, COMPACT) or value.ndim < 2:
+        return value, False
+    if kind.role in ("masks", "label_map"):
+        # In an image one pixel wide, the last axis does not tell.
+        short = value.ndim < (4 if kind.role == "masks" else 3)
+        lacks_axis = short and (canonical or value.ndim == 2 or value.shape[-2:] == size)
+        planar = bool(kind.planar or value.shape[-1] != 1 or lacks_axis)
+        return (value[..., None] if planar else value), planar
+    if value.ndim == 2:
+        return value[..., None], False
+    if kind.role == "image":
+        planar = value.shape[-3] == 3 and value.shape[-1] != 3
+    else:
+        planar = kind.planar or (value.shape[-2:] == size != value.shape[-3:-1])
+    return (np.moveaxis(value, -3, -1) if planar else value), planar
+
+
+def _check_shape(name: str, shape: tuple[int, ...], kind: Kind, canonical: Kind | None) -> None:
     if kind.role == "plain":
-        if canonical and value.ndim != canonical.ndim:
-            raise FieldError(
-                f"{name!r} must have {canonical.ndim} axes, but its shape is {value.shape}. "
-                "Put the result under another name."
-            )
-        return value
-    layout, ndim, last = _LAYOUTS[kind.role]
-    if isinstance(value, np.ndarray):
-        if kind.role == "boxes" and value.shape == (0,):
-            return value.reshape(0, 4)
-        if value.ndim == ndim - 1 and last in (1, None):
-            value = value[..., None]
-    empty = kind.role != "boxes" and 0 in value.shape[-3:]
-    if value.ndim != ndim or last not in (None, value.shape[-1]) or empty:
+        fits, layout = True, f"with {canonical.ndim} axes" if canonical else ""
+    elif kind.role == "boxes":
+        fits, layout = len(shape) == 2 and shape[1] == 4, _LAYOUTS["boxes"]
+    else:
+        fits, layout = len(shape) >= 3 and 0 not in shape[-3:], _LAYOUTS[kind.role]
+        fits = fits and shape[-1] == {"image": 3, "dense": shape[-1]}.get(kind.role, 1)
+    if canonical:
+        frames = kind.role in ("image", "label_map")
+        fits = fits and len(shape) in (canonical.ndim, canonical.ndim + frames)
+    if not fits:
         raise FieldError(
-            f"{name!r} must be shaped {layout}, not {value.shape}. Keep that layout, or use "
-            "another name and declare its kind."
+            f"{name!r} must be shaped {layout}, not {shape}. Keep that layout, or use another "
+            "name and declare its kind."
         )
-    return value
 
 
 def _cast(name: str, value: Any, dtype: str) -> Any:
@@ -171,17 +221,9 @@ def _cast(name: str, value: Any, dtype: str) -> Any:
     return cast
 
 
-def _check_sizes(sample: Sample, kinds: Kinds, declared: Mapping[str, Kind]) -> None:
-    size = frame_size(sample, kinds)
-    if size is None:
-        return
-    for name, kind in kinds.items():
-        shape = getattr(sample[name], "shape", ())
-        if kind.role in SPATIAL_ROLES and shape[-3:-1] != size:
-            raise FieldError(
-                f"{name!r} is {shape[-3:-1]} but the image is {size}, as (height, width). "
-                "Resize them together, as Stream's `augment` does."
-            )
+def _check_undeclared(sample: Sample, declared: Mapping[str, Kind], size: Size | None) -> None:
+    for name, value in sample.items():
+        shape = getattr(value, "shape", ())
         if name not in declared and name not in CANONICAL and size in pairwise(shape):
             raise FieldError(
                 f"{name!r} is the size of the image, {shape}, and has no kind, so it would stay "

@@ -64,6 +64,25 @@ def cut_runs(lengths: Array, plane_lengths: Array, planes: int) -> tuple[Array, 
 
 
 @kernel
+def bound_runs(boxes: Array, lengths: Array, counted: Array, height: int, width: int) -> None:
+    """Grow each plane's row of zeroed (P,4) boxes around its counted runs."""
+    plane = position = 0
+    for run in range(len(lengths)):
+        start, position = position, position + lengths[run]
+        if counted[run]:
+            top, bottom = start // width, (position - 1) // width + 1
+            left, right = start - top * width, position - top * width
+            if right > width:  # It goes on in the next row, so it touches both sides.
+                left, right = 0, width
+            box = boxes[plane]
+            if box[2] == 0:
+                box[0], box[1] = left, top
+            box[0], box[2], box[3] = min(box[0], left), max(box[2], right), bottom
+        if position == height * width:
+            plane, position = plane + 1, 0
+
+
+@kernel
 def paint_runs(
     canvas: Array,
     targets: Array,

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from ocl_ops.fields.kinds import IGNORE
-from ocl_ops.fields.run_kernels import cut_runs, fill_runs, find_run_starts
+from ocl_ops.fields.run_kernels import bound_runs, cut_runs, fill_runs, find_run_starts
+from ocl_ops.fields.tensors import as_array
 from ocl_ops.fields.types import Array
 
 
@@ -32,7 +33,7 @@ class Runs:
         """Encode an (...,H,W,1) array or tensor. Runs pass through."""
         if isinstance(mask, Runs):
             return mask
-        array = np.ascontiguousarray(mask)
+        array = np.ascontiguousarray(as_array(mask))
         if array.ndim < 3 or array.shape[-1] != 1:
             raise ValueError(f"expected a mask shaped (...,H,W,1), not {array.shape}")
         planes = array.reshape(prod(array.shape[:-3]), prod(array.shape[-3:]))
@@ -125,15 +126,25 @@ class Runs:
         return Runs.from_spans(shape, starts, self.lengths[kept], self.values[kept])
 
     def flatten(self) -> "Runs":
-        """(K,H,W,1) -> (1,H,W,1): the largest value at each pixel, or zeros if K is 0."""
-        order = np.argsort(self.values, kind="stable")
-        if len(order) and self.values[order[0]] >= 0:  # Zeros can only win over negatives.
-            order = order[self.values[order] != 0]
-        plane = np.zeros((1, *self.shape[-3:]), self.dtype)
-        starts = self.starts()[order] % self.area
-        values = as_bits(self.values[order])
-        fill_runs(as_bits(plane.reshape(-1)), starts, self.lengths[order], values)
-        return Runs.of(plane)
+        """(...,K,H,W,1) -> (...,H,W,1): the largest value at each pixel, or zeros if K is 0."""
+        return self._paint_largest_last(self.values)
+
+    def largest_planes(self) -> "Runs":
+        """(...,K,H,W,1) -> (...,H,W,1): the plane with the largest value, the lowest on ties."""
+        count = self.shape[-4]
+        return self._paint_largest_last((self.planes() % count).astype(np.min_scalar_type(count)))
+
+    def _paint_largest_last(self, labels: Array) -> "Runs":
+        values = self.values[::-1]  # So that, among equal values, the lowest plane comes last.
+        order = np.argsort(values, kind="stable")
+        if len(order) and values[order[0]] >= 0:  # Zeros can only win over negatives.
+            order = order[np.searchsorted(values, 0, "right", order) :]
+        order = len(values) - 1 - order
+        planes, positions = np.divmod(self.starts()[order], self.area)
+        starts = planes // max(self.shape[-4], 1) * self.area + positions
+        canvas = np.zeros((*self.shape[:-4], *self.shape[-3:]), labels.dtype)
+        fill_runs(as_bits(canvas.reshape(-1)), starts, self.lengths[order], as_bits(labels[order]))
+        return Runs.of(canvas)
 
     def overlay(self, plane: "Runs") -> tuple["Runs", Array]:
         """Cut these runs wherever one other plane changes; also give its value under each."""
@@ -155,19 +166,9 @@ class Runs:
 
     def bounds(self) -> Array:
         """(...,4) int64 x1,y1,x2,y2 pixel edges around each plane's non-zero pixels; 0 if none."""
-        width = self.shape[-2]
-        kept = np.flatnonzero(self.values)
-        planes, firsts = np.divmod(self.starts()[kept], self.area)
-        top, left = np.divmod(firsts, width)
-        bottom, right = np.divmod(firsts + self.lengths[kept] - 1, width)
-        wraps = bottom > top
-        lows = np.stack([np.where(wraps, 0, left), top], axis=1)
-        highs = np.stack([np.where(wraps, width, right + 1), bottom + 1], axis=1)
-        occupied, heads = np.unique(planes, return_index=True)
-        boxes = np.zeros((prod(self.shape[:-3]), 4), np.int64)
-        boxes[occupied, :2] = np.minimum.reduceat(lows, heads)
-        boxes[occupied, 2:] = np.maximum.reduceat(highs, heads)
-        return boxes.reshape(*self.shape[:-3], 4)
+        boxes = np.zeros((*self.shape[:-3], 4), np.int64)
+        bound_runs(boxes.reshape(-1, 4), self.lengths, self.values != 0, *self.shape[-3:-1])
+        return boxes
 
 
 def as_bits(array: Array) -> Array:

@@ -26,12 +26,19 @@ class Operator(ABC):
 
     @property
     def runs_user_code(self) -> bool:
-        """Whether it may draw random numbers, or make fields whose kind only the user knows."""
+        """Whether it may make fields whose kind only the user knows."""
         return False
+
+    @property
+    def is_random(self) -> bool:
+        """Whether it may draw from the global generators."""
+        return self.runs_user_code
 
 
 class FieldOperator(ABC):
     """A function of one field, array or compact. `SimpleTransform` lifts it to samples."""
+
+    is_random = False
 
     @abstractmethod
     def __call__(self, value: Any) -> Any: ...
@@ -44,6 +51,13 @@ class FieldOperator(ABC):
 def names_of(given: str | Iterable[str]) -> tuple[str, ...]:
     """One field name or several."""
     return (given,) if isinstance(given, str) else tuple(given)
+
+
+def steps_of(transform: Any) -> list[Any]:
+    """The callables inside a torchvision Compose, so that each can take its own fast path."""
+    if type(transform).__name__ == "Compose" and hasattr(transform, "transforms"):
+        return [step for inner in transform.transforms for step in steps_of(inner)]
+    return [transform]
 
 
 def as_samples(result: Any) -> list[Sample]:

@@ -5,57 +5,51 @@ import sys
 import traceback
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ocl_ops.errors import OclOpsError, OperatorError, SettingError
-from ocl_ops.fields.kinds import CANONICAL, KEY, PLAIN, Kind, Kinds
-from ocl_ops.fields.layout import conform
+from ocl_ops.errors import FieldError, OclOpsError, OperatorError, SettingError
+from ocl_ops.fields.kinds import CANONICAL, KEY, PLAIN, Kinds
+from ocl_ops.fields.layout import conform, present
 from ocl_ops.fields.runs import Runs
 from ocl_ops.fields.types import Sample
-from ocl_ops.ops.base import FieldOperator, Operator, as_samples, call_on_arrays
+from ocl_ops.ops.base import FieldOperator, Operator, as_samples, call_on_arrays, steps_of
+from ocl_ops.ops.wrappers import Map
 
 
-@dataclass(frozen=True)
 class Chain:
     """Operators in order. `declared` holds the kinds that the user gave."""
 
-    operators: Sequence[Callable[[Sample], Any]]
-    declared: Mapping[str, Kind]
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        for operator in self.operators:
-            if isinstance(operator, FieldOperator):
-                raise SettingError(
-                    f"{operator!r} takes one field, not a sample. "
-                    f"Use SimpleTransform({{field: {type(operator).__name__}()}})."
-                )
-            if isinstance(operator, type) or not callable(operator):
-                raise SettingError(
-                    f"{operator!r} is not an operator. Give a function of a sample or an "
-                    "operator's instance; augmentations belong in Stream(augment=...)."
-                )
-            if type(operator).__module__.startswith("ocl_ops.augment"):
-                raise SettingError(f"{operator!r} belongs in Stream(augment=...), not in apply.")
+    def __init__(
+        self, operators: Iterable[Callable[[Sample], Any]], declared: Kinds, seed: int = 0
+    ) -> None:
+        self._operators = [step for operator in operators for step in _unwrapped(operator)]
+        self._declared, self._seed = declared, seed
 
     def __call__(self, sample: Sample, kinds: Kinds) -> Iterator[tuple[Sample, Kinds]]:
-        """The samples that come out, each as `conform` gives it."""
-        kinds = _canonical_kinds(sample) | kinds | dict(self.declared)
-        return self._run_from(0, sample, kinds, placeholders=())
+        """The samples that come out of a stored one, each as `conform` gives it."""
+        shown = present(sample, kinds)
+        for result, result_kinds in self._run_from(0, shown, kinds | self._declared, ()):
+            conformed = conform(result, result_kinds)
+            _check_boxes_followed(shown, *conformed)
+            yield conformed
 
     def _run_from(
         self, step: int, sample: Sample, kinds: Kinds, placeholders: tuple[Any, ...]
     ) -> Iterator[tuple[Sample, Kinds]]:
-        if step == len(self.operators):
-            yield conform(_without_placeholder_rows(sample, kinds, placeholders), kinds)
+        if step == len(self._operators):
+            yield _without_placeholder_rows(sample, kinds, placeholders), kinds
             return
-        operator = self.operators[step]
+        operator = self._operators[step]
+        built_in = operator if isinstance(operator, Operator) else None
         try:
-            outputs, made = self._call(step, sample, kinds)
+            if not built_in or built_in.is_random:
+                seed_generators(self._seed, step, sample.get(KEY))
+            made = built_in.kinds_made(kinds) if built_in else {}
+            outputs = as_samples(built_in(sample)) if built_in else call_on_arrays(operator, sample)
         except Exception as error:
             cause = error if isinstance(error, OclOpsError) else f"{type(error).__name__}: {error}"
             where = f"{_name_of(operator)} failed on sample {sample.get(KEY)!r}"
@@ -63,46 +57,87 @@ class Chain:
             failure.add_note(traceback.format_exc())  # Unlike the cause, a note leaves the task.
             raise failure from None
 
-        # A renamed or duplicated field keeps its kind. Equal scalars can be one object by chance.
-        inherited = {
-            id(v): kinds[n] for n, v in sample.items() if n in kinds and not np.isscalar(v)
-        }
+        by_user = not built_in or built_in.runs_user_code
         for output in _keyed(outputs, sample.get(KEY)):
-            moved = {
-                name: inherited[id(value)]
-                for name, value in output.items()
-                if id(value) in inherited and value is not sample.get(name)
-            }
             stand_ins = placeholders
-            if isinstance(operator, Operator) and operator.makes_placeholders:
+            if built_in and built_in.makes_placeholders:
                 stand_ins += tuple(v for n, v in output.items() if sample.get(n) is None)
-            # A dropped field's kind must not stick to a later field of the same name.
-            remaining = {n: kind for n, kind in kinds.items() if n in output or n not in sample}
-            next_kinds = _canonical_kinds(output) | remaining | moved | made
-            yield from self._run_from(step + 1, output, next_kinds, stand_ins)
+            carried = self._carry_kinds(sample, output, kinds, made, by_user=by_user)
+            yield from self._run_from(step + 1, output, carried, stand_ins)
 
-    def _call(self, step: int, sample: Sample, kinds: Kinds) -> tuple[list[Sample], Kinds]:
-        operator = self.operators[step]
-        declared: Kinds = {}
-        if not isinstance(operator, Operator) or operator.runs_user_code:
-            _seed_generators(f"{self.seed}/{step}/{sample.get(KEY)}")
-            declared = dict(self.declared)
-        if not isinstance(operator, Operator):
-            return call_on_arrays(operator, sample), declared
-        made = declared | operator.kinds_made(kinds)
-        return as_samples(operator(sample)), made
+    def _carry_kinds(
+        self, before: Sample, after: Sample, kinds: Kinds, made: Kinds, *, by_user: bool
+    ) -> Kinds:
+        # A dropped field's kind must not stick to a later field of the same name.
+        carried = {n: kind for n, kind in kinds.items() if n in after or n not in before}
+        for name, value in after.items():
+            if name in made or value is before.get(name):
+                continue
+            # Equal scalars can be one object by chance; anything else was renamed or duplicated.
+            origin = next((n for n, v in before.items() if v is value and not np.isscalar(v)), None)
+            if origin is not None:
+                kind = kinds.get(origin) or CANONICAL.get(origin)
+                kind = self._declared.get(name, kind) if by_user or not kind else kind
+            elif by_user and name in carried:
+                kind = self._declared.get(name) or replace(carried[name], planar=False)
+            else:
+                kind = carried.get(name) or self._declared.get(name)
+            if kind:
+                carried[name] = kind
+            else:
+                carried.pop(name, None)
+        return carried | made
 
 
-def _canonical_kinds(sample: Sample) -> Kinds:
-    return {name: CANONICAL[name] for name in sample if name in CANONICAL}
+def _unwrapped(operator: Any) -> Iterator[Callable[[Sample], Any]]:
+    """The steps of one operator, without Map and Compose around them."""
+    if getattr(operator, "batch_transform", False):
+        raise SettingError(
+            f"{operator!r} works on batches. Call it on each batch of the Stream, not in apply."
+        )
+    for step in steps_of(operator.transform if isinstance(operator, Map) else operator):
+        if step is not operator:
+            yield from _unwrapped(step)
+        elif isinstance(step, FieldOperator):
+            raise SettingError(
+                f"{step!r} takes one field, not a sample. "
+                f"Use SimpleTransform({{field: {type(step).__name__}(...)}})."
+            )
+        elif isinstance(step, type) or not callable(step):
+            raise SettingError(
+                f"{step!r} is not an operator. Give a function of a sample or an operator's "
+                "instance."
+            )
+        elif type(step).__module__.startswith("ocl_ops.augment"):
+            raise SettingError(f"{step!r} belongs in Stream(augment=...), not in apply.")
+        else:
+            yield step
+
+
+def _check_boxes_followed(before: Sample, after: Sample, kinds: Kinds) -> None:
+    """Refuse boxes that stayed put while the image was resized or cropped."""
+    old, new = (getattr(sample.get("image"), "shape", ())[-3:] for sample in (before, after))
+    if old == new or not old or not new or old[-1] != 3:
+        return
+    for name, kind in kinds.items():
+        pixel_boxes = kind.role == "boxes" and kind.box_units != "unit" and len(after[name])
+        if pixel_boxes and np.array_equal(after[name], before.get(name, ())):
+            # Padding or cutting at the bottom and right moves nothing.
+            corner = np.s_[..., : min(old[0], new[0]), : min(old[1], new[1]), :]
+            if not np.array_equal(*(np.asarray(each["image"])[corner] for each in (before, after))):
+                raise FieldError(
+                    f"Sample {after[KEY]!r}: the image went from {old[:2]} to {new[:2]} but "
+                    f"{name!r} did not move. Move or drop it too, or use Stream's `augment`."
+                )
 
 
 def _name_of(operator: object) -> str:
     return getattr(operator, "__name__", type(operator).__name__)
 
 
-def _seed_generators(text: str) -> None:
+def seed_generators(*parts: object) -> None:
     """Make the global generators depend on the sample alone, so that a retry changes nothing."""
+    text = "/".join(map(str, parts))
     seed = zlib.crc32(text.encode())
     random.seed(text)
     np.random.seed(seed)
@@ -112,6 +147,8 @@ def _seed_generators(text: str) -> None:
 
 def _keyed(outputs: list[Sample], parent: str | None) -> list[Sample]:
     """Give outputs their parent's key where they have none, and number those that share one."""
+    if len(outputs) == 1 and KEY in outputs[0]:
+        return outputs
     keys = [output.get(KEY, parent) for output in outputs]
     uses = Counter(keys)
     return [

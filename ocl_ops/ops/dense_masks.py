@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from ocl_ops.errors import FieldError
-from ocl_ops.fields.kinds import CLASS_MASKS, IGNORE, MASKS, PLAIN, Kind, Kinds
+from ocl_ops.fields.kinds import CLASS_MASKS, DETACHED, IGNORE, MASKS, PLAIN, Kind, Kinds
 from ocl_ops.fields.runs import Runs
+from ocl_ops.fields.tensors import as_array
 from ocl_ops.fields.types import Array, Sample
 from ocl_ops.ops.base import FieldOperator, Operator
 
@@ -51,7 +52,7 @@ class IntegerToOneHotMask(FieldOperator):
 
     def kind_made(self, name: str, kind: Kind | None) -> Kind | None:
         require_role(name, kind, "label_map")
-        return MASKS if self.output_axis in (-4, 0) else None
+        return MASKS if self.output_axis in (-4, 0, 1) else DETACHED
 
 
 @dataclass
@@ -113,7 +114,7 @@ class InstanceMasksToDenseMasks(Operator):
 
     @staticmethod
     def convert(instance_mask: Any, categories: Any) -> Any:
-        masks, ids = Runs.of(instance_mask), np.asarray(categories)
+        masks, ids = Runs.of(instance_mask), as_array(categories)
         if masks.ndim != 4 or ids.shape != masks.shape[:1]:
             raise ValueError(
                 f"expected (K,H,W,1) masks and (K,) categories, not {masks.shape} and {ids.shape}"
@@ -145,7 +146,7 @@ class AddSegmentationMaskFromInstanceMask(Operator):
 
     @staticmethod
     def convert(instance_mask: Any) -> Any:
-        return expand_dense_mask(Runs.of(instance_mask).flatten()).like(instance_mask)
+        return split_classes(flatten_dense(instance_mask)).like(instance_mask)
 
     def __call__(self, sample: Sample) -> Sample:
         if self.instance_mask_key not in sample:
@@ -161,14 +162,25 @@ def expand_dense_mask(mask: Any) -> Any:
     """(1,H,W,1) to a dense mask with a plane per non-zero value, ascending; at least one plane."""
     if len(mask.shape) != 4 or mask.shape[0] != 1:
         raise ValueError(f"expected a mask shaped (1,H,W,1), not {tuple(mask.shape)}")
-    labels = Runs.of(mask).reshape()
+    return split_classes(Runs.of(mask).reshape()).like(mask)
+
+
+def flatten_dense(mask: Any) -> Runs:
+    """(K,H,W,1) -> (H,W,1), the largest value at each pixel."""
+    if len(mask.shape) != 4:
+        raise ValueError(f"expected a mask shaped (K,H,W,1), not {tuple(mask.shape)}")
+    return Runs.of(mask).flatten()
+
+
+def split_classes(labels: Runs) -> Runs:
+    """(H,W,1) -> a dense mask, as `expand_dense_mask` gives it."""
     present = np.unique(labels.values[labels.values != 0])
     targets = np.where(labels.values != 0, np.searchsorted(present, labels.values), -1)
-    return labels.split(targets, max(len(present), 1)).like(mask)
+    return labels.split(targets, max(len(present), 1))
 
 
 def require_role(name: str, kind: Kind | None, role: str) -> None:
-    if kind and kind.role != role:
+    if kind and kind.role not in (role, "plain"):
         raise FieldError(
             f"{name!r} must be of kind {role!r}, but it is {kind.role!r}. Name another field, or "
             f"pass kinds={{{name!r}: {role!r}}} if that is what it holds"
@@ -177,7 +189,7 @@ def require_role(name: str, kind: Kind | None, role: str) -> None:
 
 def require_dense(name: str, kind: Kind | None) -> None:
     require_role(name, kind, "masks")
-    if kind and not kind.class_valued:
+    if kind and kind.role == "masks" and not kind.class_valued:
         raise FieldError(
             f"{name!r} holds binary masks, so every object would count as class 1. Run "
             f"InstanceMasksToDenseMasks first, or pass kinds={{{name!r}: 'class_masks'}} if "
@@ -187,4 +199,4 @@ def require_dense(name: str, kind: Kind | None) -> None:
 
 def _made_dense(name: str, kinds: Mapping[str, Kind]) -> Kind:
     require_role(name, kinds.get(name), "masks")
-    return replace(kinds.get(name, MASKS), class_valued=True)
+    return replace(kinds.get(name, MASKS), role="masks", class_valued=True)

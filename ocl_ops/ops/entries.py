@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ocl_ops.fields.kinds import BOXES, CLASS_MASKS, PLAIN, Kind, Kinds
+from ocl_ops.fields.kinds import BOXES, CANONICAL, CLASS_MASKS, KEY, PLAIN, Kind, Kinds
 from ocl_ops.fields.types import Sample
 from ocl_ops.ops.base import Operator, names_of
 
@@ -19,6 +19,17 @@ class DropEntries(Operator):
     def __call__(self, sample: Sample) -> Sample:
         dropped = names_of(self.keys)
         return {name: value for name, value in sample.items() if name not in dropped}
+
+
+@dataclass
+class KeepEntries(Operator):
+    """Remove all fields but these and the key."""
+
+    keys: str | Sequence[str]
+
+    def __call__(self, sample: Sample) -> Sample:
+        kept = (KEY, *names_of(self.keys))
+        return {name: value for name, value in sample.items() if name in kept}
 
 
 @dataclass
@@ -40,7 +51,7 @@ class AddImageSize(Operator):
     target_key: str = "image_size"
 
     def __call__(self, sample: Sample) -> Sample:
-        return sample | {self.target_key: np.array(_size_of(sample, self.key), np.int64)}
+        return sample | {self.target_key: np.array(size_of(sample, self.key), np.int64)}
 
     def kinds_made(self, kinds: Mapping[str, Kind]) -> Kinds:
         return {self.target_key: PLAIN}
@@ -56,12 +67,15 @@ class AddEmptyMasks(Operator):
     makes_placeholders = True
 
     def __call__(self, sample: Sample) -> Sample:
-        shape = (1, *_size_of(sample, self.take_size_from), 1)
+        shape = (1, *size_of(sample, self.take_size_from), 1)
         absent = (name for name in names_of(self.mask_keys) if sample.get(name) is None)
         return sample | {name: np.zeros(shape, np.uint8) for name in absent}
 
     def kinds_made(self, kinds: Mapping[str, Kind]) -> Kinds:
-        return {name: kinds.get(name, CLASS_MASKS) for name in names_of(self.mask_keys)}
+        return {
+            name: kinds.get(name, CANONICAL.get(name, CLASS_MASKS))
+            for name in names_of(self.mask_keys)
+        }
 
 
 @dataclass
@@ -81,7 +95,7 @@ class AddEmptyBboxes(Operator):
         return {name: kinds.get(name, BOXES) for name in names_of(self.keys)}
 
 
-def _size_of(sample: Sample, name: str) -> tuple[int, ...]:
+def size_of(sample: Sample, name: str) -> tuple[int, ...]:
     shape = tuple(sample[name].shape)
     if len(shape) not in (2, 3):
         raise ValueError(f"{name!r} must be shaped (H,W,C) or (H,W), not {shape}")

@@ -1,43 +1,112 @@
-"""Operators that run other callables."""
+"""Operators that run other callables.
 
-from collections.abc import Callable, Mapping
+`batch_transform` marks one that is meant for batches; `apply`, which sees samples, refuses it.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ocl_ops.fields.kinds import Kind, Kinds
+import numpy as np
+
+from ocl_ops.fields.kinds import CANONICAL, Kind, Kinds
 from ocl_ops.fields.layout import COMPACT
 from ocl_ops.fields.types import Sample
-from ocl_ops.ops.base import FieldOperator, Operator, call_on_arrays
+from ocl_ops.ops.base import FieldOperator, Operator, call_on_arrays, names_of, steps_of
 
 
 @dataclass
 class SimpleTransform(Operator):
-    """Replace each named field by the result of its own callable."""
+    """Replace each named field by the result of its own callable. No other field is decoded."""
 
     transforms: Mapping[str, Callable[[Any], Any]]
     batch_transform: bool = False
 
     def __call__(self, sample: Sample) -> Sample:
-        return sample | {
-            name: _transform_field(transform, sample[name])
-            for name, transform in self.transforms.items()
-        }
+        result = dict(sample)
+        for name, step in self._steps():
+            try:
+                result[name] = _transform_field(step, result[name])
+            except Exception as error:
+                error.add_note(f"in field {name!r}")
+                raise
+        return result
 
     def kinds_made(self, kinds: Mapping[str, Kind]) -> Kinds:
-        made = {
-            name: transform.kind_made(name, kinds.get(name))
-            for name, transform in self.transforms.items()
-            if isinstance(transform, FieldOperator)
-        }
+        made: dict[str, Kind | None] = {}
+        for name, step in self._steps():
+            known = made.get(name, kinds.get(name) or CANONICAL.get(name))
+            made[name] = step.kind_made(name, known) if isinstance(step, FieldOperator) else None
         return {name: kind for name, kind in made.items() if kind}
 
     @property
     def runs_user_code(self) -> bool:
-        return not all(isinstance(each, FieldOperator) for each in self.transforms.values())
+        return not all(isinstance(step, FieldOperator) for _, step in self._steps())
+
+    @property
+    def is_random(self) -> bool:
+        return any(getattr(step, "is_random", True) for _, step in self._steps())
+
+    def _steps(self) -> list[tuple[str, Any]]:
+        return [(name, step) for name, each in self.transforms.items() for step in steps_of(each)]
+
+
+@dataclass
+class Map:
+    """Call `transform` on the whole sample. `fields` only documents what it reads."""
+
+    transform: Callable[[Sample], Any]
+    fields: Sequence[str] = ()
+    batch_transform: bool = False
+
+    def __call__(self, sample: Sample) -> Any:
+        return self.transform(dict(sample))
+
+
+@dataclass
+class Filter(Operator):
+    """Keep a sample if `predicate(*fields)` is true. No other field is decoded."""
+
+    predicate: Callable[..., Any]
+    fields: str | Sequence[str]
+
+    def __call__(self, sample: Sample) -> Sample | None:
+        values = (sample[name] for name in names_of(self.fields))
+        decoded = (np.asarray(value) if isinstance(value, COMPACT) else value for value in values)
+        return dict(sample) if self.predicate(*decoded) else None
+
+    @property
+    def is_random(self) -> bool:
+        return True
+
+
+@dataclass
+class DuplicateFields(Operator):
+    """Show each source field under a second name too, without copying it."""
+
+    mapping: Mapping[str, str]
+    batch_transform: bool = False
+
+    def __call__(self, sample: Sample) -> Sample:
+        return sample | {target: sample[source] for source, target in self.mapping.items()}
+
+
+@dataclass
+class IsElementOfList:
+    """A predicate for Filter."""
+
+    list: Iterable[Any]
+
+    def __post_init__(self) -> None:
+        self.list = frozenset(names_of(self.list))
+
+    def __call__(self, key: Any) -> bool:
+        return key in self.list
 
 
 def _transform_field(transform: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(transform, FieldOperator) or not isinstance(value, COMPACT):
+    protected = isinstance(value, np.ndarray) and not value.flags.writeable
+    if isinstance(transform, FieldOperator) or not (protected or isinstance(value, COMPACT)):
         return transform(value)
     [result] = call_on_arrays(lambda one: {"": transform(one[""])}, {"": value})
     return result[""]

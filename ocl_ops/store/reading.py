@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from ocl_ops.engine.files import Folder, PathLike
 from ocl_ops.engine.report import check_max_bad
-from ocl_ops.fields.arrow import Rows, normalize_table
-from ocl_ops.fields.layout import expand
+from ocl_ops.fields.arrow import Rows, kinds_of, normalize_table
+from ocl_ops.fields.layout import expand, present
 from ocl_ops.fields.types import Sample
 from ocl_ops.store.manifest import Store
 from ocl_ops.store.parts import read_part, read_row_group
@@ -42,7 +42,12 @@ def samples(
         tables = _dataset_tables(source, max_bad)
     else:
         tables = _store_tables(Store.open(source))  # type: ignore[arg-type]
-    return (expand(sample) for table in tables for sample in Rows(table))
+    return (sample for table in tables for sample in _decoded(table))
+
+
+def _decoded(table: pa.Table) -> Iterator[Sample]:
+    kinds = kinds_of(table.schema)
+    return (expand(present(sample, kinds)) for sample in Rows(table))
 
 
 def _blocks(folder: Folder, name: str) -> list[pa.Table]:

@@ -1,0 +1,120 @@
+"""Every operator beside plain NumPy, on one core. See docs/performance.md."""
+
+import argparse
+import time
+from functools import partial
+
+import reference
+import torch
+from cases import Scene, as_numpy, assert_close, call, cases, seeded
+
+from ocl_ops import ops
+from ocl_ops.fields.arrow import Rows, kinds_of, to_table
+from ocl_ops.fields.image import EncodedImage
+from ocl_ops.fields.kinds import parse_kinds
+from ocl_ops.fields.layout import conform, expand
+from ocl_ops.ops.chain import Chain
+
+SCENES = {
+    "375x500, 3": (375, 500, 3),
+    "375x500, 30": (375, 500, 30),
+    "2000x3000, 10": (2000, 3000, 10),
+    "24x128x128, 10": (128, 128, 10, 24),
+}
+# A slower result counts only past this share, and past what a Python call or two can cost.
+NOISE, CALL_SECONDS = 0.15, 20e-6
+
+MASKS = ("instance_mask", "segmentation_mask")
+FINISH = [
+    ops.AddSegmentationMaskFromInstanceMask(),
+    ops.DropEntries("instance_category"),
+    ops.AddEmptyMasks(MASKS),
+]
+VOC = [
+    ops.SimpleTransform({"segmentation-instance": ops.IntegerToOneHotMask()}),
+    ops.VOCInstanceMasksToDenseMasks(),
+    ops.RenameFields({"segmentation-instance": "instance_mask"}),
+    *FINISH,
+]
+COCO = [ops.InstanceMasksToDenseMasks(), *FINISH]
+
+
+def race(*functions, seconds=0.25):
+    """The best time of each, taking turns."""
+    best, deadline, rounds = [float("inf")] * len(functions), time.perf_counter() + seconds, 0
+    while rounds < 5 or time.perf_counter() < deadline:
+        for index, function in enumerate(functions):
+            started = time.perf_counter()
+            function()
+            best[index] = min(best[index], time.perf_counter() - started)
+        rounds += 1
+    return best
+
+
+def time_case(case):
+    given = case.given()
+    ours, theirs = partial(call, case.operator, given), partial(case.reference, as_numpy(given))
+    assert_close(seeded(ours), seeded(theirs))
+    return race(ours, theirs)
+
+
+def time_chain(operators, plain, sample, kinds, rows=16):
+    """Per sample: what a task does, from an Arrow block to an Arrow block, and NumPy on arrays."""
+    image = {"image": sample.pop("image")}
+    # As a JPEG of a photograph's weight: half a byte a pixel, which the chain never decodes.
+    height, width, _ = image["image"].shape
+    stored = {"image": EncodedImage(bytes(height * width // 2), "jpeg", height, width)}
+    table = to_table([conform(sample | stored, parse_kinds(kinds))] * rows)
+    chain = Chain(operators, {})
+
+    def task():
+        known = kinds_of(table.schema)
+        return to_table(result for row in Rows(table) for result in chain(row, known))
+
+    assert_close(expand(Rows(task())[0] | image), plain(sample | image))
+    ours, theirs = race(task, partial(plain, sample | image))
+    return ours / rows, theirs
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="only these operators, or 'chains'")
+    chosen = parser.parse_args().names
+    torch.set_num_threads(1)
+    table, slower = {}, []
+    for label, arguments in SCENES.items():
+        scene = Scene(*arguments)
+        for case in cases(scene):
+            if case.name in chosen or not chosen:
+                ours, theirs = time_case(case)
+                table.setdefault(case.name, []).append((ours, theirs))
+                if ours > theirs * (1 + NOISE) + CALL_SECONDS:
+                    slower.append(f"{case.name} at {label}")
+        if not scene.frames and ("chains" in chosen or not chosen):
+            maps = {
+                "segmentation-instance": scene.clip_ids[0],
+                "segmentation-class": scene.class_map(),
+            }
+            voc = time_chain(
+                VOC, reference.voc_chain, scene.still(**maps), dict.fromkeys(maps, "label_map")
+            )
+            objects = scene.still(instance_mask=scene.masks, instance_category=scene.categories)
+            coco = time_chain(COCO, reference.coco_chain, objects, {})
+            for name, (ours, theirs) in (
+                ("VOC chain in apply", voc),
+                ("COCO chain in apply", coco),
+            ):
+                table.setdefault(name, []).append((ours, theirs))
+                if theirs < 10 * ours:
+                    slower.append(f"{name} at {label} (target: 10 times as fast)")
+
+    print("Milliseconds a call, and in brackets NumPy's time over ours.\n")
+    print(f"| operator | {' | '.join(SCENES)} |\n|---|{'---|' * len(SCENES)}")
+    for name, times in sorted(table.items()):
+        cells = (f"{ours * 1e3:.3g} ({theirs / ours:.1f})" for ours, theirs in times)
+        print(f"| {name} | {' | '.join(cells)} |")
+    print(f"\nMissed: {'; '.join(slower) or 'none'}.")
+
+
+if __name__ == "__main__":
+    main()

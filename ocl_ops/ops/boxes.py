@@ -1,0 +1,196 @@
+"""Operators on boxes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ocl_ops.errors import FieldError, SettingError
+from ocl_ops.fields.kinds import BOX_FORMATS, DETACHED, PLAIN, Kind, Kinds
+from ocl_ops.fields.runs import Runs
+from ocl_ops.fields.tensors import as_array, as_tensor, is_tensor
+from ocl_ops.fields.types import Sample
+from ocl_ops.ops.base import Operator
+from ocl_ops.ops.entries import size_of
+
+
+def convert_boxes(boxes: Any, source: str, target: str, size: Sequence[int] | None = None) -> Any:
+    """(...,4) boxes, array or tensor, in another format.
+
+    A format is "xyxy", "xywh", "cxcywh" or "yxyx", in pixels; with "_unit" after it, the image is
+    1 by 1. `size` is the image's (height, width), and is needed only between the two scales.
+    Floats keep their dtype, and integers become floats only if the result may be fractional.
+    """
+    (source_format, source_units), (target_format, target_units) = map(_parse, (source, target))
+    xp: Any = np
+    if is_tensor(boxes):
+        import torch as xp
+    else:
+        boxes = np.asarray(boxes)
+    if boxes.shape[-1:] != (4,):
+        raise FieldError(f"Boxes must be shaped (...,4), not {tuple(boxes.shape)}.")
+    narrow = boxes.itemsize < 4 and "int" in str(boxes.dtype)
+    if narrow and source_format in ("xywh", "cxcywh"):  # x + w may not fit.
+        boxes = xp.asarray(boxes, dtype=xp.int32)
+
+    first, second = boxes[..., :2], boxes[..., 2:]
+    if source_format == "yxyx":
+        first, second = first[..., [1, 0]], second[..., [1, 0]]
+    elif source_format != "xyxy":
+        first = first - second / 2 if source_format == "cxcywh" else first
+        second = first + second
+    if source_units != target_units:
+        if size is None:
+            raise SettingError(f"Converting {source} to {target} needs the image's size.")
+        scale = xp.asarray([float(size[1]), float(size[0])], dtype=xp.float32, device=boxes.device)
+        first, second = (
+            each / scale if source_units == "pixels" else each * scale for each in (first, second)
+        )
+    if target_format == "yxyx":
+        first, second = first[..., [1, 0]], second[..., [1, 0]]
+    elif target_format != "xyxy":
+        second = second - first
+        first = first + second / 2 if target_format == "cxcywh" else first
+    return xp.concat([first, second], axis=-1)
+
+
+@dataclass
+class ConvertBoxes(Operator):
+    """`convert_boxes` on field `key`, if present. The result replaces it, or is `target_key`."""
+
+    source: str
+    target: str
+    key: str = "instance_bbox"
+    target_key: str | None = None
+    take_size_from: str = "image"
+
+    def __post_init__(self) -> None:
+        _parse(self.source), _parse(self.target)
+
+    def __call__(self, sample: Sample) -> Sample:
+        if sample.get(self.key) is None:
+            return dict(sample)
+        rescaled = _parse(self.source)[1] != _parse(self.target)[1]
+        size = size_of(sample, self.take_size_from) if rescaled else None
+        boxes = convert_boxes(sample[self.key], self.source, self.target, size)
+        return sample | {self.target_key or self.key: boxes}
+
+    def kinds_made(self, kinds: Mapping[str, Kind]) -> Kinds:
+        kind = _require_boxes(self.key, kinds, *_parse(self.source))
+        box_format, box_units = _parse(self.target)
+        made = replace(kind, box_format=box_format, box_units=box_units)
+        return {self.target_key or self.key: made}
+
+
+@dataclass
+class CanonicalizeBboxes(Operator):
+    """Turn (K,4) "xywh" or "yxyx" boxes, if present, into x1,y1,x2,y2."""
+
+    key: str = "instance_bbox"
+    format: str = "xywh"
+
+    def __post_init__(self) -> None:
+        if self.format not in ("xywh", "yxyx"):
+            raise SettingError(f"format must be 'xywh' or 'yxyx', not {self.format!r}.")
+
+    def __call__(self, sample: Sample) -> Sample:
+        if sample.get(self.key) is None:
+            return dict(sample)
+        return sample | {self.key: convert_boxes(sample[self.key], self.format, "xyxy")}
+
+    def kinds_made(self, kinds: Mapping[str, Kind]) -> Kinds:
+        return {
+            self.key: replace(_require_boxes(self.key, kinds, self.format, ""), box_format="xyxy")
+        }
+
+
+@dataclass
+class RescaleBboxes(Operator):
+    """Multiply (K,4) boxes, if present, by float32 (W,H,W,H)."""
+
+    key: str = "instance_bbox"
+    take_size_from: str = "image"
+
+    def __call__(self, sample: Sample) -> Sample:
+        if sample.get(self.key) is None:
+            return dict(sample)
+        height, width = size_of(sample, self.take_size_from)
+        scale = np.array([width, height, width, height], np.float32)
+        return sample | {self.key: as_array(sample[self.key]) * scale}
+
+    def kinds_made(self, kinds: Mapping[str, Kind]) -> Kinds:
+        kind = _require_boxes(self.key, kinds, "", "unit")
+        if kind.box_format == "yxyx":
+            raise FieldError(f"{self.key!r} has y before x. Run CanonicalizeBboxes first")
+        return {self.key: replace(kind, box_units="pixels")}
+
+
+@dataclass
+class AddBBoxFromInstanceMasks(Operator):
+    """From (T,K,H,W,1) masks, if present, add boxes, classes and ids for all planes but the first.
+
+    Boxes are float32 (T,K-1,4): centre and size, over the image's size, between the centres of
+    the outermost pixels. Classes, 0, and ids are int64 (T,K-1). An empty plane has 0s, -1 and -1.
+    """
+
+    instance_mask_key: str = "mask"
+    video_id_key: str = "__key__"
+    target_box_key: str = "instance_bbox"
+    target_cls_key: str = "instance_cls"
+    target_id_key: str = "instance_id"
+
+    @staticmethod
+    def convert(instance_mask: Any, video_id: Any = None) -> tuple[Any, Any, Any]:
+        masks = Runs.of(instance_mask)
+        if masks.ndim != 5:
+            raise ValueError(f"expected masks shaped (T,K,H,W,1), not {masks.shape}")
+        edges = masks.relabel(masks.values > 0).bounds()[:, 1:]
+        visible = edges[..., 2] > 0
+        pixels = ((edges - [0, 0, 1, 1]) * visible[..., None]).astype(np.float32)
+        boxes = convert_boxes(pixels, "xyxy", "cxcywh") / np.float32(masks.shape[3:1:-1] * 2)
+        ids = np.where(visible, np.arange(visible.shape[1]), -1)
+        return as_tensor(boxes), as_tensor(np.minimum(ids, 0)), as_tensor(ids)
+
+    def __call__(self, sample: Sample) -> Sample:
+        if self.instance_mask_key not in sample:
+            return dict(sample)
+        targets = self.target_box_key, self.target_cls_key, self.target_id_key
+        return sample | dict(
+            zip(targets, self.convert(sample[self.instance_mask_key]), strict=True)
+        )
+
+    def kinds_made(self, kinds: Mapping[str, Kind]) -> Kinds:
+        ids = Kind(fill=-1)
+        made = {self.target_box_key: DETACHED, self.target_cls_key: ids, self.target_id_key: ids}
+        for name in made:
+            if name.startswith("instance_"):
+                raise FieldError(
+                    f"{name!r} would have a row per frame, but 'instance_' fields have one per "
+                    "object. Give target_box_key, target_cls_key and target_id_key other names"
+                )
+        return made
+
+
+def _parse(name: str) -> tuple[str, str]:
+    """A format's name -> its order and its units."""
+    box_format = name.removesuffix("_unit")
+    if box_format not in BOX_FORMATS:
+        raise SettingError(f"{name!r} is not one of {BOX_FORMATS}, with or without '_unit'.")
+    return box_format, "pixels" if box_format == name else "unit"
+
+
+def _require_boxes(name: str, kinds: Mapping[str, Kind], box_format: str, units: str) -> Kind:
+    """The field's kind, unless it is known to be other than this. An empty string asks nothing."""
+    kind = kinds.get(name, PLAIN)
+    if kind.role == "plain":
+        per_instance = kind.per_instance or name.startswith("instance_")
+        return Kind("boxes", per_instance, box_format=box_format or "xyxy", box_units=units)
+    wrong_units = units and kind.box_units not in (units, "")
+    if kind.role != "boxes" or box_format not in (kind.box_format, "") or wrong_units:
+        held = f"{kind.box_format} boxes in {kind.box_units}" if kind.role == "boxes" else kind.role
+        raise FieldError(
+            f"{name!r} already holds {held}, so converting would spoil it. Leave this step out, or "
+            "say what it holds with kinds= and Kind('boxes', box_format=..., box_units=...)"
+        )
+    return kind

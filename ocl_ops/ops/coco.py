@@ -1,0 +1,96 @@
+"""Operators for COCO's things and stuff."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ocl_ops.fields.kinds import CLASS_MASKS, IGNORE, MASKS, Kind, Kinds
+from ocl_ops.fields.runs import Runs
+from ocl_ops.fields.tensors import as_array
+from ocl_ops.fields.types import Sample
+from ocl_ops.ops.base import FieldOperator, Operator
+from ocl_ops.ops.coco_classes import FIRST_STUFF, OTHER, SUPERCLASSES
+from ocl_ops.ops.dense_masks import flatten_dense, require_dense, split_classes
+
+
+@dataclass
+class MergeCocoThingsAndStuff(Operator):
+    """Add a dense mask of stuff and things, with one plane per class.
+
+    Things fill the stuff mask's "other" pixels and, with `include_crowd`, its unlabelled ones.
+    """
+
+    output_key: str
+    things_key: str = "instance_mask"
+    stuff_key: str = "stuff_mask"
+    include_crowd: bool = False
+
+    def __call__(self, sample: Sample) -> Sample:
+        stuff, things = flatten_dense(sample[self.stuff_key]), np.zeros(1, np.uint8)
+        if sample.get(self.things_key) is not None:
+            stuff, things = stuff.overlay(flatten_dense(sample[self.things_key]))
+        open_to_things = (stuff.values == OTHER) | (self.include_crowd & (stuff.values == 0))
+        merged = stuff.relabel(np.where(open_to_things, things, stuff.values).astype(stuff.dtype))
+        return sample | {self.output_key: split_classes(merged).like(sample[self.stuff_key])}
+
+    def kinds_made(self, kinds: Mapping[str, Kind]) -> Kinds:
+        for name in (self.things_key, self.stuff_key):
+            require_dense(name, kinds.get(name))
+        return {self.output_key: CLASS_MASKS}
+
+
+@dataclass
+class ConvertCocoStuff164kMasks(Operator):
+    """From COCO-Stuff's (H,W,3) map of class - 1, add a dense mask and a bool (1,H,W,1) to ignore."""
+
+    output_key: str
+    stuffthings_key: str = "stuffthings_mask"
+    ignore_key: str = "ignore_mask"
+    drop_stuff: bool = False
+
+    def __call__(self, sample: Sample) -> Sample:
+        given = sample[self.stuffthings_key]
+        if not isinstance(given, Runs) and (len(given.shape) != 3 or given.shape[-1] != 3):
+            raise AssertionError(f"expected a map shaped (H,W,3), not {tuple(given.shape)}")
+        labels = given if isinstance(given, Runs) else Runs.of(as_array(given)[..., :1])
+        ignored = labels.values == IGNORE
+        dropped = ignored | (self.drop_stuff & (labels.values >= FIRST_STUFF - 1))
+        classes = labels.relabel(np.where(dropped, 0, labels.values + 1).astype(labels.dtype))
+        return sample | {
+            self.output_key: split_classes(classes).like(given),
+            self.ignore_key: labels.relabel(ignored).reshape(1).like(given),
+        }
+
+    def kinds_made(self, kinds: Mapping[str, Kind]) -> Kinds:
+        source = kinds.get(self.stuffthings_key, Kind("dense", fill=IGNORE))
+        return {self.stuffthings_key: source, self.output_key: CLASS_MASKS, self.ignore_key: MASKS}
+
+
+@dataclass
+class ConvertToCocoSuperclasses(FieldOperator):
+    """A dense mask of COCO-Stuff's classes -> a uint8 one of superclasses; the higher wins."""
+
+    SUPERCLASS_TO_ID = {name: number for number, name in enumerate(SUPERCLASSES)}  # noqa: RUF012
+    ID_TO_SUPERCLASS_AND_NAME = dict(  # noqa: RUF012
+        sorted((i, (group, name)) for group, ids in SUPERCLASSES.items() for i, name in ids.items())
+    )
+
+    def __post_init__(self) -> None:
+        self.class_to_superclass = np.zeros(OTHER + 1, np.uint8)
+        for id_, (group, _) in self.ID_TO_SUPERCLASS_AND_NAME.items():
+            self.class_to_superclass[id_] = self.SUPERCLASS_TO_ID[group]
+
+    def __call__(self, value: Any) -> Any:
+        masks = Runs.of(value)
+        ids = masks.values.astype(np.int64)
+        if len(unknown := ids[(ids < 0) | (ids > OTHER)]):
+            raise ValueError(f"COCO-Stuff's classes are 0 to {OTHER}, not {unknown[0]}")
+        return split_classes(flatten_dense(masks.relabel(self.class_to_superclass[ids]))).like(
+            value
+        )
+
+    def kind_made(self, name: str, kind: Kind | None) -> Kind:
+        require_dense(name, kind)
+        return replace(CLASS_MASKS, class_names=tuple(enumerate(SUPERCLASSES)))

@@ -1,0 +1,28 @@
+"""The one operator that is a torch Module, and so is imported only on request."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ocl_ops.ops.base import FieldOperator
+from ocl_ops.ops.video import channels_first, per_channel
+
+
+class Denormalize(torch.nn.Module, FieldOperator):
+    """(...,C,H,W) -> x * std + mean, for each channel."""
+
+    mean: torch.Tensor
+    std: torch.Tensor
+
+    def __init__(self, mean: float | Sequence[float], std: float | Sequence[float]) -> None:
+        super().__init__()
+        self.register_buffer("mean", per_channel(mean))
+        self.register_buffer("std", per_channel(std))
+
+    def forward(self, value: Any) -> Any:
+        return (channels_first(value) * self.std).add_(self.mean)
+
+    def extra_repr(self) -> str:
+        mean, std = ([round(x, 6) for x in part.ravel().tolist()] for part in (self.mean, self.std))
+        return f"mean={mean}, std={std}"

@@ -1,0 +1,97 @@
+"""Operators that make frames and flow into channels-first tensors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ocl_ops.errors import SettingError
+from ocl_ops.fields.kinds import DENSE, DETACHED, SPATIAL_ROLES, Kind
+from ocl_ops.fields.layout import COMPACT
+from ocl_ops.fields.tensors import as_array, as_tensor
+from ocl_ops.ops.base import FieldOperator
+
+PLANAR = replace(DENSE, planar=True)
+
+
+@dataclass
+class FlowToTensor(FieldOperator):
+    """(...,H,W,2) -> a float32 tensor (...,2,H,W) of the same values."""
+
+    def __call__(self, value: Any) -> Any:
+        flow = as_array(value)
+        if flow.ndim < 3 or flow.shape[-1] != 2:
+            raise ValueError(f"expected flow shaped (...,H,W,2), not {flow.shape}")
+        return as_tensor(flow.astype(np.float32)).movedim(-1, -3)
+
+    def kind_made(self, name: str, kind: Kind | None) -> Kind:
+        # A flip would have to change the vectors, so they move only if the user says they may.
+        return PLANAR if kind and kind.role == "dense" else DETACHED
+
+
+@dataclass
+class VideoToTensor(FieldOperator):
+    """(T,H,W,C) or (T,H,W) -> a contiguous tensor (T,C,H,W). uint8 becomes floats in 0..1."""
+
+    def __call__(self, value: Any) -> Any:
+        import torch
+
+        if len(value.shape) not in (3, 4) or (isinstance(value, COMPACT) and value.ndim == 3):
+            raise ValueError(f"expected a video shaped (T,H,W,C), not {tuple(value.shape)}")
+        video = as_tensor(value)
+        video = (video[:, None] if video.ndim == 3 else video.permute(0, 3, 1, 2)).contiguous()
+        if video.dtype != torch.uint8:
+            return video
+        return video.to(torch.get_default_dtype()).div_(255)
+
+    def kind_made(self, name: str, kind: Kind | None) -> Kind:
+        return PLANAR
+
+
+@dataclass
+class ToSingleFrameVideo(FieldOperator):
+    """A tensor with a new first axis of length 1."""
+
+    def __call__(self, value: Any) -> Any:
+        return as_tensor(value)[None]
+
+    def kind_made(self, name: str, kind: Kind | None) -> Kind | None:
+        if kind and kind.role == "boxes":
+            return DETACHED
+        return kind and replace(kind, per_instance=False)
+
+
+@dataclass
+class NormalizeVideo(FieldOperator):
+    """(T,C,H,W) or (C,H,W) -> (T,C,H,W), as (x - mean) / std for each channel."""
+
+    mean: float | Sequence[float]
+    std: float | Sequence[float]
+
+    def __post_init__(self) -> None:
+        if not np.all(self.std):
+            raise SettingError(f"std must not be 0, as in {self.std!r}.")
+
+    def __call__(self, value: Any) -> Any:
+        video = channels_first(value)
+        mean, std = (per_channel(part)[None].to(video.device) for part in (self.mean, self.std))
+        return (video - mean).div_(std)
+
+    def kind_made(self, name: str, kind: Kind | None) -> Kind | None:
+        return PLANAR if kind and kind.role in SPATIAL_ROLES else kind
+
+
+def per_channel(values: Any) -> Any:
+    """One number or C of them, as a float32 tensor (C,1,1)."""
+    return as_tensor(np.array(values, np.float32).reshape(-1, 1, 1))
+
+
+def channels_first(value: Any) -> Any:
+    """A tensor whose last two axes are H and W. Stored images and masks do not start that way."""
+    if isinstance(value, COMPACT):
+        raise ValueError(
+            f"expected (...,H,W), but the field is {value.shape}, with its channels last. "
+            "Make it a tensor first, as DenseMaskToTensor does"
+        )
+    return as_tensor(value)

@@ -1,0 +1,24 @@
+"""OCLF's training and evaluation chains, each under one name. docs/recipes.md lists them."""
+
+from difflib import get_close_matches
+
+from ocl_ops.errors import SettingError
+from ocl_ops.recipes.photographs import photograph_recipes
+from ocl_ops.recipes.recipe import Recipe
+from ocl_ops.recipes.rendered import rendered_recipes
+
+__all__ = ["Recipe", "get", "names"]
+
+_RECIPES = dict([*photograph_recipes(), *rendered_recipes()])
+
+
+def names() -> list[str]:
+    return sorted(_RECIPES)
+
+
+def get(name: str, *, antialias: bool = True) -> Recipe:
+    """`antialias=False` resizes as the torchvision that OCLF pins does; True, as current ones do."""
+    if name not in _RECIPES:
+        nearest = ", ".join(get_close_matches(name, _RECIPES, n=4, cutoff=0))
+        raise SettingError(f"There is no recipe {name!r}. The nearest are {nearest}.")
+    return _RECIPES[name] if antialias else _RECIPES[name].without_antialiasing()

@@ -1,0 +1,59 @@
+"""What a recipe is, and the steps that several of them share."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import ocl_ops
+from ocl_ops.augment import Augmentation, Resize
+from ocl_ops.batching.normalization import Normalization
+from ocl_ops.fields.types import Sample
+from ocl_ops.ops import KeepEntries
+
+if TYPE_CHECKING:
+    from ray.data import Dataset
+
+    from ocl_ops.feeding.stream import Stream
+
+HALF = Normalization((0.5,) * 3, (0.5,) * 3)
+UNIT = Normalization((0.0,) * 3, (1.0,) * 3)
+CUBIC_224 = Resize(224, interpolation="bicubic")
+LINEAR_128 = Resize(128)
+
+Steps = Sequence[Augmentation]
+Operators = Sequence[Callable[[Sample], Any]]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Operators to run once, before a store is written, and settings for streaming from it."""
+
+    steps: Operators
+    fields: Sequence[str]
+    augment: Steps
+    normalize: Normalization | None
+    shuffle: bool
+    field_augment: Mapping[str, Steps] = field(default_factory=dict)
+    kinds: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def operators(self) -> list[Callable[[Sample], Any]]:
+        """For `apply`, with `kinds`. The last drops the fields that the recipe does not use."""
+        return [*self.steps, KeepEntries(self.fields)]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Keyword arguments for a Stream."""
+        names = ("fields", "augment", "field_augment", "normalize", "shuffle")
+        return {name: getattr(self, name) for name in names}
+
+    def apply(self, ds: "Dataset") -> "Dataset":
+        return ocl_ops.apply(ds, self.operators, self.kinds)
+
+    def stream(self, store: Any, **settings: Any) -> "Stream":
+        """A Stream with this recipe's settings and these, which must include `batch_size`."""
+        return ocl_ops.Stream(store, **self.settings | settings)
+
+    def without_antialiasing(self) -> "Recipe":
+        steps = [replace(s, antialias=False) if isinstance(s, Resize) else s for s in self.augment]
+        return replace(self, augment=steps)
