@@ -174,7 +174,7 @@ def test_placeholders_are_never_objects():
         (lambda s: s | {"depth": np.ones((6, 8))}, "'depth' is the size of the image.*kinds="),
         (lambda s: s | {"image": s["image"] / 255}, "'image' must be uint8.*normalize"),
         (
-            lambda s: s | {"image": s["image"].transpose(2, 0, 1)},
+            lambda s: s | {"image": s["image"][..., :2]},
             r"'image' must be shaped \(H,W,3\)",
         ),
         (

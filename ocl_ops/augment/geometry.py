@@ -9,6 +9,10 @@ from ocl_ops.errors import FieldError
 from ocl_ops.fields.types import Array, Size
 
 
+# Most samples share one of a few sizes, and this work holds the GIL.
+_remembered = lru_cache(maxsize=1024)
+
+
 class Span(NamedTuple):
     """Any number of crops, pads and flips along one axis, from `source` pixels to `length`.
 
@@ -59,9 +63,10 @@ class Geometry(NamedTuple):
     columns: tuple[Span, ...]
     filters: tuple[Filter, ...] = ()
 
-    @classmethod
-    def identity(cls, size: Size) -> "Geometry":
-        return cls((Span.whole(size[0]),), (Span.whole(size[1]),))
+    @staticmethod
+    @_remembered
+    def identity(size: Size) -> "Geometry":
+        return Geometry((Span.whole(size[0]),), (Span.whole(size[1]),))
 
     @property
     def size(self) -> Size:
@@ -71,24 +76,29 @@ class Geometry(NamedTuple):
     def check_source(self, shape: tuple[int, ...]) -> None:
         """Refuse an (...,H,W,C) of another size, since the loops that draw it check no bounds."""
         if shape[-3:-1] != (size := (self.rows[0].source, self.columns[0].source)):
-            raise FieldError(f"A field shaped {shape} is recorded as {size}. Write the store again.")
+            raise FieldError(
+                f"A field shaped {shape} is recorded as {size}. Write the store again."
+            )
 
     @property
     def hides_pixels(self) -> bool:
         """Whether a crop removes any part of the image."""
         return any(span.high - span.low < span.source for span in self.rows + self.columns)
 
+    @_remembered
     def crop(self, top: int, left: int, size: Size) -> "Geometry":
         """Cut out a window. Where it reaches past the image, it pads."""
         rows = (*self.rows[:-1], self.rows[-1].crop(top, size[0]))
         columns = (*self.columns[:-1], self.columns[-1].crop(left, size[1]))
         return Geometry(rows, columns, self.filters)
 
+    @_remembered
     def flip(self, *, vertical: bool = False) -> "Geometry":
         if vertical:
             return Geometry((*self.rows[:-1], self.rows[-1].flip()), self.columns, self.filters)
         return Geometry(self.rows, (*self.columns[:-1], self.columns[-1].flip()), self.filters)
 
+    @_remembered
     def resize(self, size: Size, filter_: Filter) -> "Geometry":
         if size == self.size:
             return self
@@ -106,7 +116,7 @@ class Geometry(NamedTuple):
         return _pixel_edges(self.rows), _pixel_edges(self.columns)
 
 
-@lru_cache(maxsize=1024)
+@_remembered
 def _pixel_edges(spans: tuple[Span, ...]) -> Array:
     length = spans[0].source
     edges = np.arange(length + 1)
@@ -118,7 +128,7 @@ def _pixel_edges(spans: tuple[Span, ...]) -> Array:
     return edges
 
 
-@lru_cache(maxsize=1024)
+@_remembered
 def _box_map(rows: tuple[Span, ...], columns: tuple[Span, ...]) -> tuple[Array, ...]:
     """For each of a box's four numbers: the one it comes from, then scale, shift and limits."""
     x, y = _clipped_line(columns), _clipped_line(rows)

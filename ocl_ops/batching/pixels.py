@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from ocl_ops.augment.geometry import Filter, Geometry, Span
-from ocl_ops.batching.vectors import BLEND, TILE, blend, transpose
+from ocl_ops.batching.vectors import BLEND, ONE, TILE, blend, transpose
 from ocl_ops.fields.jit import compile_now
 from ocl_ops.fields.types import Array
 
@@ -71,14 +71,14 @@ def _weigh(
     a = -0.5 if antialias else -0.75
     firsts = np.zeros(count, np.int64)
     width = min(taps, high - low)
-    weights = np.zeros((count, width), np.float32)
+    weights, shares = np.zeros((count, _round_up(width, 2)), np.int16), np.empty(width)
     for out in range(count):
         middle = (first + out + centre) * length / resized
         start = math.floor(middle - reach + 0.5) if radius else math.floor(middle)
         lowest = min(max(start, low), high - width)
         highest = lowest + width - 1
         firsts[out] = lowest - low if sign > 0 else high - 1 - highest
-        total = 0.0
+        total, shares[:] = 0.0, 0
         for position in range(start, start + taps):
             x = abs(position + 0.5 - middle) / stretch
             if radius == 0:
@@ -94,9 +94,13 @@ def _weigh(
             if pixel == position or not antialias:
                 total += weight
                 if low <= pixel < high:  # Padding is black, and adds nothing.
-                    weights[out, pixel - lowest if sign > 0 else highest - pixel] += weight
+                    shares[pixel - lowest if sign > 0 else highest - pixel] += weight
+        # Rounding the running sum keeps the total exact, however many small weights there are.
+        so_far, given = 0.0, 0
         for tap in range(width):
-            weights[out, tap] /= total
+            so_far += shares[tap] / total * ONE
+            weights[out, tap] = round(so_far) - given
+            given += weights[out, tap]
     return firsts, weights
 
 
@@ -117,7 +121,7 @@ def _resample(
         return out
     stride = lines.shape[1]
     start = min(3 * lefts.min(), stride - BLEND)
-    needed = max(3 * (lefts.max() + column_weights.shape[1]) - start, BLEND)
+    needed = max(min(3 * (lefts.max() + column_weights.shape[1]), stride) - start, BLEND)
     span = _round_up(needed, TILE)
     strip, turned = np.zeros(BLEND * span, np.uint8), np.empty(span * BLEND, np.uint8)
     narrowed = np.zeros(out_width * BLEND, np.uint8)

@@ -1,9 +1,10 @@
 """Two steps of resizing that Numba does not vectorise by itself, as portable LLVM vectors.
 
-Weights are float32, other arrays uint8 and contiguous. Positions are flat, and nothing here checks
+Weights are int16, other arrays uint8 and contiguous. Positions are flat, and nothing here checks
 bounds. Numba's disk cache does not watch this file: after a change, delete `__pycache__`.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 from llvmlite import ir
@@ -13,29 +14,55 @@ from numba.extending import intrinsic
 
 BLEND = 32
 TILE = 16
+ONE = 1 << 14
+
+_WORDS, _SUMS = ir.VectorType(ir.IntType(16), 16), ir.VectorType(ir.IntType(32), 8)
 
 
 @intrinsic  # type: ignore[untyped-decorator]
 def blend(_: Any, out: Any, to: Any, source: Any, at: Any, stride: Any, weights: Any) -> Any:
-    """Set BLEND bytes of `out` to the sum of weights[t] times those at `at + t * stride`."""
+    """Set BLEND bytes of `out` to the sum of weights[t] / ONE times those at `at + t * stride`.
+
+    Taps go in pairs. A last weight of 0 may stand for a row past the end, which is not read.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         out, source, weights = _arrays(context, builder, signature, values, (0, 2, 5))
-        floats, lanes = ir.VectorType(ir.FloatType(), BLEND), ir.VectorType(ir.IntType(32), BLEND)
-        total = cgutils.alloca_once(builder, floats)
-        builder.store(floats([0.5] * BLEND), total)  # So that truncating rounds.
-        with cgutils.for_range(builder, weights.nitems) as tap:
-            position = builder.add(values[3], builder.mul(tap.index, values[4]))
-            pixels = builder.load(_bytes_at(builder, source, position, BLEND), align=1)
-            weight = builder.load(builder.gep(weights.data, [tap.index]))
-            first_lane = builder.insert_element(floats(None), weight, ir.IntType(32)(0))
-            share = builder.shuffle_vector(first_lane, first_lane, lanes(None))
-            term = builder.fmul(builder.uitofp(pixels, floats), share, flags=["contract"])
-            builder.store(builder.fadd(builder.load(total), term, flags=["contract"]), total)
-        levels = builder.fptosi(builder.load(total), lanes)
-        for outside, limit in ((">", lanes([255] * BLEND)), ("<", lanes(None))):
-            levels = builder.select(builder.icmp_signed(outside, levels, limit), limit, levels)
-        result = builder.trunc(levels, ir.VectorType(ir.IntType(8), BLEND))
+        at, stride, index = values[3], values[4], values[3].type
+        last = builder.sub(source.nitems, index(BLEND))
+        # Total k holds bytes k, k + 4 and so on, which masks and shifts pick out cheaply.
+        totals = [cgutils.alloca_once(builder, _SUMS) for _ in range(4)]
+        for total in totals:
+            builder.store(_SUMS([ONE // 2] * 8), total)  # So that truncating rounds.
+        with cgutils.for_range_slice(builder, index(0), weights.nitems, index(2)) as (tap, _):
+            first = builder.add(at, builder.mul(tap, stride))
+            second = builder.add(first, stride)
+            second = builder.select(builder.icmp_signed(">", second, last), first, second)
+            a, b = (
+                builder.bitcast(builder.load(_bytes_at(builder, source, p, BLEND), align=1), _WORDS)
+                for p in (first, second)
+            )
+            pair = builder.bitcast(builder.gep(weights.data, [tap]), _vector(16, 2).as_pointer())
+            shares = _shuffle(builder, builder.load(pair, align=2), None, [0, 1] * 8)
+            for half, (even, odd) in enumerate((totals[:2], totals[2:])):
+                words = _shuffle(
+                    builder, a, b, [i + row for i in range(half, 16, 2) for row in (0, 16)]
+                )
+                low, high = (
+                    builder.and_(words, _WORDS([255] * 16)),
+                    builder.lshr(words, _WORDS([8] * 16)),
+                )
+                for total, pixels in ((even, low), (odd, high)):
+                    terms = _multiply_pairs(context, builder, pixels, shares)
+                    builder.store(builder.add(builder.load(total), terms), total)
+
+        packed = _SUMS(None)
+        for byte, total in enumerate(totals):
+            levels = builder.ashr(builder.load(total), _SUMS([ONE.bit_length() - 1] * 8))
+            for outside, limit in ((">", _SUMS([255] * 8)), ("<", _SUMS(None))):
+                levels = builder.select(builder.icmp_signed(outside, levels, limit), limit, levels)
+            packed = builder.or_(packed, builder.shl(levels, _SUMS([8 * byte] * 8)))
+        result = builder.bitcast(packed, _vector(8, BLEND))
         builder.store(result, _bytes_at(builder, out, values[1], BLEND), align=1)
 
     return types.void(out, to, source, at, stride, weights), generate
@@ -53,15 +80,37 @@ def transpose(_: Any, out: Any, to: Any, out_stride: Any, source: Any, at: Any, 
             return _bytes_at(builder, array, position, TILE)
 
         rows = [builder.load(row(source, values[4], values[5], n), align=1) for n in range(TILE)]
-        half, lanes = TILE // 2, ir.VectorType(ir.IntType(32), TILE)
-        zips = [lanes([low + i // 2 + i % 2 * TILE for i in range(TILE)]) for low in (0, half)]
+        half = TILE // 2
+        zips = [[low + i // 2 + i % 2 * TILE for i in range(TILE)] for low in (0, half)]
         for _ in range(TILE.bit_length() - 1):  # Each perfect shuffle moves one bit of the index.
             pairs = zip(rows[:half], rows[half:], strict=True)
-            rows = [builder.shuffle_vector(a, b, order) for a, b in pairs for order in zips]
+            rows = [_shuffle(builder, a, b, order) for a, b in pairs for order in zips]
         for number, bytes_ in enumerate(rows):
             builder.store(bytes_, row(out, values[1], values[2], number), align=1)
 
     return types.void(out, to, out_stride, source, at, stride), generate
+
+
+def _multiply_pairs(context: Any, builder: Any, words: Any, shares: Any) -> Any:
+    """Two vectors of 16 int16 -> 8 int32: the sums of neighbouring products."""
+    if "+avx2" in context.codegen().magic_tuple()[2]:  # LLVM does not find this instruction itself.
+        signature = ir.FunctionType(_SUMS, [words.type, words.type])
+        function = cgutils.get_or_insert_function(
+            builder.module, signature, "llvm.x86.avx2.pmadd.wd"
+        )
+        return builder.call(function, [words, shares])
+    products = builder.mul(*(builder.sext(each, _vector(32, 16)) for each in (words, shares)))
+    return builder.add(*(_shuffle(builder, products, None, range(i, 16, 2)) for i in (0, 1)))
+
+
+def _vector(bits: int, count: int) -> Any:
+    return ir.VectorType(ir.IntType(bits), count)
+
+
+def _shuffle(builder: Any, first: Any, second: Any, order: Iterable[int]) -> Any:
+    """The elements at these places in the two vectors, laid end to end."""
+    places = list(order)
+    return builder.shuffle_vector(first, second or first, _vector(32, len(places))(places))
 
 
 def _arrays(context: Any, builder: Any, signature: Any, values: Any, which: Any) -> list[Any]:
@@ -69,5 +118,4 @@ def _arrays(context: Any, builder: Any, signature: Any, values: Any, which: Any)
 
 
 def _bytes_at(builder: Any, array: Any, position: Any, count: int) -> Any:
-    vector = ir.VectorType(ir.IntType(8), count)
-    return builder.bitcast(builder.gep(array.data, [position]), vector.as_pointer())
+    return builder.bitcast(builder.gep(array.data, [position]), _vector(8, count).as_pointer())

@@ -45,7 +45,7 @@ class Stream:
         seed: With the epoch's number, fixes the order and the augmentations.
         pad_to_multiple: Rounds a batch's height and width up.
         device: Where to move the tensors.
-        threads: By default, one for each core that the process may use, up to 16.
+        threads: By default, one more than the cores that the process may use, up to 16.
         window_bytes: About the most compact data to sort at once. Two windows are in memory.
     """
 
@@ -104,7 +104,7 @@ class Stream:
         return self._batches(self._epoch - 1)
 
     def _batches(self, epoch: int) -> Iterator[Batch]:
-        threads = self._threads or min(_usable_cores(), _MOST_DEFAULT_THREADS)
+        threads = self._threads or min(_usable_cores() + 1, _MOST_DEFAULT_THREADS)
         pool = ThreadPoolExecutor(threads, thread_name_prefix="ocl-ops-stream")
         try:
             jobs = (pool.submit(self._render, group, epoch) for group in self._groups(epoch, pool))

@@ -98,17 +98,19 @@ def paint_runs(
     edges say where each pixel boundary lands, which covers resizing, cropping and flipping.
     """
     height, width = len(row_edges) - 1, len(column_edges) - 1
-    plane = position = 0
+    plane = y = x = 0
     for run in range(len(lengths)):
-        start, position = position, position + lengths[run]
-        value = values[run]
-        if value != background and targets[plane] >= 0:
-            target = canvas[targets[plane]]
-            for y in range(start // width, (position - 1) // width + 1):
-                left = column_edges[max(start - y * width, 0)]
-                right = column_edges[min(position - y * width, width)]
+        value, left = values[run], np.int64(lengths[run])
+        shows = value != background and targets[plane] >= 0
+        while left:  # One row at a time, which is quicker than dividing.
+            stop = min(x + left, width)
+            if shows:
                 top, bottom = row_edges[y], row_edges[y + 1]
+                a, b = column_edges[x], column_edges[stop]
                 for row in range(min(top, bottom), max(top, bottom)):
-                    target[row, min(left, right) : max(left, right)] = value
-        if position == height * width:
-            plane, position = plane + 1, 0
+                    canvas[targets[plane], row, min(a, b) : max(a, b)] = value
+            left, x = left - (stop - x), stop
+            if x == width:
+                y, x = y + 1, 0
+        if y == height:
+            plane, y = plane + 1, 0
