@@ -14,7 +14,7 @@ from PIL import Image, ImageDraw
 from ocl_ops import ops
 
 MEAN, STD = (0.4, 0.5, 0.6), (0.2, 0.3, 0.25)
-SIDE = 101  # A prime, so that no pixel's centre falls on an edge when resizing to it.
+SIDE = 64  # A power of two, so that torch resizes to it without rounding error.
 
 
 @dataclass
@@ -357,7 +357,7 @@ def as_numpy(value):
 
 def seeded(function, *arguments):
     random.seed(0)
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)
     return function(*arguments)
 
 

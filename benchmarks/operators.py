@@ -44,6 +44,7 @@ def race(*functions, seconds=0.25):
     best, deadline, rounds = [float("inf")] * len(functions), time.perf_counter() + seconds, 0
     while rounds < 5 or time.perf_counter() < deadline:
         for index, function in enumerate(functions):
+            seeded(tuple)  # So that random operators all draw the same.
             started = time.perf_counter()
             function()
             best[index] = min(best[index], time.perf_counter() - started)
@@ -58,12 +59,13 @@ def time_case(case):
     return race(ours, theirs)
 
 
-def time_chain(operators, plain, sample, kinds, rows=16):
+def time_chain(operators, plain, sample, kinds):
     """Per sample: what a task does, from an Arrow block to an Arrow block, and NumPy on arrays."""
     image = {"image": sample.pop("image")}
     # As a JPEG of a photograph's weight: half a byte a pixel, which the chain never decodes.
     height, width, _ = image["image"].shape
     stored = {"image": EncodedImage(bytes(height * width // 2), "jpeg", height, width)}
+    rows = (32 << 20) // stored["image"].nbytes  # A block of a usual size.
     table = to_table([conform(sample | stored, parse_kinds(kinds))] * rows)
     chain = Chain(operators, {})
 

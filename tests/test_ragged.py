@@ -44,7 +44,7 @@ def test_pad_equals_a_loop_and_unpad_undoes_it(container, counts, trailing, numb
 @pytest.mark.parametrize("container", CONTAINERS)
 @pytest.mark.parametrize("counts", BAD_COUNTS)
 def test_bad_counts_are_errors(container, counts):
-    with pytest.raises(ValueError, match="whole numbers .* sum to 3 rows"):
+    with pytest.raises(ValueError, match=r"whole numbers .* sum to 3 rows"):
         ragged.pad(container(rows(3)), counts)
 
 

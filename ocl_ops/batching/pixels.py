@@ -7,7 +7,7 @@ import numpy as np
 
 from ocl_ops.augment.geometry import Filter, Geometry, Span
 from ocl_ops.batching.vectors import BLEND, ONE, TILE, blend, transpose
-from ocl_ops.fields.jit import compile_now
+from ocl_ops.fields.jit import kernel
 from ocl_ops.fields.types import Array
 
 # Interpolation -> how far its weights reach from a pixel's centre.
@@ -53,7 +53,7 @@ def _taps(before: Span, after: Span, origin: int, filter_: Filter) -> tuple[Arra
     return firsts + origin, weights
 
 
-@compile_now
+@kernel
 def _weigh(
     before: tuple[int, ...],
     resized: int,
@@ -104,7 +104,7 @@ def _weigh(
     return firsts, weights
 
 
-@compile_now
+@kernel
 def _resample(
     lines: Array, tops: Array, row_weights: Array, lefts: Array, column_weights: Array
 ) -> Array:
@@ -148,12 +148,12 @@ def _resample(
     return out
 
 
-@compile_now
+@kernel
 def _round_up(number: int, step: int) -> int:
     return -(-number // step) * step
 
 
-@compile_now
+@kernel
 def _place(
     canvas: Array,
     lines: Array,

@@ -12,7 +12,7 @@ from ocl_ops.batching.normalization import Normalization
 from ocl_ops.batching.pixels import draw_image
 from ocl_ops.fields.image import EncodedImage
 from ocl_ops.fields.kinds import SPATIAL_ROLES, TEXT_DTYPES, Kind, Kinds
-from ocl_ops.fields.run_kernels import paint_runs
+from ocl_ops.fields.run_kernels import paint
 from ocl_ops.fields.runs import as_bits
 from ocl_ops.fields.types import Array, Sample
 from ocl_ops.ragged.stacking import pad_stack
@@ -179,7 +179,7 @@ def _draw_runs(canvas: Array, runs: Any, geometry: Geometry, kept: Array | None,
         targets = np.full(leading, -1)
         targets[rows] = places[tuple(map(slice, (len(rows), *leading[1:])))]
     planes = as_bits(canvas).reshape(count, *canvas.shape[-2:])
-    paint_runs(planes, targets.ravel(), runs.lengths, values, background, *geometry.pixel_edges())
+    paint(planes, targets.ravel(), runs.lengths, values, background, *geometry.pixel_edges())
 
 
 def _draw_dense(

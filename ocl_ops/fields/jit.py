@@ -1,28 +1,16 @@
-"""Compiled loops that load Numba on their first call, not on import."""
+"""How this package compiles its loops. Import it, and modules that use it, only when needed."""
 
 from collections.abc import Callable
-from functools import cache, wraps
 from typing import ParamSpec, TypeVar
+
+import numba
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def compile_now(function: Callable[P, R]) -> Callable[P, R]:
-    """Hand a function to Numba: cached on disk, and run without the GIL."""
-    import numba
-
+def kernel(function: Callable[P, R]) -> Callable[P, R]:
+    """Compile on first call, cache on disk, and run without the GIL."""
     options = {"fastmath": {"contract"}, "error_model": "numpy"}
     compiled: Callable[P, R] = numba.njit(nogil=True, cache=True, **options)(function)
     return compiled
-
-
-def kernel(function: Callable[P, R]) -> Callable[P, R]:
-    """Like `compile_now`, but deferred; such a function cannot be called from compiled code."""
-    compiled = cache(lambda: compile_now(function))
-
-    @wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        return compiled()(*args, **kwargs)
-
-    return call

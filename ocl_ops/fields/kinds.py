@@ -1,7 +1,7 @@
 """A field's kind, which decides how it is stored, moved and padded."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -61,8 +61,8 @@ class Kind:
 
     def to_json(self) -> dict[str, Any]:
         """The settings that differ from the defaults; `Kind(**result)` is the inverse."""
-        defaults = asdict(PLAIN)
-        return {k: v for k, v in asdict(self).items() if k == "role" or v != defaults[k]}
+        defaults = vars(PLAIN)
+        return {k: v for k, v in vars(self).items() if k == "role" or v != defaults[k]}
 
 
 Kinds = dict[str, Kind]

@@ -142,11 +142,11 @@ def _settled(name: str, kind: Kind, dtype: Any, ndim: int, planar: bool, detache
 
 def _text_layout(value: Any) -> tuple[str, int] | None:
     """The dtype and ndim of a string, bytes or a sequence of strings; otherwise None."""
-    if isinstance(value, str | bytes):
+    if isinstance(value, (str, bytes)):
         return ("str" if isinstance(value, str) else "bytes"), 0
     if isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind == "U":
         return "str", 1
-    if isinstance(value, list | tuple) and all(isinstance(item, str) for item in value):
+    if isinstance(value, (list, tuple)) and all(isinstance(item, str) for item in value):
         return ("str", 1) if value else None
     return None
 
@@ -224,7 +224,7 @@ def _cast(name: str, value: Any, dtype: str) -> Any:
 def _check_undeclared(sample: Sample, declared: Mapping[str, Kind], size: Size | None) -> None:
     for name, value in sample.items():
         shape = getattr(value, "shape", ())
-        if name not in declared and name not in CANONICAL and size in pairwise(shape):
+        if name not in declared and name not in CANONICAL and size and size in pairwise(shape):
             raise FieldError(
                 f"{name!r} is the size of the image, {shape}, and has no kind, so it would stay "
                 f"put when the image moves. Pass kinds={{{name!r}: ...}}, one of {list(NAMED)}."

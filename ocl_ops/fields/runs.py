@@ -1,15 +1,18 @@
 """Run-length masks, and the few primitives that all mask algebra is built from."""
 
 from dataclasses import dataclass
+from functools import cache
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from ocl_ops.fields.kinds import IGNORE
-from ocl_ops.fields.run_kernels import bound_runs, cut_runs, fill_runs, find_run_starts
 from ocl_ops.fields.tensors import as_array
 from ocl_ops.fields.types import Array
+
+_UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
+_BYTES = np.arange(256, dtype=np.uint8)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -36,10 +39,8 @@ class Runs:
         array = np.ascontiguousarray(as_array(mask))
         if array.ndim < 3 or array.shape[-1] != 1:
             raise ValueError(f"expected a mask shaped (...,H,W,1), not {array.shape}")
-        planes = array.reshape(prod(array.shape[:-3]), prod(array.shape[-3:]))
-        starts = find_run_starts(as_bits(planes))
-        lengths = np.diff(starts, append=array.size).astype(np.uint32)
-        return cls(array.shape, lengths, array.reshape(-1)[starts])
+        lengths, bits = _kernels().encode(as_bits(array.reshape(-1)), prod(array.shape[-3:]))
+        return cls(array.shape, lengths, bits.view(array.dtype))
 
     @classmethod
     def full(cls, shape: tuple[int, ...], value: Any, dtype: Any = np.uint8) -> "Runs":
@@ -47,17 +48,6 @@ class Runs:
         count = prod(shape[:-3])
         lengths = np.full(count, prod(shape[-3:]), np.uint32)
         return cls(shape, lengths, np.full(count, value, dtype))
-
-    @classmethod
-    def from_spans(
-        cls, shape: tuple[int, ...], starts: Array, lengths: Array, values: Array
-    ) -> "Runs":
-        """Zeros, but for these runs: flat starts in any order, not overlapping."""
-        planes = np.arange(prod(shape[:-3]) + 1) * prod(shape[-3:])
-        edges = _sorted_union(planes, starts, starts + lengths)
-        filled = np.zeros(len(edges) - 1, values.dtype)
-        filled[np.searchsorted(edges, starts)] = values
-        return cls(shape, np.diff(edges).astype(np.uint32), filled)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -81,23 +71,17 @@ class Runs:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         array = np.zeros(self.shape, self.dtype)
-        bits = as_bits(self.values)
-        kept = np.flatnonzero(bits)
-        fill_runs(as_bits(array.reshape(-1)), self.starts()[kept], self.lengths[kept], bits[kept])
+        _kernels().decode(as_bits(array.reshape(-1)), self.lengths, as_bits(self.values))
         return array.astype(dtype or self.dtype, copy=False)
 
     def like(self, given: object) -> "Runs | Array":
         """This mask in the form that an operator was given: runs for runs, otherwise an array."""
         return self if isinstance(given, Runs) else np.asarray(self)
 
-    def starts(self) -> Array:
-        """(N,) int64: each run's first position in the flattened array."""
-        starts: Array = np.cumsum(self.lengths, dtype=np.int64) - self.lengths
-        return starts
-
     def planes(self) -> Array:
         """(N,) int64: each run's plane, counting over all leading axes."""
-        return self.starts() // self.area
+        planes: Array = _kernels().planes_of(self.lengths, self.area)
+        return planes
 
     def relabel(self, values: Array) -> "Runs":
         """The same runs with other (N,) values."""
@@ -119,37 +103,53 @@ class Runs:
 
     def split(self, targets: Array, count: int) -> "Runs":
         """(...,H,W,1) -> (...,count,H,W,1). Run n moves to plane targets[n], if that is >= 0."""
-        kept = np.flatnonzero(targets >= 0)
-        frames, positions = np.divmod(self.starts()[kept], self.area)
-        starts = (frames * count + targets[kept]) * self.area + positions
-        shape = (*self.shape[:-3], count, *self.shape[-3:])
-        return Runs.from_spans(shape, starts, self.lengths[kept], self.values[kept])
+        frames, bits = prod(self.shape[:-3]), as_bits(self.values)
+        lengths, bits = _kernels().split(self.lengths, bits, targets, self.area, frames, count)
+        return Runs((*self.shape[:-3], count, *self.shape[-3:]), lengths, bits.view(self.dtype))
+
+    def ranks(self, *skipped: int) -> tuple[Array, Array]:
+        """The distinct values but these, ascending; and each run's (N,) place in them, or -1."""
+        if self.dtype == np.uint8:  # A table is several times as quick as sorting.
+            places = self.values.astype(np.int64)
+            distinct, counted = _BYTES, np.zeros(256, bool)
+            counted[places] = True
+        else:
+            distinct, places = np.unique(self.values, return_inverse=True)
+            counted = np.ones(len(distinct), bool)
+        for value in skipped:
+            counted &= distinct != value
+        return distinct[counted], (counted.cumsum() * counted - 1).take(places)
 
     def flatten(self) -> "Runs":
         """(...,K,H,W,1) -> (...,H,W,1): the largest value at each pixel, or zeros if K is 0."""
-        return self._paint_largest_last(self.values)
+        flat = Runs.of(self._keep_largest(np.empty((0, 0), np.uint8)))
+        return flat.relabel(flat.values.astype(self.dtype, copy=False))
 
     def largest_planes(self) -> "Runs":
         """(...,K,H,W,1) -> (...,H,W,1): the plane with the largest value, the lowest on ties."""
-        count = self.shape[-4]
-        return self._paint_largest_last((self.planes() % count).astype(np.min_scalar_type(count)))
+        winners = np.zeros((*self.shape[:-4], *self.shape[-3:]), np.min_scalar_type(self.shape[-4]))
+        self._keep_largest(winners.reshape(-1, self.area))
+        return Runs.of(winners)
 
-    def _paint_largest_last(self, labels: Array) -> "Runs":
-        values = self.values[::-1]  # So that, among equal values, the lowest plane comes last.
-        order = np.argsort(values, kind="stable")
-        if len(order) and values[order[0]] >= 0:  # Zeros can only win over negatives.
-            order = order[np.searchsorted(values, 0, "right", order) :]
-        order = len(values) - 1 - order
-        planes, positions = np.divmod(self.starts()[order], self.area)
-        starts = planes // max(self.shape[-4], 1) * self.area + positions
-        canvas = np.zeros((*self.shape[:-4], *self.shape[-3:]), labels.dtype)
-        fill_runs(as_bits(canvas.reshape(-1)), starts, self.lengths[order], as_bits(labels[order]))
-        return Runs.of(canvas)
+    def _keep_largest(self, winners: Array) -> Array:
+        # Numba has no float16, and no maximum of bools.
+        dtype = {"e": np.float32, "?": np.uint8}.get(self.dtype.char, self.dtype)
+        values = self.values.astype(dtype, copy=False)
+        largest = np.zeros((*self.shape[:-4], *self.shape[-3:]), values.dtype)
+        skip_zeros = values.dtype.kind == "u" or bool(values.min(initial=0) >= 0)
+        frames, count = largest.reshape(-1, self.area), self.shape[-4]
+        _kernels().keep_largest(frames, winners, self.lengths, values, count, skip_zeros)
+        return largest
 
-    def overlay(self, plane: "Runs") -> tuple["Runs", Array]:
-        """Cut these runs wherever one other plane changes; also give its value under each."""
-        lengths, own, other = cut_runs(self.lengths, plane.lengths, prod(self.shape[:-3]))
-        return Runs(self.shape, lengths, self.values[own]), plane.values[other]
+    def overlay(self, plane: "Runs", wanted: Array) -> tuple["Runs", Array]:
+        """Cut the (N,) wanted runs wherever one other plane changes.
+
+        Also gives, for each new run, the run of that plane under it; for an unwanted one, any.
+        """
+        if plane.shape != self.shape[-3:]:
+            raise ValueError(f"masks shaped {self.shape} and {plane.shape} do not cover one image")
+        lengths, own, under = _kernels().cut(self.lengths, wanted, plane.lengths)
+        return Runs(self.shape, lengths, self.values.take(own)), under
 
     def majority(self, class_map: "Runs") -> tuple[Array, "Runs"]:
         """Per plane, the class under most of its non-zero pixels: (P,), the lowest on ties.
@@ -157,26 +157,28 @@ class Runs:
         Classes 0 and 255 do not count, and a plane with no other gets 0. Also gives these planes
         as bool, true on the pixels that counted.
         """
-        cut, under = self.overlay(class_map)
-        counted = (cut.values != 0) & (under != 0) & (under != IGNORE)
-        choices, choice = np.unique(under[counted], return_inverse=True)
-        votes = np.zeros((prod(self.shape[:-3]), len(choices) + 1), np.int64)
-        np.add.at(votes, (cut.planes()[counted], choice + 1), cut.lengths[counted].astype(np.int64))
-        return np.insert(choices, 0, 0)[votes.argmax(axis=1)], cut.relabel(counted)
+        cut, under = self.overlay(class_map, self.values != 0)
+        classes, ranks = class_map.ranks(0, IGNORE)
+        choices = (ranks.take(under) + 1) * (cut.values != 0)
+        votes = np.zeros((prod(self.shape[:-3]), len(classes) + 1), np.int64)
+        _kernels().vote(votes, cut.lengths, choices, self.area)
+        winners = np.concatenate([np.zeros(1, classes.dtype), classes])[votes.argmax(axis=1)]
+        return winners, cut.relabel(choices > 0)
 
     def bounds(self) -> Array:
         """(...,4) int64 x1,y1,x2,y2 pixel edges around each plane's non-zero pixels; 0 if none."""
         boxes = np.zeros((*self.shape[:-3], 4), np.int64)
-        bound_runs(boxes.reshape(-1, 4), self.lengths, self.values != 0, *self.shape[-3:-1])
+        _kernels().bound(boxes.reshape(-1, 4), self.lengths, self.values != 0, *self.shape[-3:-1])
         return boxes
 
 
 def as_bits(array: Array) -> Array:
     """View as unsigned integers of the same width, so that four kernels serve every dtype."""
-    return array.view(f"u{array.itemsize}")
+    return array.view(_UNSIGNED[array.itemsize])
 
 
-def _sorted_union(*positions: Array) -> Array:
-    merged = np.sort(np.concatenate(positions))
-    distinct: Array = merged[np.diff(merged, prepend=-1) != 0]
-    return distinct
+@cache
+def _kernels() -> Any:
+    from ocl_ops.fields import run_kernels  # Numba takes half a second to import.
+
+    return run_kernels

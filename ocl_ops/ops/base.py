@@ -62,6 +62,8 @@ def steps_of(transform: Any) -> list[Any]:
 
 def as_samples(result: Any) -> list[Sample]:
     """What an operator returned, as a list of samples."""
+    if type(result) is dict:
+        return [dict(result)]
     outputs = [] if result is None else [result] if isinstance(result, Mapping) else result
     if isinstance(outputs, Iterable) and not isinstance(outputs, str | np.ndarray):
         outputs = list(outputs)

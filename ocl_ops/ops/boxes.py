@@ -148,7 +148,9 @@ class AddBBoxFromInstanceMasks(Operator):
         edges = masks.relabel(masks.values > 0).bounds()[:, 1:]
         visible = edges[..., 2] > 0
         pixels = ((edges - [0, 0, 1, 1]) * visible[..., None]).astype(np.float32)
-        boxes = convert_boxes(pixels, "xyxy", "cxcywh") / np.float32(masks.shape[3:1:-1] * 2)
+        boxes = convert_boxes(pixels, "xyxy", "cxcywh") / np.array(
+            masks.shape[3:1:-1] * 2, np.float32
+        )
         ids = np.where(visible, np.arange(visible.shape[1]), -1)
         return as_tensor(boxes), as_tensor(np.minimum(ids, 0)), as_tensor(ids)
 

@@ -28,6 +28,7 @@ class Chain:
     ) -> None:
         self._operators = [step for operator in operators for step in _unwrapped(operator)]
         self._declared, self._seed = declared, seed
+        self._last_kinds: dict[int, tuple[Kinds, Kinds]] = {}
 
     def __call__(self, sample: Sample, kinds: Kinds) -> Iterator[tuple[Sample, Kinds]]:
         """The samples that come out of a stored one, each as `conform` gives it."""
@@ -48,7 +49,7 @@ class Chain:
         try:
             if not built_in or built_in.is_random:
                 seed_generators(self._seed, step, sample.get(KEY))
-            made = built_in.kinds_made(kinds) if built_in else {}
+            made = self._kinds_made(step, built_in, kinds) if built_in else {}
             outputs = as_samples(built_in(sample)) if built_in else call_on_arrays(operator, sample)
         except Exception as error:
             cause = error if isinstance(error, OclOpsError) else f"{type(error).__name__}: {error}"
@@ -64,6 +65,13 @@ class Chain:
                 stand_ins += tuple(v for n, v in output.items() if sample.get(n) is None)
             carried = self._carry_kinds(sample, output, kinds, made, by_user=by_user)
             yield from self._run_from(step + 1, output, carried, stand_ins)
+
+    def _kinds_made(self, step: int, operator: Operator, kinds: Kinds) -> Kinds:
+        # The answer is the same for nearly every sample, and costs as much as a small mask does.
+        last = self._last_kinds.get(step)
+        if last is None or last[0] != kinds:
+            last = self._last_kinds[step] = kinds, operator.kinds_made(kinds)
+        return last[1]
 
     def _carry_kinds(
         self, before: Sample, after: Sample, kinds: Kinds, made: Kinds, *, by_user: bool
@@ -124,7 +132,8 @@ def _check_boxes_followed(before: Sample, after: Sample, kinds: Kinds) -> None:
         if pixel_boxes and np.array_equal(after[name], before.get(name, ())):
             # Padding or cutting at the bottom and right moves nothing.
             corner = np.s_[..., : min(old[0], new[0]), : min(old[1], new[1]), :]
-            if not np.array_equal(*(np.asarray(each["image"])[corner] for each in (before, after))):
+            was, now = (np.asarray(each["image"])[corner] for each in (before, after))
+            if not np.array_equal(was, now):
                 raise FieldError(
                     f"Sample {after[KEY]!r}: the image went from {old[:2]} to {new[:2]} but "
                     f"{name!r} did not move. Move or drop it too, or use Stream's `augment`."

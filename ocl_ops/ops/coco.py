@@ -28,11 +28,17 @@ class MergeCocoThingsAndStuff(Operator):
     include_crowd: bool = False
 
     def __call__(self, sample: Sample) -> Sample:
+        def open_to_things(runs: Runs) -> Any:
+            return (runs.values == OTHER) | (self.include_crowd & (runs.values == 0))
+
         stuff, things = flatten_dense(sample[self.stuff_key]), np.zeros(1, np.uint8)
         if sample.get(self.things_key) is not None:
-            stuff, things = stuff.overlay(flatten_dense(sample[self.things_key]))
-        open_to_things = (stuff.values == OTHER) | (self.include_crowd & (stuff.values == 0))
-        merged = stuff.relabel(np.where(open_to_things, things, stuff.values).astype(stuff.dtype))
+            flat = flatten_dense(sample[self.things_key])
+            stuff, under = stuff.overlay(flat, open_to_things(stuff))
+            things = flat.values.take(under)
+        merged = stuff.relabel(
+            np.where(open_to_things(stuff), things, stuff.values).astype(stuff.dtype)
+        )
         return sample | {self.output_key: split_classes(merged).like(sample[self.stuff_key])}
 
     def kinds_made(self, kinds: Mapping[str, Kind]) -> Kinds:
@@ -43,7 +49,7 @@ class MergeCocoThingsAndStuff(Operator):
 
 @dataclass
 class ConvertCocoStuff164kMasks(Operator):
-    """From COCO-Stuff's (H,W,3) map of class - 1, add a dense mask and a bool (1,H,W,1) to ignore."""
+    """From COCO-Stuff's (H,W,3) map of class - 1, add a dense mask and a bool ignore mask."""
 
     output_key: str
     stuffthings_key: str = "stuffthings_mask"

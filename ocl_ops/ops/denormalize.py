@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ocl_ops.ops.base import FieldOperator
-from ocl_ops.ops.video import channels_first, per_channel
+from ocl_ops.ops.video import by_channel, channels_first, per_channel
 
 
 class Denormalize(torch.nn.Module, FieldOperator):
@@ -21,7 +21,7 @@ class Denormalize(torch.nn.Module, FieldOperator):
         self.register_buffer("std", per_channel(std))
 
     def forward(self, value: Any) -> Any:
-        return (channels_first(value) * self.std).add_(self.mean)
+        return by_channel(torch.mul, channels_first(value), self.std).add_(self.mean)
 
     def extra_repr(self) -> str:
         mean, std = ([round(x, 6) for x in part.ravel().tolist()] for part in (self.mean, self.std))

@@ -39,16 +39,18 @@ class IntegerToOneHotMask(FieldOperator):
     def _split(self, ids: Runs) -> Runs:
         if ids.dtype.kind not in "biu" or ids.values.min(initial=0) < 0:
             raise ValueError(f"ids must be integers of at least 0, not these {ids.dtype} values")
-        counted = ids.values.astype(np.int64)
-        if self.ignore_typical_background:
-            counted[counted == IGNORE] = 0
+        counted = (
+            ids.values * (ids.values != IGNORE) if self.ignore_typical_background else ids.values
+        )
         largest = int(counted.max(initial=0))
         limit = self.max_instances or largest
         if largest > limit:
             raise IndexError(f"the mask has id {largest}, above max_instances={limit}")
         first = int(self.ignore_typical_background)
         ones = ids.relabel(np.ones(len(counted), np.uint8))
-        return ones.split(counted - first, limit + 1 - first)
+        return ones.split(
+            np.subtract(counted, first, dtype=np.int64, casting="unsafe"), limit + 1 - first
+        )
 
     def kind_made(self, name: str, kind: Kind | None) -> Kind | None:
         require_role(name, kind, "label_map")
@@ -81,9 +83,10 @@ class VOCInstanceMasksToDenseMasks(Operator):
             )
         classes, labelled = masks.majority(class_map)
         classes = classes.astype(np.result_type(masks.dtype, classes))
-        dense = labelled.relabel(classes[labelled.planes()] * labelled.values)
+        dense = labelled.relabel(classes.take(labelled.planes()) * labelled.values)
         if "instance_has_mask" not in sample or not self.instance_mask_key.startswith("instance_"):
-            dense, classes = dense.take(np.flatnonzero(classes)), classes[classes != 0]
+            if not classes.all():
+                dense, classes = dense.take(np.flatnonzero(classes)), classes[classes != 0]
         elif self.classes_key in sample:
             classes = np.where(classes != 0, classes, sample[self.classes_key])
 
@@ -119,9 +122,9 @@ class InstanceMasksToDenseMasks(Operator):
             raise ValueError(
                 f"expected (K,H,W,1) masks and (K,) categories, not {masks.shape} and {ids.shape}"
             )
-        if len(unfit := ids[(ids < 1) | (ids > 255)]):
+        if unfit := [id_ for id_ in ids.tolist() if not 1 <= id_ <= 255]:
             raise ValueError(f"a dense mask holds categories 1 to 255, not {unfit[0]}")
-        values: Array = ids.astype(np.uint8)[masks.planes()] * (masks.values != 0)
+        values: Array = ids.astype(np.uint8).take(masks.planes()) * (masks.values != 0)
         return masks.relabel(values).like(instance_mask)
 
     def __call__(self, sample: Sample) -> Sample:
@@ -174,8 +177,7 @@ def flatten_dense(mask: Any) -> Runs:
 
 def split_classes(labels: Runs) -> Runs:
     """(H,W,1) -> a dense mask, as `expand_dense_mask` gives it."""
-    present = np.unique(labels.values[labels.values != 0])
-    targets = np.where(labels.values != 0, np.searchsorted(present, labels.values), -1)
+    present, targets = labels.ranks(0)
     return labels.split(targets, max(len(present), 1))
 
 

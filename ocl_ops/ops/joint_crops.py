@@ -4,16 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 
 from ocl_ops.fields.kinds import CLASS_MASKS, DETACHED, PLAIN, Kind, Kinds
-from ocl_ops.fields.layout import COMPACT
-from ocl_ops.fields.tensors import as_tensor
+from ocl_ops.fields.tensors import as_array
 from ocl_ops.fields.types import Sample
 from ocl_ops.ops.base import Operator, names_of
 from ocl_ops.ops.mask_tensors import DenseMaskToTensor
 from ocl_ops.ops.resizing import ResizeNearestExact
+from ocl_ops.ops.video import VideoToTensor
 
 try:
     from torchvision import transforms
@@ -38,7 +37,7 @@ class JointRandomResizedCropwithParameters(transforms.RandomResizedCrop):  # typ
     def forward(
         self, img: Any, masks: Mapping[str, Any] | None = None
     ) -> tuple[Any, dict[str, torch.Tensor], tuple[int, int, int, int]]:
-        """Masks are (...,H,W) tensors or (...,H,W,1) arrays. Also gives top, left, height, width."""
+        """Masks are (...,H,W) tensors or (...,H,W,1) arrays. Last come top, left, h and w."""
         window = top, left, height, width = self.get_params(img, self.scale, self.ratio)
         cropped = {}
         for name, mask in (masks or {}).items():
@@ -72,9 +71,7 @@ class MultiCrop(Operator):
         if self.input_key not in sample:
             raise ValueError(f"the sample has no {self.input_key!r}; it has {list(sample)}")
         image = sample[self.input_key]
-        if isinstance(image, (*COMPACT, np.ndarray)):
-            image = as_tensor(image).numpy()
-        view = transforms.functional.to_tensor(image)
+        view = VideoToTensor()(as_array(image)[None])[0]
         masks = {name: sample[name] for name in names_of(self.mask_keys or ())}
         added: Sample = {}
         for key, scale in (

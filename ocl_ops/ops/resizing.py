@@ -1,11 +1,15 @@
 """Resizing and cropping of (...,H,W) tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from math import prod
 from typing import Any
 
+import numpy as np
+
 from ocl_ops.augment.transforms import Resize, centred_start
+from ocl_ops.fields.runs import as_bits
 from ocl_ops.fields.types import Size
 from ocl_ops.ops.base import FieldOperator
 from ocl_ops.ops.video import channels_first
@@ -24,12 +28,18 @@ class ResizeNearestExact(FieldOperator):
     @staticmethod
     def resize(img: Any, size: int | Sequence[int], max_size: int | None = None) -> Any:
         planes = channels_first(img)
-        limit = max_size if isinstance(size, int) or len(size) == 1 else None
+        sides = tuple(size) if isinstance(size, Iterable) else (size,)
+        limit = max_size if len(sides) == 1 else None
         old = planes.shape[-2], planes.shape[-1]
-        rows, columns = _sources(old, Resize(size, max_size=limit).output_size(old))
-        if planes.device.type != "cpu" or planes.requires_grad or planes.dtype.is_floating_point:
-            return planes.index_select(-2, rows.to(planes.device))[..., columns.to(planes.device)]
-        return channels_first(planes.numpy().take(rows.numpy(), -2).take(columns.numpy(), -1))
+        rows, columns = _sources(old, sides, limit)
+        if not planes.is_cpu or planes.requires_grad or str(planes.dtype) == "torch.bfloat16":
+            return planes[..., rows.astype(int)[:, None], columns.astype(int)]
+        from ocl_ops.ops.gather import gather
+
+        source, count = planes.numpy(), prod(planes.shape[:-2])
+        out = np.empty((count, len(rows), len(columns)), source.dtype)
+        gather(as_bits(out), as_bits(source.reshape(count, *old)), rows, columns)
+        return channels_first(out.reshape(*planes.shape[:-2], *out.shape[1:]))
 
     def __call__(self, value: Any) -> Any:
         return self.resize(value, self.size, self.max_size)
@@ -48,12 +58,14 @@ class OrigCenterCrop(FieldOperator):
 
 
 @lru_cache(maxsize=256)
-def _sources(old: Size, new: Size) -> tuple[Any, Any]:
+def _sources(old: Size, size: tuple[int, ...], max_size: int | None) -> tuple[Any, Any]:
     """The row and column that each new one reads. How ties round depends on both new sides."""
     import torch
 
-    def resized(*shape: int) -> torch.Tensor:
-        numbers = torch.arange(max(shape), dtype=torch.float32).view(1, 1, *shape)
-        return torch.nn.functional.interpolate(numbers, new, mode="nearest-exact")[0, 0]
+    new = Resize(size, max_size=max_size).output_size(old)
 
-    return resized(old[0], 1)[:, 0].long(), resized(1, old[1])[0].long()
+    def resized(*shape: int) -> Any:
+        numbers = torch.from_numpy(np.arange(max(shape), dtype=np.float32).reshape(1, 1, *shape))
+        return torch.nn.functional.interpolate(numbers, new, mode="nearest-exact").numpy()[0, 0]
+
+    return resized(old[0], 1)[:, 0].astype(np.uint32), resized(1, old[1])[0].astype(np.uint32)

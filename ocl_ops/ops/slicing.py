@@ -84,7 +84,7 @@ class SampleSlices(_AlongAnAxis):
 
 @dataclass
 class SplitConsecutive(_AlongAnAxis):
-    """A sample for each chunk of `n_consecutive` along `dim`. `drop_last` omits a short last one."""
+    """A sample for each chunk of `n_consecutive` along `dim`. `drop_last` omits a short tail."""
 
     n_consecutive: int
     fields: str | Sequence[str]

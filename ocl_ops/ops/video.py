@@ -9,7 +9,7 @@ import numpy as np
 from ocl_ops.errors import SettingError
 from ocl_ops.fields.kinds import DENSE, DETACHED, SPATIAL_ROLES, Kind
 from ocl_ops.fields.layout import COMPACT
-from ocl_ops.fields.tensors import as_array, as_tensor
+from ocl_ops.fields.tensors import as_array, as_tensor, result_like
 from ocl_ops.ops.base import FieldOperator
 
 PLANAR = replace(DENSE, planar=True)
@@ -40,10 +40,15 @@ class VideoToTensor(FieldOperator):
         if len(value.shape) not in (3, 4) or (isinstance(value, COMPACT) and value.ndim == 3):
             raise ValueError(f"expected a video shaped (T,H,W,C), not {tuple(value.shape)}")
         video = as_tensor(value)
-        video = (video[:, None] if video.ndim == 3 else video.permute(0, 3, 1, 2)).contiguous()
+        video = video[:, None] if video.ndim == 3 else video.permute(0, 3, 1, 2)
         if video.dtype != torch.uint8:
-            return video
-        return video.to(torch.get_default_dtype()).div_(255)
+            return video.contiguous()
+        if not video.is_cpu or torch.get_default_dtype() != torch.float32:
+            return video.contiguous() / 255
+        frames, floats = video.numpy(), np.empty(video.shape, np.float32)
+        for channel in range(video.shape[1]):  # Quicker than one copy that interleaves them.
+            floats[:, channel] = frames[:, channel]
+        return torch.from_numpy(floats).div_(255)
 
     def kind_made(self, name: str, kind: Kind | None) -> Kind:
         return PLANAR
@@ -72,14 +77,28 @@ class NormalizeVideo(FieldOperator):
     def __post_init__(self) -> None:
         if not np.all(self.std):
             raise SettingError(f"std must not be 0, as in {self.std!r}.")
+        self._tensors = per_channel(self.mean), per_channel(self.std)
 
     def __call__(self, value: Any) -> Any:
+        import torch
+
         video = channels_first(value)
-        mean, std = (per_channel(part)[None].to(video.device) for part in (self.mean, self.std))
-        return (video - mean).div_(std)
+        mean, std = (part.to(video.device) for part in self._tensors)
+        normalized = by_channel(torch.sub, video, mean).div_(std)
+        return normalized[None] if normalized.ndim == 3 else normalized
 
     def kind_made(self, name: str, kind: Kind | None) -> Kind | None:
         return PLANAR if kind and kind.role in SPATIAL_ROLES else kind
+
+
+def by_channel(operation: Any, planes: Any, factors: Any) -> Any:
+    """`operation(planes, factors)`, for (...,C,H,W) and (C,1,1), in a new tensor."""
+    import torch
+
+    if planes.numel() < 1 << 20 or planes.shape[-3:-2] != factors.shape[:1]:
+        return operation(planes, factors)
+    out = result_like(planes, planes.shape, torch.promote_types(planes.dtype, factors.dtype))
+    return operation(planes, factors, out=out)
 
 
 def per_channel(values: Any) -> Any:

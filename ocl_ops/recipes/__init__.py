@@ -17,7 +17,7 @@ def names() -> list[str]:
 
 
 def get(name: str, *, antialias: bool = True) -> Recipe:
-    """`antialias=False` resizes as the torchvision that OCLF pins does; True, as current ones do."""
+    """`antialias=False` resizes as OCLF's pinned torchvision does; True, as current ones do."""
     if name not in _RECIPES:
         nearest = ", ".join(get_close_matches(name, _RECIPES, n=4, cutoff=0))
         raise SettingError(f"There is no recipe {name!r}. The nearest are {nearest}.")

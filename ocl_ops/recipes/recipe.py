@@ -21,7 +21,7 @@ CUBIC_224 = Resize(224, interpolation="bicubic")
 LINEAR_128 = Resize(128)
 
 Steps = Sequence[Augmentation]
-Operators = Sequence[Callable[[Sample], Any]]
+Operators = Sequence[Any]
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ def _movi(name: str, max_instances: int) -> Iterator[tuple[str, Recipe]]:
         floats = ops.SimpleTransform(dict.fromkeys(flow, ops.FlowToTensor()))
         kinds = dict.fromkeys(flow, "dense")
         fields: tuple[str, ...] = (*_IMAGE, *flow)
-        steps = [*video, ops.SampleSlices(9, fields, seed=_TRAIN_SEED), floats]
+        steps: Operators = [*video, ops.SampleSlices(9, fields, seed=_TRAIN_SEED), floats]
         yield f"{name}/{model}/train", Recipe(steps, fields, [resize], normalize, True, {}, kinds)
         fields = (*_MASKED, *flow)
         steps = [*masked, _ONE_HOT, ops.SampleSlices(-1, fields, seed=_EVAL_SEED), floats]
@@ -59,13 +59,13 @@ def _movi(name: str, max_instances: int) -> Iterator[tuple[str, Recipe]]:
 
 def _clevr(name: str, subset: Operators) -> Iterator[tuple[str, Recipe]]:
     geometry = [CenterCrop(192), LINEAR_128]
-    steps = [*subset, ops.SimpleTransform({"mask": ops.BinaryMask()})]
+    steps: Operators = [*subset, ops.SimpleTransform({"mask": ops.BinaryMask()})]
     yield f"{name}/train", Recipe(subset, _IMAGE, geometry, HALF, True)
     yield f"{name}/eval", Recipe(steps, _MASKED, geometry, HALF, False, {}, _MASK_KIND)
 
 
 def _cater(name: str, subset: Operators) -> Iterator[tuple[str, Recipe]]:
-    steps = [*subset, ops.SampleSlices(3, _IMAGE, seed=_TRAIN_SEED)]
+    steps: Operators = [*subset, ops.SampleSlices(3, _IMAGE, seed=_TRAIN_SEED)]
     yield f"{name}/image/train", Recipe(steps, _IMAGE, [LINEAR_128], HALF, True)
     fields = (*_MASKED, "camera_matrix", "object_positions")
     steps = [*subset, ops.SampleSlices(3, fields, seed=_EVAL_SEED), _ONE_HOT]

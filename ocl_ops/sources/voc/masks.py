@@ -33,13 +33,11 @@ def read_instances(data: bytes) -> tuple[Runs, Array]:
     """Binary (K,H,W,1) uint8 masks, none of them empty, and their (K,) ids in the file."""
     picture = _open_mask(data)
     labels, coloured = _read_labels(picture)
-    ids, void = labels.values, None if picture.mode.startswith("I") else IGNORE
+    ids, void = labels.values, 0 if picture.mode.startswith("I") else IGNORE
     if coloured:
         known = _ids_of_colours(ids, VOC_COLOURS)
         ids, void = (ids, VOID_COLOUR) if known is None else (known, IGNORE)
-    counted = (ids != 0) & (ids != void)
-    present = np.unique(ids[counted])
-    targets = np.where(counted, np.searchsorted(present, ids), -1)
+    present, targets = labels.relabel(ids).ranks(0, void)
     return labels.relabel(np.ones(len(ids), np.uint8)).split(targets, len(present)), present
 
 
@@ -90,7 +88,7 @@ def _read_labels(picture: Image.Image) -> tuple[Runs, bool]:
         # PNG optimisers renumber a palette. Void's colour away from 255 gives that away.
         if VOID_COLOUR in palette[:IGNORE] and labels.values.max() < len(palette):
             return labels.relabel(palette[labels.values]), True
-    return labels.relabel(labels.values.astype(np.int32)), False
+    return labels.relabel(labels.values.astype(np.uint8)) if picture.mode == "1" else labels, False
 
 
 def _ids_of_colours(packed: Array, colours: Mapping[int, int]) -> Array | None:
