@@ -7,8 +7,15 @@ from contextlib import ExitStack
 import ocl_ops
 from ocl_ops import augment, ops
 from ocl_ops.cli.preview import save_preview
-from ocl_ops.cli.script import describe_store, is_made_by, run_script, time_epoch
+from ocl_ops.cli.script import (
+    check_outside_images,
+    describe_store,
+    is_made_by,
+    run_script,
+    time_epoch,
+)
 from ocl_ops.engine.files import local_path
+from ocl_ops.errors import whole_number
 from ocl_ops.sources.voc.download import ARCHIVES, download_voc
 from ocl_ops.sources.voc.synthetic import temporary_voc
 
@@ -30,6 +37,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
+    whole_number("--batch-size", args.batch_size)
     suffix = "" if args.source is not None else args.download or "-synthetic"
     out = local_path(args.out or f"output/voc{suffix}")
 
@@ -41,6 +49,7 @@ def main() -> None:
             print("No --source was given, so this run uses SYNTHETIC data: generated shapes.")
             source = stack.enter_context(temporary_voc(out.parent))
 
+        check_outside_images(out, source)
         ds = ocl_ops.read_voc(source, args.split)
         ds = ocl_ops.apply(
             ds, [ops.InstanceMasksToDenseMasks(), ops.AddSegmentationMaskFromInstanceMask()]

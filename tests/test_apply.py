@@ -281,3 +281,63 @@ def test_a_stream_does_not_leave_a_detached_field_behind_in_silence(store, tmp_p
     )
     assert plain["small"].shape == (60, 8, 9)
     assert_same([flipped["small"], flipped["b"]], [plain["small"].flip(-1), plain["b"]])
+
+
+def test_placeholders_stay_empty_through_later_steps():
+    tensors = ops.SimpleTransform(
+        {"instance_mask": ops.DenseMaskToTensor(), "instance_bbox": torch.tensor}
+    )
+    steps = *DENSE, ops.AddEmptyMasks("instance_mask"), ops.AddEmptyBboxes(), tensors
+    [(bare, _)] = run(*steps, given={"__key__": "k", "image": photo(6, 8)})
+    assert len(bare["instance_mask"]) == len(bare["instance_bbox"]) == 0
+
+
+def test_a_tensor_under_another_name_keeps_its_axes():
+    floats = v2.Compose([v2.ToImage(), v2.ToDtype(torch.float32, True), v2.Resize((4, 5))])
+    steps = ops.DuplicateFields({"image": "x"}), ops.SimpleTransform({"x": floats})
+    [(stored, kinds)] = run(*steps, ops.SimpleTransform({"x": ops.OrigCenterCrop()}), x="dense")
+    assert (stored["x"].shape, kinds["x"].planar) == ((4, 4, 3), True)
+
+
+@pytest.mark.parametrize(
+    "operator", [ops.ResizeNearestExact(3), ops.OrigCenterCrop(), ops.NormalizeVideo(0, 1)]
+)
+def test_channels_last_arrays_are_not_taken_for_planes(operator):
+    with pytest.raises(OclOpsError, match="channels last"):
+        run(
+            lambda s: s | {"d": np.ones((6, 8, 1))}, ops.SimpleTransform({"d": operator}), d="dense"
+        )
+
+
+def test_a_v2_transform_does_not_skip_an_array_in_silence():
+    with pytest.raises(OclOpsError, match="ToImage"):
+        run(ops.SimpleTransform({"image": v2.RandomHorizontalFlip(1)}))
+
+
+def test_binary_masks_of_the_users_own_are_refused_too():
+    with pytest.raises(OclOpsError, match="binary"):
+        list(Chain([DENSE[1]], {})(sample(), {}))
+
+
+def test_classes_and_their_planes_are_both_per_instance():
+    [(_, kinds)] = run(ops.VOCInstanceMasksToDenseMasks("instance_mask", "class_map", "classes"))
+    assert kinds["classes"].per_instance
+
+
+def test_writing_in_place_does_not_reach_sibling_samples():
+    def increment(value):
+        value += 1
+        return value
+
+    results = run(lambda s: [s | {"v": np.zeros(2)}] * 3, ops.SimpleTransform({"v": increment}))
+    assert [each["v"].tolist() for each, _ in results] == [[1, 1]] * 3
+
+
+def test_kinds_survive_user_steps_and_windows():
+    tensor = v2.Compose([lambda x: x, ops.DenseMaskToTensor()])
+    windows = ops.SpatialSlidingWindow(
+        (4, 6), (4, 6), (0, 0, 0, 0), ["image", "instance_mask", "class_map"]
+    )
+    left, right = run(ops.SimpleTransform({"class_map": tensor, "instance_mask": tensor}), windows)
+    for name in ("class_map", "instance_mask"):
+        assert_same(np.concatenate([left[0][name], right[0][name]], axis=-2), sample()[name])

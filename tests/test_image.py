@@ -58,8 +58,17 @@ def test_sixteen_bits_are_scaled():
         JPEG[:-200],
         JPEG[:-300] + JPEG[-2:],
         FILES["png"][:-500],
+        FILES["cmyk"][:-600] + JPEG[-2:],
     ],
-    ids=["empty", "text", "header only", "cut off", "middle missing", "png cut off"],
+    ids=[
+        "empty",
+        "text",
+        "header only",
+        "cut off",
+        "middle missing",
+        "png cut off",
+        "cmyk cut off",
+    ],
 )
 def test_damaged_files_are_refused(data):
     with pytest.raises(BadSample, match="corrupt image"):

@@ -382,3 +382,8 @@ def test_sliding_windows():
 def test_a_label_out_of_range_is_refused():
     with pytest.raises(ValueError, match="holds 3"):
         ops.OneHotLabel(3)({"label": [0, 3]})
+
+
+def test_a_limit_that_is_a_numpy_byte_does_not_wrap():
+    ids = column(0, 255)
+    assert ops.IntegerToOneHotMask(False, max_instances=ids.max())(ids).shape == (256, 1, 2, 1)

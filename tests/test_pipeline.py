@@ -111,6 +111,7 @@ def test_a_mistake_is_one_line(shell, synthetic, store, tmp_path):
     for arguments, words in (
         (["--source", "nowhere"], "nowhere does not exist"),
         (["--source", broken, "--max-bad", "0"], "000004.jpg (the file is empty)"),
+        (["--source", broken, "--out", broken / "JPEGImages/s"], "among the images"),
         (["--source", synthetic, "--out", store], "--overwrite"),
     ):
         printed = shell(sys.executable, "pipelines/voc.py", *arguments, code=1).stderr

@@ -143,3 +143,15 @@ def test_collate_in_a_dataloader():
     ):
         with pytest.raises(error):
             ragged.collate_fn(bad)
+
+
+def test_a_fill_for_each_key_reaches_nested_dicts():
+    samples = [{"target": {"boxes": np.ones(n)}} for n in (1, 2)]
+    assert ragged.collate_fn(samples, {"boxes": -1})["target"]["boxes"][0].tolist() == [1, -1]
+
+
+@pytest.mark.parametrize("container", CONTAINERS)
+@pytest.mark.parametrize("fill", [-1, 0.5, float("nan")])
+def test_a_fill_that_does_not_fit_is_refused(container, fill):
+    with pytest.raises(ValueError, match="cannot be padded"):
+        ragged.pad(container(np.ones(2, np.uint8)), [2, 0], fill)

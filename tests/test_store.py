@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import zlib
+from pathlib import Path
 
 import duckdb
 import numpy as np
@@ -230,3 +231,41 @@ def test_wrong_arguments(store, tmp_path):
         ocl_ops.write(numbered(1), store / "_manifest.json", overwrite=True)
     with pytest.raises(OclOpsError, match="__key__"):
         ocl_ops.write(ray.data.from_arrow(pa.table({"x": [1]})), tmp_path)
+
+
+def test_empty_lists_take_the_type_of_the_others(tmp_path):
+    make = lambda n: {"words": ["a"] * (n // 3), "ids": [2**53 + 1] * (n // 3)}  # noqa: E731
+    stored = by_key(ocl_ops.write(numbered(4, make), tmp_path))
+    assert [stored[key]["words"] for key in "023"] == [[], [], ["a"]]
+    assert [stored[key]["ids"].tolist() for key in "023"] == [[], [], [2**53 + 1]]
+
+
+def test_kinds_that_rays_steps_drop_are_restored_or_missed_aloud(store, tmp_path):
+    scored = ocl_ops.apply(
+        ocl_ops.read(store),
+        lambda s: s | {"score": s["instance_category"] / 2},
+        {"score": "per_instance"},
+    )
+    assert (
+        ocl_ops.write(scored.select_columns(["__key__", "score"]), tmp_path)
+        .kinds["score"]
+        .per_instance
+    )
+    with pytest.raises(OclOpsError, match="'renamed' has no kind"):
+        by_key(scored.rename_columns({"score": "renamed"}))
+
+
+def test_a_version_1_store_opens_whole():
+    """tests/data/store-v1 is never rewritten: every later release must read it."""
+    store = Path(__file__).parent / "data" / "store-v1"
+    ids = np.arange(24, dtype=np.uint8).reshape(4, 6, 1) // 8
+    found = by_key(store)
+    assert sorted(found) == ["jpeg", "png", "raw"]
+    for key, sample in found.items():
+        assert np.abs(sample["image"].astype(int) - [200, 100, 50]).max() <= 2 * (key == "jpeg")
+        assert_same(sample["class_map"], ids)
+        assert_same(sample["instance_mask"], np.uint8([ids == 1, ids == 2]))
+        assert sample["instance_bbox"].tolist() == [[0, 1, 6, 3], [0, 2, 6, 4]]
+    assert (found["raw"]["caption"], found["raw"]["depth"].shape) == ("猫", (1, 4, 6))
+    [batch] = ocl_ops.Stream(store, batch_size=3)
+    assert batch["instance_category"].tolist() == [[1, 2]] * 3

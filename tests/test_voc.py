@@ -350,3 +350,81 @@ def test_real_exports_keep_every_object(shared, export):
         for key, each in by_key(read_voc(root)).items()
     }
     assert found == expected
+
+
+def test_a_union_with_a_store_still_counts_bad_samples(tmp_path):
+    good = ocl_ops.write(read_voc(dataset(tmp_path / "a", {"a": xml()})), tmp_path / "good")
+    bad = read_voc(dataset(tmp_path / "b", {"b": xml(), "broken": "<"}))
+    with pytest.raises(OclOpsError, match="broken XML"):
+        ocl_ops.write(ocl_ops.read(good).union(bad), tmp_path / "both", max_bad=0)
+
+
+def test_a_shuffle_does_not_hide_that_ids_disagree(tmp_path):
+    ants, bees = (read_voc(dataset(tmp_path / n, {n: xml(thing(n))})) for n in ("ant", "bee"))
+    with pytest.raises(OclOpsError, match="class_names"):
+        ocl_ops.write(ants.union(bees).random_shuffle().repartition(1), tmp_path / "store")
+
+    kinds = {"instance_category": ocl_ops.Kind(class_names={1: "ant", 2: "bee"})}
+    bees = ocl_ops.apply(
+        bees, lambda s: s | {"instance_category": s["instance_category"] + 1}, kinds
+    )
+    store = ocl_ops.write(
+        ocl_ops.apply(ants, [], kinds).union(bees).random_shuffle(), tmp_path / "store"
+    )
+    assert all(
+        store.class_names[s["instance_category"][0]] == key for key, s in by_key(store).items()
+    )
+
+
+@pytest.mark.parametrize(
+    ("names", "ids", "differing"),
+    [(("cat", "dog", "helmet"), [CAT, DOG, 21], 0), (("z", "y", "x"), [3, 2, 1], 2)],
+)
+def test_class_maps_without_a_label_file(tmp_path, names, ids, differing):
+    objects = map(thing, names, [(2, 3, 10, 12), (10, 6, 30, 20), (1, 1, 2, 2)])
+    files = {
+        "SegmentationObject/a.png": png(label_map(1, 2)),
+        "SegmentationClass/a.png": png(label_map(CAT, DOG)),
+    }
+    samples, store = prepared(dataset(tmp_path / "d", {"a": xml(*objects)}, files))
+    assert samples["a"]["instance_category"].tolist() == ids
+    assert samples["a"]["instance_has_mask"].tolist() == [True, True, False]
+    assert repairs(store, "class map differs") == differing
+    assert bool(store.kinds["class_map"].class_names) == (not differing)
+
+
+@pytest.mark.parametrize("missing", ["img 4", "img 1", "night/img"])
+def test_a_missing_image_is_not_replaced_by_a_similar_name(tmp_path, missing):
+    lists = {"ImageSets/Main/val.txt": f"img 2\n{missing}\n"}
+    root = dataset(tmp_path / "d", dict.fromkeys(["img", "img 2"], xml()), lists)
+    store = ocl_ops.write(read_voc(root, "val"), tmp_path / "store")
+    assert (list(by_key(store)), len(store.report["set_aside"])) == (["img 2"], 1)
+
+
+def test_a_white_on_black_mask_is_one_object(tmp_path):
+    mask = np.zeros((20, 30), np.uint8)
+    mask[2:12, 1:10] = 255
+    root = dataset(tmp_path, {"a": None}, {"SegmentationObject/a.png": file_bytes(mask, "PNG")})
+    assert by_key(read_voc(root))["a"]["instance_bbox"].tolist() == [[1, 2, 10, 12]]
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"labelmap.txt": "cat:1,2,3::\ndog:1;2;3::"}, "'dog:1;2;3::'"),
+        ({"JPEGImages/caf\udce9.txt": ""}, "caf.*Rename"),
+    ],
+)
+def test_a_stray_line_or_name_is_named(tmp_path, files, message):
+    with pytest.raises(OclOpsError, match=message):
+        read_voc(dataset(tmp_path, {"a": xml()}, files))
+
+
+def test_an_io_error_is_fatal_and_names_the_file(tmp_path):
+    ds = read_voc(dataset(tmp_path / "d", dict.fromkeys("ab", xml())))
+    (image := tmp_path / "d/JPEGImages/b.jpg").unlink()
+    image.mkdir()
+    with pytest.raises(OclOpsError, match=r"b\.jpg.*run again") as caught:
+        ocl_ops.write(ds, tmp_path / "new/folders/store")
+    assert "\n" not in str(caught.value)
+    assert not (tmp_path / "new").exists()

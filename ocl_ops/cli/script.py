@@ -6,9 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from ocl_ops.engine.files import Folder
+from ocl_ops.engine.files import Folder, PathLike
 from ocl_ops.engine.progress import progress_bar
-from ocl_ops.errors import OclOpsError
+from ocl_ops.errors import OclOpsError, SettingError
+from ocl_ops.sources.voc.layout import find_layout
 from ocl_ops.store.manifest import MANIFEST, Store
 
 if TYPE_CHECKING:
@@ -25,6 +26,15 @@ def run_script(main: Callable[[], None]) -> NoReturn:
     except KeyboardInterrupt:
         sys.exit(130)
     sys.exit(0)
+
+
+def check_outside_images(out: Path, source: PathLike) -> None:
+    """Refuse to put a picture where the next run would take it for a sample."""
+    root = Folder.at(source, reading=True)
+    if out.is_relative_to(root.path):
+        layout = find_layout(root)
+        if out.is_relative_to(images := layout.folder.join(layout.image_folder)):
+            raise SettingError(f"{out} is among the images in {images}. Pass --out elsewhere.")
 
 
 def is_made_by(store: Path, script: str) -> bool:

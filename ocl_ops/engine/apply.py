@@ -1,6 +1,7 @@
 """Operators as a `map_batches` stage."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -36,10 +37,11 @@ def apply(
     """
     declared = parse_kinds(kinds)
     chain = Chain([operators] if callable(operators) else operators, declared, seed)
-    known = Origin.of(ds).kinds | declared
+    origin = Origin.of(ds)
+    known = origin.kinds | declared
 
     def operate(table: pa.Table) -> Iterator[pa.Table]:
-        table_kinds = recover_kinds(table, known)
+        table_kinds = recover_kinds(table, origin.kinds, declared)
         piece: list[tuple[Sample, Kinds]] = []
         filled = 0
         for sample in Rows(table):
@@ -52,4 +54,5 @@ def apply(
         if piece:
             yield to_table(piece)
 
+    ds = replace(origin, kinds=known).attach(ds)
     return ds.map_batches(operate, batch_format="pyarrow", batch_size=None)

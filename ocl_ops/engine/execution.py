@@ -13,10 +13,13 @@ from ray.exceptions import RayTaskError
 
 from ocl_ops.engine.ledger import Ledger
 from ocl_ops.engine.report import Report
-from ocl_ops.errors import OclOpsError, SettingError
+from ocl_ops.engine.startup import start_ray
+from ocl_ops.errors import FieldError, OclOpsError, SettingError, SourceError
 from ocl_ops.fields.kinds import Kinds
 
 _ORIGIN, _RUN = "ocl_ops.origin", "ocl_ops.run"
+# Origin id -> the lists of class names that its samples have been given.
+_class_names: dict[str, set[Any]] = {}
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,12 @@ class Origin:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     @classmethod
+    def begin(cls, count: int, kinds: Kinds) -> "Origin":
+        """For a reader. This connects to Ray."""
+        start_ray()
+        return cls(count, kinds, Ledger.of_this_driver())
+
+    @classmethod
     def of(cls, dataset: Dataset) -> "Origin":
         if not isinstance(dataset, Dataset):
             raise SettingError(
@@ -39,14 +48,21 @@ class Origin:
         return origin
 
     def attach(self, dataset: Dataset) -> Dataset:
+        """A copy of the Dataset that has this origin."""
+        names = {kind.class_names for kind in self.kinds.values() if kind.class_names}
+        _class_names.setdefault(self.id, set()).update(names)
+        dataset = _with_own_context(dataset)
         dataset.context.set_config(_ORIGIN, self)
         return dataset
 
-
-def current_run() -> str | None:
-    """Inside a task: the id of the Run that will collect its report, if there is one."""
-    run: str | None = DataContext.get_current().get_config(_RUN)
-    return run
+    def record(self, task: int, report: Report) -> None:
+        """In a read task: tell the driver what became of the task's samples."""
+        assert self.ledger
+        run = DataContext.get_current().get_config(_RUN)
+        self.ledger.record(self.id, task, run, report)
+        if run is None:  # Ray's own methods, such as count(), will print no summary.
+            for bad in report.set_aside:
+                logging.getLogger(__name__).warning("Set aside %s", bad)
 
 
 class Run:
@@ -57,8 +73,7 @@ class Run:
 
     def tables(self, stage: Callable[[pa.Table], pa.Table]) -> Iterator[pa.Table]:
         """What `stage` makes of each of the Dataset's blocks, in tasks and in order."""
-        # A Dataset shares its context with its parents, so the settings go on a copy's.
-        dataset = Dataset.copy(self._dataset, _deep_copy=True)
+        dataset = _with_own_context(self._dataset)
         context = dataset.context
         context.set_config(_RUN, self._id)
         context.execution_options.preserve_order = True
@@ -70,8 +85,23 @@ class Run:
             yield from blocks
 
     def report(self) -> Report:
-        ledger = self.origin.ledger
-        return ledger.collect(self.origin.id, self._id) if ledger else Report()
+        """Once the tables are consumed. Raises FieldError if sources' class ids got mixed."""
+        ledger = self.origin.ledger or Ledger.if_started()
+        report, sources = ledger.collect(self.origin.id, self._id) if ledger else (Report(), set())
+        # A shuffle after a union would hide this, since Ray keeps only one block's metadata.
+        choices = [names for source in sources if (names := _class_names.get(source))]
+        if choices and not set.intersection(*choices):
+            raise FieldError(
+                "The joined Datasets have different class_names, so one id would mean several "
+                "things. Give them the same labelmap.txt, or renumber them with `apply` and "
+                "kinds={'instance_category': Kind(class_names=...)}."
+            )
+        return report
+
+
+def _with_own_context(dataset: Dataset) -> Dataset:
+    """A Dataset shares its context with its parents, so settings must go on a copy."""
+    return Dataset.copy(dataset, _deep_copy=True)
 
 
 @contextmanager
@@ -83,6 +113,10 @@ def plain_errors() -> Iterator[None]:
     try:
         yield
     except RayTaskError as error:
+        if isinstance(error.cause, OSError):
+            raise SourceError(
+                f"{error.cause}. Check the file and its disk, then run again."
+            ) from None
         if not isinstance(error.cause, OclOpsError):
             raise
         notes = getattr(error.cause, "__notes__", [])  # Ray adds advice on retrying.

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pyarrow.fs as pafs
 
+from ocl_ops.errors import SettingError, SourceError
+
 PathLike = str | os.PathLike[str]
 
 # Set on a cluster to say where the relative paths of `--working-dir` jobs lead.
@@ -39,7 +41,10 @@ class Folder:
     @classmethod
     def at(cls, location: PathLike, *, reading: bool = False) -> "Folder":
         if isinstance(location, str) and "://" in location:
-            fs, path = pafs.FileSystem.from_uri(location)
+            try:
+                fs, path = pafs.FileSystem.from_uri(location)
+            except ValueError as error:
+                raise SettingError(f"{error}. Check the address, or give a path.") from error
             return cls(fs, path.rstrip("/"))
         return cls(pafs.LocalFileSystem(), local_path(location, reading=reading).as_posix())
 
@@ -90,4 +95,7 @@ class Folder:
     def _entries(self, *, recursive: bool) -> list[tuple[str, pafs.FileInfo]]:
         selector = pafs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
         skipped = len(self.path.rstrip("/")) + 1
-        return [(info.path[skipped:], info) for info in self.fs.get_file_info(selector)]
+        try:
+            return [(info.path[skipped:], info) for info in self.fs.get_file_info(selector)]
+        except UnicodeDecodeError as error:
+            raise SourceError(f"The name {error.object!r} is not UTF-8. Rename the file.") from None

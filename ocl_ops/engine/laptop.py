@@ -23,10 +23,11 @@ def start(base: Path, *, port: int, dashboard_port: int) -> None:
     if _head():
         print("The cluster is already running.")
         return
+    if address_file().exists() and _is_listening(_advertised_port()):
+        raise OclOpsError("Another Ray cluster is running here. Use that one, or stop it first.")
     for taken in filter(_is_listening, (port, dashboard_port)):
         raise OclOpsError(
-            f"Port {taken} is in use, perhaps by another Ray cluster. Stop that, or choose other "
-            "ports with --port and --dashboard-port."
+            f"Port {taken} is in use. Free it, or choose others with --port and --dashboard-port."
         )
     tools = Path(sys.executable).parent
     ray = [sys.executable, "-m", "ray.scripts.scripts"]

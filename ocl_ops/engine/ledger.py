@@ -26,12 +26,12 @@ class _Reports:
         self._by_source.setdefault(source, {})[task] = report
         self._sources_by_run.setdefault(run, set()).add(source)
 
-    def collect(self, source: str, run: str) -> Report:
-        total = Report()
-        for name in self._sources_by_run.pop(run, set()) | {source}:
+    def collect(self, source: str, run: str) -> tuple[Report, set[str]]:
+        total, sources = Report(), self._sources_by_run.pop(run, set()) | {source}
+        for name in sources:
             for report in self._by_source.get(name, {}).values():
                 total.add(report)
-        return total
+        return total, sources
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,12 @@ class Ledger:
     name: str
 
     @classmethod
+    def if_started(cls) -> "Ledger | None":
+        return cls(_name()) if _name() in _handles else None
+
+    @classmethod
     def of_this_driver(cls) -> "Ledger":
-        context = ray.get_runtime_context()
-        name = f"ledger-{context.get_worker_id()}"
+        context, name = ray.get_runtime_context(), _name()
         if name not in _handles:
             here = NodeAffinitySchedulingStrategy(context.get_node_id(), soft=False)
             actor = ray.remote(_Reports).options(
@@ -55,7 +58,13 @@ class Ledger:
     def record(self, source: str, task: int, run: str | None, report: Report) -> None:
         ray.get(ray.get_actor(self.name, _NAMESPACE).record.remote(source, task, run, report))
 
-    def collect(self, source: str, run: str) -> Report:
-        """All of this source, whenever it was read, and of any other that this run read."""
+    def collect(self, source: str, run: str) -> tuple[Report, set[str]]:
+        """The joint report and the ids of this source and of any other that this run read."""
         actor = ray.get_actor(self.name, _NAMESPACE)
-        return cast(Report, ray.get(actor.collect.remote(source, run)))
+        return cast(tuple[Report, set[str]], ray.get(actor.collect.remote(source, run)))
+
+
+def _name() -> str:
+    # The node's id tells one cluster from the next, if this process starts several in turn.
+    context = ray.get_runtime_context()
+    return f"ledger-{context.get_node_id()}-{context.get_job_id()}-{context.get_worker_id()}"

@@ -1,6 +1,5 @@
 """From a reader's list of things to read, to a Ray Dataset that reads them in tasks."""
 
-import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -12,11 +11,9 @@ import ray.data
 from ray.data import Dataset, Datasource, ReadTask
 from ray.data.block import BlockMetadata
 
-from ocl_ops.engine.execution import Origin, current_run
-from ocl_ops.engine.ledger import Ledger
+from ocl_ops.engine.execution import Origin
 from ocl_ops.engine.report import Report
-from ocl_ops.engine.startup import start_ray
-from ocl_ops.errors import BadSample, SourceError
+from ocl_ops.errors import BadSample
 from ocl_ops.fields.arrow import schema_of, to_table
 from ocl_ops.fields.kinds import Kinds
 from ocl_ops.fields.layout import conform
@@ -61,7 +58,6 @@ class TaskSource(Datasource):
         ]
 
     def to_dataset(self, origin: Origin) -> Dataset:
-        start_ray()
         return origin.attach(ray.data.read_datasource(self, override_num_blocks=len(self._tasks)))
 
 
@@ -76,8 +72,7 @@ def read_items(
     `load(item, repairs)` runs in tasks. It counts what it mends in `repairs`, and raises
     BadSample to set the item aside.
     """
-    start_ray()
-    origin = Origin(len(items), kinds, Ledger.of_this_driver())
+    origin = Origin.begin(len(items), kinds)
     shuffled = Random(0).sample(items, len(items))  # A source sorted by class must still mix.
     tasks = [
         (partial(_read_chunk, origin, index, chunk, load), None, size)
@@ -111,13 +106,7 @@ def _read_chunk(
             samples.append(conform(load(item, repairs), origin.kinds))
         except BadSample as bad:
             report.set_aside.append(BadSample(*bad.args))  # Without the frames that hold its bytes.
-        except OSError as error:
-            raise SourceError(f"{error}. Check the file and its disk, then run again.") from error
         else:
             report.add(Report(1, repairs))
-    assert origin.ledger
-    origin.ledger.record(origin.id, index, current_run(), report)
-    if current_run() is None:  # Ray's own methods, such as count(), will print no summary.
-        for each in report.set_aside:
-            logging.getLogger(__name__).warning("Set aside %s", each)
+    origin.record(index, report)
     return [to_table(samples, origin.kinds)]

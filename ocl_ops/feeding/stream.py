@@ -69,7 +69,10 @@ class Stream:
         self._batch_size = whole_number("batch_size", batch_size)
         self._augment = _augmentations(augment)
         self._shuffle, self._seed = shuffle, whole_number("seed", seed, minimum=0)
-        self._device = None if device is None else torch.device(device)
+        try:
+            self._device = None if device is None else torch.device(device)
+        except RuntimeError as error:
+            raise SettingError(f"device={device!r} is not one of torch's. Try 'cuda'.") from error
         self._threads = None if threads is None else whole_number("threads", threads)
         self._window_bytes = whole_number("window_bytes", window_bytes)
         self._epoch = 0

@@ -1,7 +1,7 @@
 """Samples to and from Arrow tables of plain types. docs/store-format.md lists the columns."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
 from operator import getitem
@@ -85,17 +85,22 @@ class Rows:
         return map(self.__getitem__, range(self._length))
 
 
-def recover_kinds(table: pa.Table, known: Kinds) -> Kinds:
-    """The table's kinds, with `known` for columns whose metadata one of Ray's own steps lost."""
+def recover_kinds(table: pa.Table, known: Kinds, declared: Collection[str] = ()) -> Kinds:
+    """The table's kinds, with `known` for columns whose metadata one of Ray's own steps lost.
+
+    Arrays that are left without one are an error, unless the caller has them `declared`.
+    """
     kinds = {name: known[name] for name in table.column_names if name in known}
     kinds |= kinds_of(table.schema)
     for field in table.schema:
-        boxes = _is_list(field.type) and _is_list(field.type.value_type)
-        ours = boxes or any(_is_struct(field.type, layout) for layout in (_IMAGE, _RUNS))
-        if ours and field.name not in kinds and field.name not in CANONICAL:
+        ours = any(_is_struct(field.type, layout) for layout in (_IMAGE, _RUNS, _TENSOR))
+        # Beside our own fields, a list may have been boxes, or have had a row per object.
+        unsure = ours or (_is_list(field.type) and known)
+        if unsure and field.name not in (*kinds, *CANONICAL, *declared):
             raise FieldError(
-                f"Field {field.name!r} has no kind; Ray's row-wise steps (map, filter) drop them. "
-                f"Do that step inside `apply`, or pass it kinds={{{field.name!r}: ...}}."
+                f"Field {field.name!r} has no kind; Ray's map, filter, select_columns and "
+                "rename_columns drop them. Do that step with an operator, or restore the kind "
+                f"with apply(ds, [], kinds={{{field.name!r}: ...}})."
             )
     return kinds
 
@@ -119,7 +124,7 @@ def _type_of(kind: Kind) -> pa.DataType:
     if kind.ndim > 1:
         return _TENSOR
     if kind.dtype in TEXT_DTYPES:
-        item = pa.string() if kind.dtype == "str" else pa.large_binary()
+        item = pa.large_binary() if kind.dtype == "bytes" else pa.string()
     else:
         item = pa.from_numpy_dtype(np.dtype(kind.dtype))
     return pa.list_(item) if kind.ndim else item
@@ -134,7 +139,7 @@ def _encode(values: Sequence[Any], kind: Kind) -> pa.Array:
     absent = np.array([value is None for value in values], bool)
     if not kind.ndim:
         return pa.array(np.array([0 if v is None else v for v in values], kind.dtype), mask=absent)
-    parts = [np.empty(0, kind.dtype), *(v.ravel() for v in values if v is not None)]
+    parts = [np.empty(0, kind.dtype), *(v.ravel() for v in values if v is not None and len(v))]
     items = pa.array(np.concatenate(parts).astype(kind.dtype, copy=False))
     if kind.role == "boxes":
         items = pa.FixedSizeListArray.from_arrays(items, 4)

@@ -69,8 +69,9 @@ class EncodedImage:
         picture = open_picture(data, "corrupt image")
         width, height = picture.size
         try:
-            ordinary = picture.format in ("JPEG", "MPO") and picture.mode in ("RGB", "L")
-            codec = "jpeg" if ordinary and _is_clean_jpeg(data) else "file"
+            cmyk = picture.mode == "CMYK"
+            clean = picture.format in ("JPEG", "MPO") and _is_clean_jpeg(data, cmyk=cmyk)
+            codec = "jpeg" if clean and not cmyk else "file"
             if codec == "file":
                 height, width, _ = _rgb(picture).shape
             orientation = picture.getexif().get(ExifTags.Base.Orientation, 1)
@@ -121,11 +122,11 @@ def open_picture(data: bytes | memoryview, cause: str, *, load: bool = False) ->
     return picture
 
 
-def _is_clean_jpeg(data: bytes) -> bool:
+def _is_clean_jpeg(data: bytes, *, cmyk: bool) -> bool:
     """False for a harmless oddity that only Pillow accepts; ValueError for damage."""
     try:
         # The smallest grey version still reads every coefficient, in two thirds of the time.
-        simplejpeg.decode_jpeg(data, "GRAY", min_height=1, min_width=1)
+        simplejpeg.decode_jpeg(data, "CMYK" if cmyk else "GRAY", min_height=1, min_width=1)
     except ValueError as error:
         if any(words in str(error).lower() for words in _JPEG_DAMAGE):
             raise

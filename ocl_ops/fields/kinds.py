@@ -10,7 +10,8 @@ from ocl_ops.errors import FieldError, SettingError
 
 KEY = "__key__"
 IGNORE = 255
-TEXT_DTYPES = ("str", "bytes")
+# "unknown" is a list that has been empty so far. It takes the dtype of any other that it meets.
+TEXT_DTYPES = ("str", "bytes", "unknown")
 
 Role = Literal["image", "masks", "label_map", "dense", "boxes", "plain"]
 SPATIAL_ROLES = ("image", "masks", "label_map", "dense")
@@ -124,7 +125,11 @@ def merge_kinds(first: Kinds, second: Kinds) -> Kinds:
 
 
 def _merge_kind(name: str, first: Kind, second: Kind) -> Kind:
-    if first.dtype not in TEXT_DTYPES and second.dtype not in TEXT_DTYPES:
+    if first.dtype == "unknown":
+        first = replace(first, dtype=second.dtype)
+    elif second.dtype == "unknown":
+        second = replace(second, dtype=first.dtype)
+    elif first.dtype not in TEXT_DTYPES and second.dtype not in TEXT_DTYPES:
         dtype = np.promote_types(first.dtype, second.dtype).name
         first, second = replace(first, dtype=dtype), replace(second, dtype=dtype)
     if first.detached != second.detached:

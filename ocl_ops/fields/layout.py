@@ -12,7 +12,7 @@ from ocl_ops.errors import FieldError
 from ocl_ops.fields.image import EncodedImage
 from ocl_ops.fields.kinds import CANONICAL, KEY, NAMED, PLAIN, SPATIAL_ROLES, Kind, Kinds
 from ocl_ops.fields.runs import Runs
-from ocl_ops.fields.tensors import as_array
+from ocl_ops.fields.tensors import as_array, is_tensor
 from ocl_ops.fields.types import Array, Sample, Size
 
 COMPACT = (EncodedImage, Runs)
@@ -74,20 +74,27 @@ def _conform_field(
 ) -> tuple[Any, Kind]:
     canonical = CANONICAL.get(name)
     kind = given or canonical or PLAIN
+    if canonical and kind.role == "plain" != canonical.role and not kind.detached:
+        kind = canonical  # Renamed from a field that nothing was known about.
     if canonical and (kind.role != canonical.role or _has_odd_boxes(kind)):
         raise FieldError(
             f"{name!r} always holds {_describe(canonical)}, but here it is {_describe(kind)}. "
             "Convert it, or put it under another name."
         )
-    if text := _text_layout(value):
+    text = _text_layout(value)
+    if text == ("unknown", 1) and (canonical or kind.role != "plain"):
+        text = None  # An empty list of numbers.
+    if text:
         dtype, ndim = text
         if kind.role != "plain" or (canonical and (canonical.dtype, canonical.ndim) != text):
             raise FieldError(f"{name!r} cannot hold {value!r}. Use another name for it.")
         return (list(value) if ndim else value), _settled(name, kind, dtype, ndim, False, False)
 
-    value, planar, detached = _as_numbers(name, value), False, kind.detached
+    as_given, value = value, _as_numbers(name, value)
+    planar, detached = False, kind.detached
     if kind.role in SPATIAL_ROLES:
-        value, planar = _channels_last(value, kind, canonical, size)
+        planar = is_planar(name, as_given if is_tensor(as_given) else value, kind, size)
+        value = _channels_last(value, kind, planar)
     elif kind.role == "boxes":
         value = np.asarray(value, np.float32).reshape(value.shape if value.size else (0, 4))
         detached = _has_odd_boxes(kind)
@@ -147,7 +154,7 @@ def _text_layout(value: Any) -> tuple[str, int] | None:
     if isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind == "U":
         return "str", 1
     if isinstance(value, (list, tuple)) and all(isinstance(item, str) for item in value):
-        return ("str", 1) if value else None
+        return ("str" if value else "unknown"), 1
     return None
 
 
@@ -166,25 +173,32 @@ def _as_numbers(name: str, value: Any) -> Any:
     return array
 
 
-def _channels_last(
-    value: Any, kind: Kind, canonical: Kind | None, size: Size | None
-) -> tuple[Any, bool]:
-    """The value as (...,H,W,C), and whether it came in torch's layout instead."""
-    if isinstance(value, COMPACT) or value.ndim < 2:
-        return value, False
+def is_planar(name: str, value: Any, kind: Kind, size: Size | None) -> bool:
+    """Whether a field that lies on pixels is in torch's layout, beside an image of this size."""
+    shape = tuple(value.shape)
+    if isinstance(value, COMPACT) or len(shape) < 2:
+        return False
+    ends_in_size = shape[-2:] == size
     if kind.role in ("masks", "label_map"):
         # In an image one pixel wide, the last axis does not tell.
-        short = value.ndim < (4 if kind.role == "masks" else 3)
-        lacks_axis = short and (canonical or value.ndim == 2 or value.shape[-2:] == size)
-        planar = bool(kind.planar or value.shape[-1] != 1 or lacks_axis)
-        return (value[..., None] if planar else value), planar
-    if value.ndim == 2:
-        return value[..., None], False
+        short = len(shape) < (4 if kind.role == "masks" else 3)
+        lacks_axis = short and (name in CANONICAL or len(shape) == 2 or ends_in_size)
+        return shape[-1] != 1 or lacks_axis or (kind.planar and ends_in_size)
+    if len(shape) == 2:
+        return False
     if kind.role == "image":
-        planar = value.shape[-3] == 3 and value.shape[-1] != 3
-    else:
-        planar = kind.planar or (value.shape[-2:] == size != value.shape[-3:-1])
-    return (np.moveaxis(value, -3, -1) if planar else value), planar
+        return bool(shape[-3] == 3 and shape[-1] != 3)
+    if ends_in_size != (shape[-3:-1] == size):
+        return ends_in_size
+    return kind.planar or (is_tensor(value) and shape[-3] < shape[-1])
+
+
+def _channels_last(value: Any, kind: Kind, planar: bool) -> Any:
+    if kind.role in ("masks", "label_map"):
+        return value[..., None] if planar else value
+    if value.ndim == 2:
+        return value[..., None]
+    return np.moveaxis(value, -3, -1) if planar else value
 
 
 def _check_shape(name: str, shape: tuple[int, ...], kind: Kind, canonical: Kind | None) -> None:
@@ -213,10 +227,11 @@ def _cast(name: str, value: Any, dtype: str) -> Any:
     with np.errstate(invalid="ignore"):
         cast: Array = np.asarray(value).astype(dtype)
     if not np.array_equal(cast, value):
-        remedy = "Stream's `normalize` makes floats" if name == "image" else "use another name"
+        remedy = f"Convert them, or {'use another name' if name in CANONICAL else 'pass kinds='}"
+        if name == "image":
+            remedy = "Leave floats to the Stream's `normalize`, or use another name"
         raise FieldError(
-            f"{name!r} must be {dtype}, and its {value.dtype} values do not fit that. "
-            f"Convert them first; otherwise, {remedy}."
+            f"{name!r} must be {dtype}, and its {value.dtype} values do not fit. {remedy}."
         )
     return cast
 

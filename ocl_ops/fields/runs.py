@@ -103,6 +103,8 @@ class Runs:
 
     def split(self, targets: Array, count: int) -> "Runs":
         """(...,H,W,1) -> (...,count,H,W,1). Run n moves to plane targets[n], if that is >= 0."""
+        if targets.max(initial=-1) >= count:
+            raise IndexError(f"there is no plane {targets.max()} among {count}")
         frames, bits = prod(self.shape[:-3]), as_bits(self.values)
         lengths, bits = _kernels().split(self.lengths, bits, targets, self.area, frames, count)
         return Runs((*self.shape[:-3], count, *self.shape[-3:]), lengths, bits.view(self.dtype))

@@ -20,7 +20,7 @@ def convert_boxes(boxes: Any, source: str, target: str, size: Sequence[int] | No
 
     A format is "xyxy", "xywh", "cxcywh" or "yxyx", in pixels; with "_unit" after it, the image is
     1 by 1. `size` is the image's (height, width), and is needed only between the two scales.
-    Floats keep their dtype, and integers become floats only if the result may be fractional.
+    Integers become floats only if the result may be fractional.
     """
     (source_format, source_units), (target_format, target_units) = map(_parse, (source, target))
     xp: Any = np
@@ -28,10 +28,9 @@ def convert_boxes(boxes: Any, source: str, target: str, size: Sequence[int] | No
         import torch as xp
     else:
         boxes = np.asarray(boxes)
-    if boxes.shape[-1:] != (4,):
-        raise FieldError(f"Boxes must be shaped (...,4), not {tuple(boxes.shape)}.")
+    _check_rows(boxes)
     narrow = boxes.itemsize < 4 and "int" in str(boxes.dtype)
-    if narrow and source_format in ("xywh", "cxcywh"):  # x + w may not fit.
+    if narrow and "wh" in source_format + target_format:  # A sum or difference may not fit.
         boxes = xp.asarray(boxes, dtype=xp.int32)
 
     first, second = boxes[..., :2], boxes[..., 2:]
@@ -117,7 +116,7 @@ class RescaleBboxes(Operator):
             return dict(sample)
         height, width = size_of(sample, self.take_size_from)
         scale = np.array([width, height, width, height], np.float32)
-        return sample | {self.key: as_array(sample[self.key]) * scale}
+        return sample | {self.key: _check_rows(as_array(sample[self.key])) * scale}
 
     def kinds_made(self, kinds: Mapping[str, Kind]) -> Kinds:
         kind = _require_boxes(self.key, kinds, "", "unit")
@@ -172,6 +171,12 @@ class AddBBoxFromInstanceMasks(Operator):
                     "object. Give target_box_key, target_cls_key and target_id_key other names"
                 )
         return made
+
+
+def _check_rows(boxes: Any) -> Any:
+    if boxes.shape[-1:] != (4,):
+        raise FieldError(f"Boxes must be shaped (...,4), not {tuple(boxes.shape)}.")
+    return boxes
 
 
 def _parse(name: str) -> tuple[str, str]:

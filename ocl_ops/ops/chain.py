@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from ocl_ops.errors import FieldError, OclOpsError, OperatorError, SettingError
-from ocl_ops.fields.kinds import CANONICAL, KEY, PLAIN, Kinds
-from ocl_ops.fields.layout import conform, present
+from ocl_ops.fields.kinds import CANONICAL, KEY, PLAIN, SPATIAL_ROLES, Kind, Kinds
+from ocl_ops.fields.layout import conform, is_planar, present
 from ocl_ops.fields.runs import Runs
 from ocl_ops.fields.types import Sample
 from ocl_ops.ops.base import FieldOperator, Operator, as_samples, call_on_arrays, steps_of
@@ -33,16 +33,15 @@ class Chain:
     def __call__(self, sample: Sample, kinds: Kinds) -> Iterator[tuple[Sample, Kinds]]:
         """The samples that come out of a stored one, each as `conform` gives it."""
         shown = present(sample, kinds)
-        for result, result_kinds in self._run_from(0, shown, kinds | self._declared, ()):
+        declared = {n: _laid_out(k, shown, n) for n, k in self._declared.items()}
+        for result, result_kinds in self._run_from(0, shown, kinds | declared):
             conformed = conform(result, result_kinds)
             _check_boxes_followed(shown, *conformed)
             yield conformed
 
-    def _run_from(
-        self, step: int, sample: Sample, kinds: Kinds, placeholders: tuple[Any, ...]
-    ) -> Iterator[tuple[Sample, Kinds]]:
+    def _run_from(self, step: int, sample: Sample, kinds: Kinds) -> Iterator[tuple[Sample, Kinds]]:
         if step == len(self._operators):
-            yield _without_placeholder_rows(sample, kinds, placeholders), kinds
+            yield sample, kinds
             return
         operator = self._operators[step]
         built_in = operator if isinstance(operator, Operator) else None
@@ -60,11 +59,10 @@ class Chain:
 
         by_user = not built_in or built_in.runs_user_code
         for output in _keyed(outputs, sample.get(KEY)):
-            stand_ins = placeholders
-            if built_in and built_in.makes_placeholders:
-                stand_ins += tuple(v for n, v in output.items() if sample.get(n) is None)
             carried = self._carry_kinds(sample, output, kinds, made, by_user=by_user)
-            yield from self._run_from(step + 1, output, carried, stand_ins)
+            if built_in and built_in.makes_placeholders:
+                output = _without_placeholder_rows(sample, output, carried)
+            yield from self._run_from(step + 1, output, carried)
 
     def _kinds_made(self, step: int, operator: Operator, kinds: Kinds) -> Kinds:
         # The answer is the same for nearly every sample, and costs as much as a small mask does.
@@ -86,8 +84,9 @@ class Chain:
             if origin is not None:
                 kind = kinds.get(origin) or CANONICAL.get(origin)
                 kind = self._declared.get(name, kind) if by_user or not kind else kind
-            elif by_user and name in carried:
-                kind = self._declared.get(name) or replace(carried[name], planar=False)
+            elif by_user:
+                kind = self._declared.get(name) or carried.get(name) or CANONICAL.get(name)
+                kind = kind and _laid_out(kind, after, name)
             else:
                 kind = carried.get(name) or self._declared.get(name)
             if kind:
@@ -166,26 +165,27 @@ def _keyed(outputs: list[Sample], parent: str | None) -> list[Sample]:
     ]
 
 
-def _without_placeholder_rows(
-    sample: Sample, kinds: Kinds, placeholders: tuple[Any, ...]
-) -> Sample:
+def _laid_out(kind: Kind, sample: Sample, name: str) -> Kind:
+    """The kind, with `planar` as this sample's value has it."""
+    if kind.role not in SPATIAL_ROLES or not hasattr(sample.get(name), "shape"):
+        return kind
+    image: Any = getattr(sample.get("image"), "shape", ())
+    size = (image[-3], image[-2]) if len(image) > 2 and image[-1] == 3 else None
+    return replace(kind, planar=is_planar(name, sample[name], kind, size))
+
+
+def _without_placeholder_rows(before: Sample, after: Sample, kinds: Kinds) -> Sample:
     """A placeholder is no object: give it the rows of the real instance fields, often none."""
-    if not placeholders:
-        return sample
-    fields = {
-        name: value
-        for name, value in sample.items()
-        if value is not None
-        and (name.startswith("instance_") or kinds.get(name, PLAIN).per_instance)
-    }
-    stand_ins = [name for name in fields if any(fields[name] is each for each in placeholders)]
-    count = next((len(value) for name, value in fields.items() if name not in stand_ins), 0)
-    sample = dict(sample)
-    for name in stand_ins:
+    fields = [n for n in after if n.startswith("instance_") or kinds.get(n, PLAIN).per_instance]
+    count = next((len(before[name]) for name in fields if before.get(name) is not None), 0)
+    trimmed = dict(after)
+    for name in fields:
+        if before.get(name) is not None or after[name] is None:
+            continue
         if kinds[name].role == "masks":
-            sample[name] = Runs.full((count, *sample[name].shape[1:]), 0)
+            trimmed[name] = Runs.full((count, *after[name].shape[1:]), 0)
             if name == "instance_mask" and count:
-                sample["instance_has_mask"] = np.zeros(count, bool)
+                trimmed["instance_has_mask"] = np.zeros(count, bool)
         else:  # There is no such thing as an empty box, so real objects make this an error.
-            sample[name] = sample[name][:0]
-    return sample
+            trimmed[name] = after[name][:0]
+    return trimmed

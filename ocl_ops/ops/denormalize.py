@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 
+from ocl_ops.fields.kinds import Kind
+from ocl_ops.fields.tensors import as_tensor
 from ocl_ops.ops.base import FieldOperator
-from ocl_ops.ops.video import by_channel, channels_first, per_channel
+from ocl_ops.ops.video import by_channel, per_channel, require_planar
 
 
 class Denormalize(torch.nn.Module, FieldOperator):
@@ -21,7 +23,10 @@ class Denormalize(torch.nn.Module, FieldOperator):
         self.register_buffer("std", per_channel(std))
 
     def forward(self, value: Any) -> Any:
-        return by_channel(torch.mul, channels_first(value), self.std).add_(self.mean)
+        return by_channel(torch.mul, as_tensor(value), self.std).add_(self.mean)
+
+    def kind_made(self, name: str, kind: Kind | None) -> Kind | None:
+        return require_planar(name, kind)
 
     def extra_repr(self) -> str:
         mean, std = ([round(x, 6) for x in part.ravel().tolist()] for part in (self.mean, self.std))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ocl_ops.errors import FieldError
-from ocl_ops.fields.kinds import CLASS_MASKS, DETACHED, IGNORE, MASKS, PLAIN, Kind, Kinds
+from ocl_ops.fields.kinds import CANONICAL, CLASS_MASKS, DETACHED, IGNORE, MASKS, PLAIN, Kind, Kinds
 from ocl_ops.fields.runs import Runs
 from ocl_ops.fields.tensors import as_array
 from ocl_ops.fields.types import Array, Sample
@@ -43,7 +43,7 @@ class IntegerToOneHotMask(FieldOperator):
             ids.values * (ids.values != IGNORE) if self.ignore_typical_background else ids.values
         )
         largest = int(counted.max(initial=0))
-        limit = self.max_instances or largest
+        limit = int(self.max_instances or largest)
         if largest > limit:
             raise IndexError(f"the mask has id {largest}, above max_instances={limit}")
         first = int(self.ignore_typical_background)
@@ -101,9 +101,14 @@ class VOCInstanceMasksToDenseMasks(Operator):
     def kinds_made(self, kinds: Mapping[str, Kind]) -> Kinds:
         require_role(self.class_mask_key, kinds.get(self.class_mask_key), "label_map")
         names = kinds.get(self.class_mask_key, PLAIN).class_names
+        dense = _made_dense(self.instance_mask_key, kinds)
+        # Planes and classes must lose the same rows to a crop.
+        paired = dense.per_instance or any(
+            name.startswith("instance_") for name in (self.instance_mask_key, self.classes_key)
+        )
         return {
-            self.instance_mask_key: _made_dense(self.instance_mask_key, kinds),
-            self.classes_key: Kind(fill=-1, class_names=names),
+            self.instance_mask_key: replace(dense, per_instance=paired),
+            self.classes_key: Kind(per_instance=paired, fill=-1, class_names=names),
             self.ignore_mask_key: MASKS,
         }
 
@@ -122,7 +127,7 @@ class InstanceMasksToDenseMasks(Operator):
             raise ValueError(
                 f"expected (K,H,W,1) masks and (K,) categories, not {masks.shape} and {ids.shape}"
             )
-        if unfit := [id_ for id_ in ids.tolist() if not 1 <= id_ <= 255]:
+        if unfit := [id_ for id_ in ids.tolist() if id_ not in range(1, 256)]:
             raise ValueError(f"a dense mask holds categories 1 to 255, not {unfit[0]}")
         values: Array = ids.astype(np.uint8).take(masks.planes()) * (masks.values != 0)
         return masks.relabel(values).like(instance_mask)
@@ -190,6 +195,7 @@ def require_role(name: str, kind: Kind | None, role: str) -> None:
 
 
 def require_dense(name: str, kind: Kind | None) -> None:
+    kind = kind or CANONICAL.get(name)
     require_role(name, kind, "masks")
     if kind and kind.role == "masks" and not kind.class_valued:
         raise FieldError(

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from ocl_ops.augment.transforms import Resize, centred_start
+from ocl_ops.fields.kinds import Kind
 from ocl_ops.fields.runs import as_bits
+from ocl_ops.fields.tensors import as_tensor
 from ocl_ops.fields.types import Size
 from ocl_ops.ops.base import FieldOperator
-from ocl_ops.ops.video import channels_first
+from ocl_ops.ops.video import require_planar
 
 
 @dataclass
@@ -27,7 +29,7 @@ class ResizeNearestExact(FieldOperator):
 
     @staticmethod
     def resize(img: Any, size: int | Sequence[int], max_size: int | None = None) -> Any:
-        planes = channels_first(img)
+        planes = as_tensor(img)
         sides = tuple(size) if isinstance(size, Iterable) else (size,)
         limit = max_size if len(sides) == 1 else None
         old = planes.shape[-2], planes.shape[-1]
@@ -39,10 +41,13 @@ class ResizeNearestExact(FieldOperator):
         source, count = planes.numpy(), prod(planes.shape[:-2])
         out = np.empty((count, len(rows), len(columns)), source.dtype)
         gather(as_bits(out), as_bits(source.reshape(count, *old)), rows, columns)
-        return channels_first(out.reshape(*planes.shape[:-2], *out.shape[1:]))
+        return as_tensor(out.reshape(*planes.shape[:-2], *out.shape[1:]))
 
     def __call__(self, value: Any) -> Any:
         return self.resize(value, self.size, self.max_size)
+
+    def kind_made(self, name: str, kind: Kind | None) -> Kind | None:
+        return require_planar(name, kind)
 
 
 @dataclass
@@ -50,11 +55,14 @@ class OrigCenterCrop(FieldOperator):
     """(...,H,W) -> its central square, as large as fits."""
 
     def __call__(self, value: Any) -> Any:
-        planes = channels_first(value)
+        planes = as_tensor(value)
         height, width = planes.shape[-2:]
         side = min(height, width)
         top, left = centred_start(height, side), centred_start(width, side)
         return planes[..., top : top + side, left : left + side]
+
+    def kind_made(self, name: str, kind: Kind | None) -> Kind | None:
+        return require_planar(name, kind)
 
 
 @lru_cache(maxsize=256)

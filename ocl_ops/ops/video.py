@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ocl_ops.errors import SettingError
+from ocl_ops.errors import FieldError, SettingError
 from ocl_ops.fields.kinds import DENSE, DETACHED, SPATIAL_ROLES, Kind
 from ocl_ops.fields.layout import COMPACT
 from ocl_ops.fields.tensors import as_array, as_tensor, result_like
@@ -82,12 +82,13 @@ class NormalizeVideo(FieldOperator):
     def __call__(self, value: Any) -> Any:
         import torch
 
-        video = channels_first(value)
+        video = as_tensor(value)
         mean, std = (part.to(video.device) for part in self._tensors)
         normalized = by_channel(torch.sub, video, mean).div_(std)
         return normalized[None] if normalized.ndim == 3 else normalized
 
     def kind_made(self, name: str, kind: Kind | None) -> Kind | None:
+        require_planar(name, kind)
         return PLANAR if kind and kind.role in SPATIAL_ROLES else kind
 
 
@@ -106,11 +107,10 @@ def per_channel(values: Any) -> Any:
     return as_tensor(np.array(values, np.float32).reshape(-1, 1, 1))
 
 
-def channels_first(value: Any) -> Any:
-    """A tensor whose last two axes are H and W. Stored images and masks do not start that way."""
-    if isinstance(value, COMPACT):
-        raise ValueError(
-            f"expected (...,H,W), but the field is {value.shape}, with its channels last. "
-            "Make it a tensor first, as DenseMaskToTensor does"
+def require_planar(name: str, kind: Kind | None) -> Kind | None:
+    if kind and kind.role in SPATIAL_ROLES and not kind.planar:
+        raise FieldError(
+            f"{name!r} has its channels last, but (...,H,W) is needed. Make it a tensor first, as "
+            "DenseMaskToTensor and VideoToTensor do, or declare it with Kind(planar=True)"
         )
-    return as_tensor(value)
+    return kind

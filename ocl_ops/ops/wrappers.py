@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -33,10 +33,14 @@ class SimpleTransform(Operator):
         return result
 
     def kinds_made(self, kinds: Mapping[str, Kind]) -> Kinds:
+        known: dict[str, Kind | None] = {}
         made: dict[str, Kind | None] = {}
         for name, step in self._steps():
-            known = made.get(name, kinds.get(name) or CANONICAL.get(name))
-            made[name] = step.kind_made(name, known) if isinstance(step, FieldOperator) else None
+            kind = known.get(name, kinds.get(name) or CANONICAL.get(name))
+            if isinstance(step, FieldOperator):
+                known[name] = made[name] = step.kind_made(name, kind)
+            else:  # Its layout cannot be foreseen, so a later step is trusted to suit it.
+                known[name], made[name] = kind and replace(kind, planar=True), None
         return {name: kind for name, kind in made.items() if kind}
 
     @property
@@ -105,8 +109,13 @@ class IsElementOfList:
 
 
 def _transform_field(transform: Callable[[Any], Any], value: Any) -> Any:
-    protected = isinstance(value, np.ndarray) and not value.flags.writeable
-    if isinstance(transform, FieldOperator) or not (protected or isinstance(value, COMPACT)):
+    if isinstance(transform, FieldOperator) or not isinstance(value, (*COMPACT, np.ndarray)):
         return transform(value)
+    class_ = type(transform)
+    takes_arrays = (
+        class_.__name__.startswith(("To", "Lambda", "Identity")) and class_.__name__ != "ToDtype"
+    )
+    if class_.__module__.startswith("torchvision.transforms.v2") and not takes_arrays:
+        raise TypeError(f"{class_.__name__} skips NumPy arrays. Put v2.ToImage() before it")
     [result] = call_on_arrays(lambda one: {"": transform(one[""])}, {"": value})
     return result[""]

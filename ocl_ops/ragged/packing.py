@@ -10,6 +10,7 @@ import numpy as np
 
 from ocl_ops.errors import FieldError
 from ocl_ops.fields.tensors import as_array, is_tensor
+from ocl_ops.ragged.stacking import check_fill
 
 
 def pad(values: Any, lengths: Any, fill: Any = 0) -> Any:
@@ -27,6 +28,7 @@ def pad(values: Any, lengths: Any, fill: Any = 0) -> Any:
         xp._check(width >= 0)
     columns = xp.arange(width, device=counts.device)
     starts = counts.cumsum(0) - counts
+    check_fill(xp, fill, values.dtype)
     filler = xp.full((1, *values.shape[1:]), fill, dtype=values.dtype, device=values.device)
     sources = xp.where(columns < counts[:, None], starts[:, None] + columns, rows)
     return xp.concat([values, filler])[sources]

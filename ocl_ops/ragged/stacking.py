@@ -27,10 +27,21 @@ def pad_stack(arrays: Sequence[Any], fill: Any = 0) -> Any:
         raise FieldError(f"Arrays with different numbers of axes cannot be stacked: {listed}.")
     largest = [max(lengths) for lengths in zip(*shapes, strict=True)]
     dtype = reduce(xp.promote_types, {each.dtype for each in arrays})
+    check_fill(xp, fill, dtype)
     batch = xp.full((len(arrays), *largest), fill, dtype=dtype, device=arrays[0].device)
     for index, each in enumerate(arrays):
         batch[(index, *map(slice, each.shape))] = each
     return batch
+
+
+def check_fill(xp: Any, fill: Any, dtype: Any) -> None:
+    """Refuse a fill that NumPy or torch, `xp`, would wrap around or cut short."""
+    if fill and "int" in str(dtype):
+        limits = xp.iinfo(dtype)
+        if fill % 1 or not limits.min <= fill <= limits.max:
+            raise FieldError(
+                f"{dtype} values cannot be padded with {fill}. Use another fill or dtype."
+            )
 
 
 def collate_fn(samples: Sequence[Any], fill: Any = 0) -> Any:
@@ -43,7 +54,7 @@ def collate_fn(samples: Sequence[Any], fill: Any = 0) -> Any:
     if isinstance(first, Mapping):
         batch = {}
         for name in first:
-            own_fill = fill.get(name, 0) if isinstance(fill, Mapping) else fill
+            own_fill = fill.get(name, fill) if isinstance(fill, Mapping) else fill
             batch[name] = collate_fn([sample[name] for sample in samples], own_fill)
         return batch | {"batch_size": len(samples)}
     if isinstance(first, str | bytes):

@@ -3,6 +3,8 @@
 import uuid
 from contextlib import suppress
 from dataclasses import replace
+from itertools import takewhile
+from pathlib import PurePosixPath
 
 from ocl_ops.engine.files import Folder
 from ocl_ops.errors import StoreError
@@ -18,7 +20,8 @@ class Transaction:
     def __init__(self, folder: Folder, *, overwrite: bool) -> None:
         self._folder, self._overwrite, self._id = folder, overwrite, uuid.uuid4().hex[:12]
         self._check_target()
-        self._made_folder = not folder.exists()
+        lineage = (replace(folder, path=str(p)) for p in PurePosixPath(folder.join("_")).parents)
+        self._new_folders = list(takewhile(lambda each: not each.exists(), lineage))
         self.staging = folder / f"{_STAGING_PREFIX}{self._id}"
         try:
             folder.fs.create_dir(self.staging.path)
@@ -47,8 +50,9 @@ class Transaction:
     def abort(self) -> None:
         with suppress(OSError):  # The error that led here is the one to report.
             self._sweep(self._id)
-            if self._made_folder and not (self._folder.files() or self._folder.folders()):
-                self._folder.fs.delete_dir(self._folder.path)
+            for folder in self._new_folders:
+                if not (folder.files() or folder.folders()):
+                    folder.fs.delete_dir(folder.path)
 
     def _check_target(self) -> Store | None:
         """The store that this write replaces, if any."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 
 from ocl_ops.engine.files import Folder, PathLike
-from ocl_ops.engine.report import check_max_bad
+from ocl_ops.engine.report import Report, check_max_bad
 from ocl_ops.fields.arrow import Rows, kinds_of, normalize_table
 from ocl_ops.fields.layout import expand, present
 from ocl_ops.fields.types import Sample
@@ -18,6 +18,8 @@ from ocl_ops.store.parts import read_part, read_row_group
 if TYPE_CHECKING:
     from ray.data import Dataset
 
+    from ocl_ops.engine.execution import Origin
+
 
 def read(store: PathLike | Store) -> "Dataset":
     """The store's samples as a Dataset of compact rows, one task a file."""
@@ -25,8 +27,12 @@ def read(store: PathLike | Store) -> "Dataset":
     from ocl_ops.engine.source import TaskSource
 
     opened = Store.open(store)
-    tasks = [(partial(_blocks, opened.folder, p.name), p.rows, p.bytes) for p in opened.parts]
-    return TaskSource("Store", opened.kinds, tasks).to_dataset(Origin(len(opened), opened.kinds))
+    origin = Origin.begin(len(opened), opened.kinds)
+    tasks = [
+        (partial(_blocks, origin, index, opened.folder, part.name), part.rows, part.bytes)
+        for index, part in enumerate(opened.parts)
+    ]
+    return TaskSource("Store", opened.kinds, tasks).to_dataset(origin)
 
 
 def samples(
@@ -50,7 +56,8 @@ def _decoded(table: pa.Table) -> Iterator[Sample]:
     return (expand(present(sample, kinds)) for sample in Rows(table))
 
 
-def _blocks(folder: Folder, name: str) -> list[pa.Table]:
+def _blocks(origin: "Origin", index: int, folder: Folder, name: str) -> list[pa.Table]:
+    origin.record(index, Report())
     return [read_part(folder, name)]
 
 

@@ -95,8 +95,8 @@ def _write_staged(staging: Folder, table: pa.Table) -> Part:
         return write_part(staging, name, table)
     except OSError as error:
         raise StoreError(
-            f"Cannot write {staging.join(name)}: {error}. The folder needs free space, and every "
-            "node must see it."
+            f"Cannot write {staging.join(name)}: {error}. The folder needs free space, every node "
+            "must see it, and no other job may write it meanwhile."
         ) from error
 
 

@@ -1,7 +1,7 @@
 """A dataset's class ids, which are the same in all of its splits."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -12,6 +12,7 @@ from ocl_ops.errors import BadSample, SourceError
 from ocl_ops.fields.kinds import IGNORE
 from ocl_ops.fields.types import Array
 from ocl_ops.sources.voc.annotation import class_names
+from ocl_ops.sources.voc.layout import Layout
 from ocl_ops.sources.voc.text import read_lines
 
 VOC_CLASSES = (
@@ -44,26 +45,33 @@ VOID_COLOUR = list(VOC_COLOURS)[IGNORE]
 
 @dataclass(frozen=True)
 class Classes:
-    """`ids` maps names, and `colours` maps the 0xRRGGBB of a coloured class map."""
+    """`ids` maps names, and `colours` maps the 0xRRGGBB of a coloured class map.
+
+    `in_class_maps` is false where the ids are only alphabetical, so class maps may use others.
+    """
 
     ids: dict[str, int]
     colours: dict[int, int]
+    in_class_maps: bool
 
 
-def find_classes(folder: Folder, used: set[str], *, with_unknown: bool) -> Classes:
-    """Number from 1: a label file's classes or VOC's twenty, then the rest alphabetically.
-
-    `with_unknown` adds a last class, for masks that neither XML nor a class map names.
-    """
-    listed, colours = _read_label_file(folder)
-    shared = used.intersection(VOC_CLASSES)
-    if not listed and (shared == used or len(shared) > len(VOC_CLASSES) / 2):
+def find_classes(layout: Layout, used: set[str]) -> Classes:
+    """Number from 1: a label file's classes or VOC's twenty, then the rest alphabetically."""
+    listed, colours = _read_label_file(layout.folder)
+    entries, shared = layout.entries.values(), used.intersection(VOC_CLASSES)
+    # Class maps hold ids already, so there a majority of VOC's names is enough to keep VOC's ids.
+    rivals = used if any(entry.class_maps for entry in entries) else VOC_CLASSES
+    if not listed and (shared == used or len(shared) > len(rivals) / 2):
         listed = list(VOC_CLASSES)
     names = [*listed, *sorted(used.difference(listed))]
-    names += [UNKNOWN] * (with_unknown and UNKNOWN not in names)
+    masked = (entry for entry in entries if entry.instance_maps)
+    if UNKNOWN not in names and any(
+        not entry.class_maps or not (listed or entry.annotations) for entry in masked
+    ):
+        names.append(UNKNOWN)
     ids = {name: id_ for id_, name in enumerate(names, start=1)}
     own = {colour: ids.get(name, 0) for colour, name in colours.items()}
-    return Classes(ids, {0: 0} | (own or VOC_COLOURS) | {VOID_COLOUR: IGNORE})
+    return Classes(ids, {0: 0} | (own or VOC_COLOURS) | {VOID_COLOUR: IGNORE}, bool(listed))
 
 
 def names_in(folder: Folder, annotations: Sequence[str]) -> set[str]:
@@ -78,10 +86,15 @@ def names_in(folder: Folder, annotations: Sequence[str]) -> set[str]:
 def _read_label_file(folder: Folder) -> tuple[list[str], dict[int, str]]:
     """The names other than background, in order; and colour -> name, where it gives colours."""
     file = next(filter(folder.is_file, _LABEL_FILES), None)
-    lines: Iterable[str] = read_lines(folder, file) if file else ()
+    lines = [line for line in read_lines(folder, file) if line[0] != "#"] if file else []
+    coloured = file == "labelmap.txt" and any(":" in line for line in lines)
     names, colours = [], {}
-    for line in (line for line in lines if not line.startswith("#")):
+    for line in lines:
         match = _COLOURED_LABEL.fullmatch(line)
+        if not match and coloured:
+            raise SourceError(
+                f"{folder.join(file or '')} has the line {line!r}. Write it as name:R,G,B::"
+            )
         name = match["name"] if match else line
         if match and match[2]:
             colours[int(pack_colours(np.array(match.groups()[2:], int)))] = name

@@ -30,11 +30,10 @@ def read_voc(root: PathLike, split: str | None = None) -> Dataset:
     layout = find_layout(Folder.at(root, reading=True))
     entries = layout.entries
     keys = list(entries) if split is None else sorted(split_keys(layout, split))
-    unnamed_masks = any(entry.instance_maps and not entry.class_maps for entry in entries.values())
     loader = SampleLoader(
         layout.folder,
         layout.image_folder,
-        find_classes(layout.folder, _class_names_used(layout), with_unknown=unnamed_masks),
+        find_classes(layout, _class_names_used(layout)),
         with_masks=any(entry.instance_maps for entry in entries.values()),
         with_class_maps=any(entry.class_maps for entry in entries.values()),
     )
@@ -64,5 +63,6 @@ def _kinds(loader: SampleLoader) -> Kinds:
     kinds = {name: CANONICAL[name] for name in fields}
     kinds["instance_category"] = replace(kinds["instance_category"], class_names=names)
     if loader.with_class_maps:
+        names = names if loader.classes.in_class_maps else ()
         kinds["class_map"] = replace(CANONICAL["class_map"], class_names=names, dtype="uint8")
     return kinds

@@ -40,6 +40,8 @@ class SampleLoader:
             raise BadSample(
                 "missing image", detail, (self.folder / self.image_folder).join(entry.key)
             )
+        if image.codec == "file" and image.data[:2] == b"\xff\xd8":
+            repairs["CMYK or irregular JPEG, read by a slower decoder"] += 1
         annotation = self._parse(entry.annotations, partial(parse_annotation, repairs=repairs))
         class_map = self._parse(
             entry.class_maps, partial(read_class_map, colours=self.classes.colours)
@@ -130,13 +132,18 @@ def _join_masks(
 ) -> Sample:
     """Give each object its mask. A mask that is no object's becomes one, boxed by its bounds."""
     bounds = masks.bounds()
-    categories = np.zeros(len(masks), int) if class_map is None else masks.majority(class_map)[0]
+    painted = np.zeros(len(masks), int) if class_map is None else masks.majority(class_map)[0]
+    categories = painted.astype(int) * classes.in_class_maps
     matches = match_masks(
         objects["instance_bbox"], objects["instance_category"], bounds, categories, ids
     )
+    under_boxes = np.append(painted, 0)[matches]
+    differing = (under_boxes != 0) & (under_boxes != objects["instance_category"])
+    repairs["object whose id in the class map differs; a labelmap.txt may help"] += int(
+        differing.sum()
+    )
     extra = np.setdiff1d(np.arange(len(masks)), matches)
-    if class_map is None:
-        categories[:] = classes.ids[UNKNOWN]
+    categories[categories == 0] = classes.ids.get(UNKNOWN, 0)
     repairs["mask with neither a box nor a class, dropped"] += int((categories[extra] == 0).sum())
     extra = extra[categories[extra] != 0]
     repairs["mask without a box, boxed by its bounds"] += len(extra)

@@ -1,7 +1,6 @@
 """Which keys belong to a split."""
 
 import re
-from collections.abc import Container
 from posixpath import splitext
 
 from ocl_ops.errors import SourceError
@@ -21,8 +20,7 @@ def split_keys(layout: Layout, split: str) -> list[str]:
     for name in (asked, f"Main/{asked}", f"Segmentation/{asked}"):
         if name in lists:
             file = f"{sets}/{name}.txt"
-            keys = (_key_of(line, layout.entries) for line in read_lines(layout.folder, file))
-            if listed := [key for key in dict.fromkeys(keys) if key is not None]:
+            if listed := _keys_in(read_lines(layout.folder, file), layout, name):
                 return listed
             raise SourceError(f"{layout.folder.join(file)} lists no images. Choose another split.")
     if in_subfolder := [key for key in layout.entries if key.startswith(f"{split}/")]:
@@ -34,16 +32,27 @@ def split_keys(layout: Layout, split: str) -> list[str]:
     raise SourceError(f"{layout.folder} has no split {split!r}. {remedy}.")
 
 
-def _key_of(line: str, keys: Container[str]) -> str | None:
-    """The key on a line, or None if the line is a comment or says "not of this class"."""
-    if line in keys:  # An id may itself end in a space and a number.
-        return line
-    if line.startswith("#"):
-        return None
-    if match := _NUMBERED.fullmatch(line):
-        return None if match["number"] == "-1" else _key_of(match["id"], keys)
-    name = line.strip('"').replace("\\", "/")
-    stem, suffix = splitext(name)
-    parts = (stem if suffix.lower() in IMAGE_SUFFIXES and name not in keys else name).split("/")
-    tails = ("/".join(parts[start:]) for start in range(len(parts)))  # Some lists hold paths.
-    return next((tail for tail in tails if tail in keys), "/".join(parts))
+def _keys_in(lines: list[str], layout: Layout, list_name: str) -> list[str]:
+    known = layout.entries
+    # Where ids themselves end in a space and a number, a lone number is no flag.
+    ids_end_in_numbers = any(line in known and _NUMBERED.fullmatch(line) for line in lines)
+    counts_people = list_name.startswith(("Layout/", "Action/"))
+    keys = []
+    for line in lines:
+        flag = None
+        while line not in known and not ids_end_in_numbers and (match := _NUMBERED.fullmatch(line)):
+            if not counts_people and (flag or match["number"] not in ("1", "0", "-1")):
+                break
+            line, flag = match["id"], flag or match["number"]
+        if flag != "-1" and (line in known or not line.startswith("#")):
+            keys.append(line if line in known else _key_of_path(line, layout))
+    return list(dict.fromkeys(keys))
+
+
+def _key_of_path(line: str, layout: Layout) -> str:
+    """Some lists quote their ids, or hold the images' paths."""
+    path = line.strip('"').replace("\\", "/")
+    if layout.image_folder:
+        path = f"/{path}".rpartition(f"/{layout.image_folder}/")[2].removeprefix("/")
+    stem, suffix = splitext(path)
+    return stem if suffix.lower() in IMAGE_SUFFIXES and path not in layout.entries else path
