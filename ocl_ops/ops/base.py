@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ocl_ops.fields.kinds import Kind, Kinds
+from ocl_ops.fields.kinds import DETACHED, Kind, Kinds
 from ocl_ops.fields.layout import COMPACT, expand
 from ocl_ops.fields.types import Sample
 
@@ -46,6 +47,13 @@ class FieldOperator(ABC):
     def kind_made(self, name: str, kind: Kind | None) -> Kind | None:
         """The result's kind, if known. Raises FieldError if field `name` does not suit it."""
         return kind
+
+
+def with_other_first_axis(kind: Kind | None) -> Kind | None:
+    """The kind of a field whose first axis was added or removed, and so counts no objects."""
+    if kind and kind.role == "boxes":
+        return DETACHED
+    return kind and replace(kind, per_instance=False)
 
 
 def names_of(given: str | Iterable[str]) -> tuple[str, ...]:

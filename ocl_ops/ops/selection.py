@@ -3,18 +3,18 @@
 import random
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from ocl_ops.fields.kinds import DETACHED, KEY, Kind
+from ocl_ops.fields.kinds import KEY, Kind
 from ocl_ops.fields.layout import COMPACT
 from ocl_ops.fields.runs import Runs
 from ocl_ops.fields.tensors import as_array, as_tensor, is_tensor
 from ocl_ops.fields.types import Sample
-from ocl_ops.ops.base import FieldOperator, Operator, names_of
+from ocl_ops.ops.base import FieldOperator, Operator, names_of, with_other_first_axis
 
 
 def select(value: Any, index: Any, axis: int = 0) -> Any:
@@ -47,9 +47,7 @@ class RandomSample(FieldOperator):
         return value[random.choice(range(len(value)))]
 
     def kind_made(self, name: str, kind: Kind | None) -> Kind | None:
-        if kind and kind.role == "boxes":
-            return DETACHED
-        return kind and replace(kind, per_instance=False)
+        return with_other_first_axis(kind)
 
 
 @dataclass

@@ -10,7 +10,7 @@ from ocl_ops.errors import FieldError, SettingError
 from ocl_ops.fields.kinds import DENSE, DETACHED, SPATIAL_ROLES, Kind
 from ocl_ops.fields.layout import COMPACT
 from ocl_ops.fields.tensors import as_array, as_tensor, result_like
-from ocl_ops.ops.base import FieldOperator
+from ocl_ops.ops.base import FieldOperator, with_other_first_axis
 
 PLANAR = replace(DENSE, planar=True)
 
@@ -62,9 +62,7 @@ class ToSingleFrameVideo(FieldOperator):
         return as_tensor(value)[None]
 
     def kind_made(self, name: str, kind: Kind | None) -> Kind | None:
-        if kind and kind.role == "boxes":
-            return DETACHED
-        return kind and replace(kind, per_instance=False)
+        return with_other_first_axis(kind)
 
 
 @dataclass
