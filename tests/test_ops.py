@@ -387,3 +387,12 @@ def test_a_label_out_of_range_is_refused():
 def test_a_limit_that_is_a_numpy_byte_does_not_wrap():
     ids = column(0, 255)
     assert ops.IntegerToOneHotMask(False, max_instances=ids.max())(ids).shape == (256, 1, 2, 1)
+
+
+def test_large_videos_normalise_as_small_ones_do():
+    video = torch.from_numpy(np.random.default_rng(0).integers(0, 256, (6, 3, 256, 256), np.uint8))
+    for operator in (
+        ops.NormalizeVideo([1, 2, 3], [2, 4, 8]),
+        ops.Denormalize([1, 2, 3], [2, 4, 8]),
+    ):
+        assert_same(operator(video), torch.cat([operator(frame[None]) for frame in video]))

@@ -104,6 +104,11 @@ CANONICAL: Kinds = {
 }
 
 
+def is_per_instance(name: str, kind: Kind = PLAIN) -> bool:
+    """Whether a field has a row for each object, by its kind or by its name."""
+    return kind.per_instance or name.startswith("instance_")
+
+
 def parse_kinds(declared: Mapping[str, Kind | str] | None) -> Kinds:
     """Turn a user's `kinds=` argument into Kinds."""
     kinds = {}

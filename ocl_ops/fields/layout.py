@@ -10,7 +10,16 @@ import numpy as np
 
 from ocl_ops.errors import FieldError
 from ocl_ops.fields.image import EncodedImage
-from ocl_ops.fields.kinds import CANONICAL, KEY, NAMED, PLAIN, SPATIAL_ROLES, Kind, Kinds
+from ocl_ops.fields.kinds import (
+    CANONICAL,
+    KEY,
+    NAMED,
+    PLAIN,
+    SPATIAL_ROLES,
+    Kind,
+    Kinds,
+    is_per_instance,
+)
 from ocl_ops.fields.runs import Runs
 from ocl_ops.fields.tensors import as_array, is_tensor
 from ocl_ops.fields.types import Array, Sample, Size
@@ -137,7 +146,7 @@ def _settled(name: str, kind: Kind, dtype: Any, ndim: int, planar: bool, detache
     canonical = CANONICAL.get(name, kind)
     return replace(
         kind,
-        per_instance=kind.per_instance or name.startswith("instance_"),
+        per_instance=is_per_instance(name, kind),
         planar=planar,
         detached=detached,
         box_units=canonical.box_units,

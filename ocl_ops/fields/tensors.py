@@ -31,17 +31,3 @@ def as_tensor(value: Any) -> "torch.Tensor":
     array = np.asarray(value)
     shareable = array.flags.writeable and min(array.strides, default=0) >= 0
     return torch.from_numpy(array if shareable else array.copy())
-
-
-def result_like(source: "torch.Tensor", shape: tuple[int, ...], dtype: "torch.dtype") -> Any:
-    """An `out=` for work on `source`, or None where torch must allocate.
-
-    NumPy asks for huge pages, which halves the time to fill a large fresh array.
-    """
-    import torch
-
-    if not source.is_cpu or source.requires_grad or 0 in shape or torch.compiler.is_compiling():
-        return None
-    return torch.from_numpy(np.empty((*shape[:-1], shape[-1] * dtype.itemsize), np.uint8)).view(
-        dtype
-    )

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ocl_ops.errors import FieldError, SettingError
-from ocl_ops.fields.kinds import BOX_FORMATS, DETACHED, PLAIN, Kind, Kinds
+from ocl_ops.fields.kinds import BOX_FORMATS, DETACHED, PLAIN, Kind, Kinds, is_per_instance
 from ocl_ops.fields.runs import Runs
 from ocl_ops.fields.tensors import as_array, as_tensor, is_tensor
 from ocl_ops.fields.types import Sample
@@ -165,7 +165,7 @@ class AddBBoxFromInstanceMasks(Operator):
         ids = Kind(fill=-1)
         made = {self.target_box_key: DETACHED, self.target_cls_key: ids, self.target_id_key: ids}
         for name in made:
-            if name.startswith("instance_"):
+            if is_per_instance(name):
                 raise FieldError(
                     f"{name!r} would have a row per frame, but 'instance_' fields have one per "
                     "object. Give target_box_key, target_cls_key and target_id_key other names"
@@ -191,7 +191,7 @@ def _require_boxes(name: str, kinds: Mapping[str, Kind], box_format: str, units:
     """The field's kind, unless it is known to be other than this. An empty string asks nothing."""
     kind = kinds.get(name, PLAIN)
     if kind.role == "plain":
-        per_instance = kind.per_instance or name.startswith("instance_")
+        per_instance = is_per_instance(name, kind)
         return Kind("boxes", per_instance, box_format=box_format or "xyxy", box_units=units)
     wrong_units = units and kind.box_units not in (units, "")
     if kind.role != "boxes" or box_format not in (kind.box_format, "") or wrong_units:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ocl_ops.errors import FieldError, OclOpsError, OperatorError, SettingError
-from ocl_ops.fields.kinds import CANONICAL, KEY, PLAIN, SPATIAL_ROLES, Kind, Kinds
+from ocl_ops.fields.kinds import CANONICAL, KEY, PLAIN, SPATIAL_ROLES, Kind, Kinds, is_per_instance
 from ocl_ops.fields.layout import conform, is_planar, present
 from ocl_ops.fields.runs import Runs
 from ocl_ops.fields.types import Sample
@@ -176,7 +176,7 @@ def _laid_out(kind: Kind, sample: Sample, name: str) -> Kind:
 
 def _without_placeholder_rows(before: Sample, after: Sample, kinds: Kinds) -> Sample:
     """A placeholder is no object: give it the rows of the real instance fields, often none."""
-    fields = [n for n in after if n.startswith("instance_") or kinds.get(n, PLAIN).per_instance]
+    fields = [n for n in after if is_per_instance(n, kinds.get(n, PLAIN))]
     count = next((len(before[name]) for name in fields if before.get(name) is not None), 0)
     trimmed = dict(after)
     for name in fields:

@@ -10,7 +10,17 @@ from typing import Any
 import numpy as np
 
 from ocl_ops.errors import FieldError
-from ocl_ops.fields.kinds import CANONICAL, CLASS_MASKS, DETACHED, IGNORE, MASKS, PLAIN, Kind, Kinds
+from ocl_ops.fields.kinds import (
+    CANONICAL,
+    CLASS_MASKS,
+    DETACHED,
+    IGNORE,
+    MASKS,
+    PLAIN,
+    Kind,
+    Kinds,
+    is_per_instance,
+)
 from ocl_ops.fields.runs import Runs
 from ocl_ops.fields.tensors import as_array
 from ocl_ops.fields.types import Array, Sample
@@ -84,7 +94,7 @@ class VOCInstanceMasksToDenseMasks(Operator):
         classes, labelled = masks.majority(class_map)
         classes = classes.astype(np.result_type(masks.dtype, classes))
         dense = labelled.relabel(classes.take(labelled.planes()) * labelled.values)
-        if "instance_has_mask" not in sample or not self.instance_mask_key.startswith("instance_"):
+        if "instance_has_mask" not in sample or not is_per_instance(self.instance_mask_key):
             if not classes.all():
                 dense, classes = dense.take(np.flatnonzero(classes)), classes[classes != 0]
         elif self.classes_key in sample:
@@ -103,9 +113,7 @@ class VOCInstanceMasksToDenseMasks(Operator):
         names = kinds.get(self.class_mask_key, PLAIN).class_names
         dense = _made_dense(self.instance_mask_key, kinds)
         # Planes and classes must lose the same rows to a crop.
-        paired = dense.per_instance or any(
-            name.startswith("instance_") for name in (self.instance_mask_key, self.classes_key)
-        )
+        paired = is_per_instance(self.instance_mask_key, dense) or is_per_instance(self.classes_key)
         return {
             self.instance_mask_key: replace(dense, per_instance=paired),
             self.classes_key: Kind(per_instance=paired, fill=-1, class_names=names),

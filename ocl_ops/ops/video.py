@@ -9,7 +9,7 @@ import numpy as np
 from ocl_ops.errors import FieldError, SettingError
 from ocl_ops.fields.kinds import DENSE, DETACHED, SPATIAL_ROLES, Kind
 from ocl_ops.fields.layout import COMPACT
-from ocl_ops.fields.tensors import as_array, as_tensor, result_like
+from ocl_ops.fields.tensors import as_array, as_tensor
 from ocl_ops.ops.base import FieldOperator, with_other_first_axis
 
 PLANAR = replace(DENSE, planar=True)
@@ -94,10 +94,13 @@ def by_channel(operation: Any, planes: Any, factors: Any) -> Any:
     """`operation(planes, factors)`, for (...,C,H,W) and (C,1,1), in a new tensor."""
     import torch
 
-    if planes.numel() < 1 << 20 or planes.shape[-3:-2] != factors.shape[:1]:
+    large = planes.numel() >= 1 << 20 and planes.shape[-3:-2] == factors.shape[:1]
+    if not large or not planes.is_cpu or planes.requires_grad or torch.compiler.is_compiling():
         return operation(planes, factors)
-    out = result_like(planes, planes.shape, torch.promote_types(planes.dtype, factors.dtype))
-    return operation(planes, factors, out=out)
+    # NumPy asks for huge pages, which halves the time to fill a large fresh array.
+    dtype = torch.promote_types(planes.dtype, factors.dtype)
+    memory = torch.from_numpy(np.empty(planes.numel() * dtype.itemsize, np.uint8))
+    return operation(planes, factors, out=memory.view(dtype).view(planes.shape))
 
 
 def per_channel(values: Any) -> Any:
