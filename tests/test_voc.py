@@ -428,3 +428,9 @@ def test_an_io_error_is_fatal_and_names_the_file(tmp_path):
         ocl_ops.write(ds, tmp_path / "new/folders/store")
     assert "\n" not in str(caught.value)
     assert not (tmp_path / "new").exists()
+
+
+def test_a_coloured_mask_of_nothing_but_void_has_no_object(tmp_path):
+    mask = file_bytes(voc_palette()[label_map(0, 0)], "PNG")
+    root = dataset(tmp_path, {"a": None}, {"SegmentationObject/a.png": mask})
+    assert len(by_key(read_voc(root))["a"]["instance_bbox"]) == 0

@@ -37,7 +37,7 @@ def read_instances(data: bytes) -> tuple[Runs, Array]:
     if coloured:
         known = _ids_of_colours(ids, VOC_COLOURS)
         ids, void = (ids, VOID_COLOUR) if known is None else (known, IGNORE)
-    if picture.mode != "P" and ((ids == 0) | (ids == IGNORE)).all():
+    if picture.mode != "P" and np.isin(labels.values, (0, 0xFFFFFF if coloured else 0xFF)).all():
         void = 0  # White on black is one object, not an image of nothing but void.
     present, targets = labels.relabel(ids).ranks(0, void)
     return labels.relabel(np.ones(len(ids), np.uint8)).split(targets, len(present)), present
