@@ -15,7 +15,14 @@ if TYPE_CHECKING:
     from ocl_ops.errors import OclOpsError as OclOpsError
     from ocl_ops.feeding.stream import Stream as Stream
     from ocl_ops.fields.kinds import Kind as Kind
+    from ocl_ops.inference.predict import predict as predict
+    from ocl_ops.sources.coco.reader import read_coco as read_coco
+    from ocl_ops.sources.images.reader import read_images as read_images
+    from ocl_ops.sources.tfrecord.reader import read_tfrecords as read_tfrecords
+    from ocl_ops.sources.torch_dataset import from_torch as from_torch
+    from ocl_ops.sources.video.reader import read_videos as read_videos
     from ocl_ops.sources.voc.reader import read_voc as read_voc
+    from ocl_ops.sources.webdataset.reader import read_webdataset as read_webdataset
     from ocl_ops.store.reading import read as read
     from ocl_ops.store.reading import samples as samples
     from ocl_ops.store.writing import write as write
@@ -27,9 +34,16 @@ _HOMES = {
     "OclOpsError": "errors",
     "Stream": "feeding.stream",
     "apply": "engine.apply",
+    "from_torch": "sources.torch_dataset",
     "plan_batches": "batching.plan",
+    "predict": "inference.predict",
     "read": "store.reading",
+    "read_coco": "sources.coco.reader",
+    "read_images": "sources.images.reader",
+    "read_tfrecords": "sources.tfrecord.reader",
+    "read_videos": "sources.video.reader",
     "read_voc": "sources.voc.reader",
+    "read_webdataset": "sources.webdataset.reader",
     "samples": "store.reading",
     "start_ray": "engine.startup",
     "write": "store.writing",

@@ -1,6 +1,8 @@
 """Mistakes that a user can mend. Each message is one line: the place, the cause and the remedy."""
 
+from importlib import import_module
 from numbers import Integral
+from types import ModuleType
 
 
 class OclOpsError(Exception):
@@ -27,6 +29,10 @@ class StoreError(OclOpsError):
     """A store that cannot be opened, or a place where one must not be written."""
 
 
+class MissingExtraError(OclOpsError, ImportError):
+    """An optional dependency is not installed."""
+
+
 class BadSample(OclOpsError):
     """One unreadable sample. `cause` is a fixed phrase, so that the report can count by it."""
 
@@ -43,3 +49,13 @@ def whole_number(name: str, value: object, minimum: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise SettingError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
     return int(value)
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise MissingExtraError(
+            f"This needs {module} ({error}). In the ocl-ops folder, run: pip install '.[{extra}]'"
+        ) from error

@@ -1,14 +1,18 @@
 """The parts that pipeline scripts share: exit codes, a timed epoch, and their summaries."""
 
+import argparse
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from ocl_ops.engine.files import Folder, PathLike
+from ocl_ops.cli.preview import save_preview
+from ocl_ops.engine.files import Folder, PathLike, local_path
 from ocl_ops.engine.progress import progress_bar
-from ocl_ops.errors import OclOpsError, SettingError
+from ocl_ops.errors import OclOpsError, SettingError, whole_number
 from ocl_ops.sources.voc.layout import find_layout
 from ocl_ops.store.manifest import MANIFEST, Store
 
@@ -28,6 +32,58 @@ def run_script(main: Callable[[], None]) -> NoReturn:
     sys.exit(0)
 
 
+def pipeline_parser(description: str | None, source: str) -> argparse.ArgumentParser:
+    """The options of every pipeline that prepares a store. `source` says what it reads."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--source", help=f"{source}; without it, synthetic data is used")
+    parser.add_argument("--out", help="the store to write; default: a folder in output/")
+    parser.add_argument("--batch-size", type=int, default=8)
+    parser.add_argument("--max-bad", type=float, help="unreadable samples to allow: count or share")
+    parser.add_argument("--overwrite", action="store_true", help="replace a store made elsewhere")
+    return parser
+
+
+class Job:
+    """One run of `pipelines/<name>.py`, with the options of `pipeline_parser`."""
+
+    def __init__(self, name: str, args: argparse.Namespace, suffix: str = "") -> None:
+        whole_number("--batch-size", args.batch_size)
+        self._args, self._script = args, f"pipelines/{name}.py"
+        suffix = suffix or ("-synthetic" if args.source is None else "")
+        given = args.out or f"output/{name}{suffix}"
+        remote = "://" in given
+        self.out: str = given if remote else str(local_path(given))
+        beside = local_path(f"output/{name}") if remote else Path(self.out)
+        self.picture = beside.with_name(f"{beside.name}-batch.png")
+
+    @contextmanager
+    def source(self, generate: Callable[[Path], PathLike]) -> Iterator[PathLike]:
+        """--source, or what `generate` makes in a folder that is deleted afterwards."""
+        if self._args.source is not None:
+            yield self._args.source
+            return
+        print("No --source was given, so this run uses SYNTHETIC data: generated shapes.")
+        self.picture.parent.mkdir(parents=True, exist_ok=True)  # Every node must see it.
+        with TemporaryDirectory(prefix="synthetic-", dir=self.picture.parent) as folder:
+            yield generate(Path(folder))
+
+    @property
+    def write_options(self) -> dict[str, Any]:
+        """For `write`. A script replaces its own earlier output without asking."""
+        folder = Folder.at(self.out)
+        own = folder.is_file(MANIFEST) and Store.open(folder).made_by == self._script
+        overwrite = self._args.overwrite or own
+        return {"overwrite": overwrite, "max_bad": self._args.max_bad, "made_by": self._script}
+
+    def show(self, stream: "Stream", normalize: Any = None) -> None:
+        """Describe the store, draw a batch and time an epoch."""
+        print(describe_store(stream.store))
+        self.picture.parent.mkdir(parents=True, exist_ok=True)
+        save_preview(next(iter(stream)), self.picture, stream.class_names, normalize)
+        print(time_epoch(stream))
+        print(f"One batch is drawn in {self.picture}.")
+
+
 def check_outside_images(out: Path, source: PathLike) -> None:
     """Refuse to put a picture where the next run would take it for a sample."""
     root = Folder.at(source, reading=True)
@@ -35,11 +91,6 @@ def check_outside_images(out: Path, source: PathLike) -> None:
         layout = find_layout(root)
         if out.is_relative_to(images := layout.folder.join(layout.image_folder)):
             raise SettingError(f"{out} is among the images in {images}. Pass --out elsewhere.")
-
-
-def is_made_by(store: Path, script: str) -> bool:
-    """Whether this is the output of an earlier run of the same script."""
-    return (store / MANIFEST).exists() and Store.open(Folder.at(store)).made_by == script
 
 
 def describe_store(store: Store) -> str:

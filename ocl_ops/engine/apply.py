@@ -8,13 +8,10 @@ import pyarrow as pa
 from ray.data import Dataset
 
 from ocl_ops.engine.execution import Origin
-from ocl_ops.fields.arrow import Rows, recover_kinds, to_table
-from ocl_ops.fields.kinds import Kind, Kinds, parse_kinds
+from ocl_ops.fields.arrow import Rows, recover_kinds, to_tables
+from ocl_ops.fields.kinds import Kind, parse_kinds
 from ocl_ops.fields.types import Sample
 from ocl_ops.ops.chain import Chain
-
-# Results can be many times the size of their JPEGs, so they leave the task in pieces.
-_PIECE_BYTES = 64 << 20
 
 SampleFunction = Callable[[Sample], Any]
 
@@ -42,17 +39,8 @@ def apply(
 
     def operate(table: pa.Table) -> Iterator[pa.Table]:
         table_kinds = recover_kinds(table, origin.kinds, declared)
-        piece: list[tuple[Sample, Kinds]] = []
-        filled = 0
-        for sample in Rows(table):
-            for result in chain(sample, table_kinds):
-                piece.append(result)
-                filled += sum(getattr(value, "nbytes", 0) for value in result[0].values())
-                if filled >= _PIECE_BYTES:
-                    yield to_table(piece)
-                    piece, filled = [], 0
-        if piece:
-            yield to_table(piece)
+        results = (result for sample in Rows(table) for result in chain(sample, table_kinds))
+        yield from to_tables(results)
 
     ds = replace(origin, kinds=known).attach(ds)
     return ds.map_batches(operate, batch_format="pyarrow", batch_size=None)

@@ -32,7 +32,7 @@ class Origin:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     @classmethod
-    def begin(cls, count: int, kinds: Kinds) -> "Origin":
+    def begin(cls, count: int | None, kinds: Kinds) -> "Origin":
         """For a reader. This connects to Ray."""
         start_ray()
         return cls(count, kinds, Ledger.of_this_driver())

@@ -5,9 +5,11 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.fs as pafs
 
 from ocl_ops.errors import SettingError, SourceError
+from ocl_ops.limits import check_bytes
 
 PathLike = str | os.PathLike[str]
 
@@ -83,12 +85,17 @@ class Folder:
                 time.sleep(pause)
         return self._read_once(name)
 
+    def open(self, name: str) -> pa.NativeFile:
+        """A seekable file, for those that are too large to `read`."""
+        return self.fs.open_input_file(self.join(name))
+
     def write(self, name: str, data: bytes | memoryview) -> None:
         with self.fs.open_output_stream(self.join(name), compression=None) as file:
             file.write(data)
 
     def _read_once(self, name: str) -> bytes:
-        with self.fs.open_input_file(self.join(name)) as file:
+        with self.open(name) as file:
+            check_bytes(file.size())
             data: bytes = file.read()
         return data
 

@@ -1,7 +1,8 @@
 """From a reader's list of things to read, to a Ray Dataset that reads them in tasks."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from random import Random
 from typing import Any, TypeVar
@@ -14,12 +15,13 @@ from ray.data.block import BlockMetadata
 from ocl_ops.engine.execution import Origin
 from ocl_ops.engine.report import Report
 from ocl_ops.errors import BadSample
-from ocl_ops.fields.arrow import schema_of, to_table
+from ocl_ops.fields.arrow import schema_of, to_tables
 from ocl_ops.fields.kinds import Kinds
 from ocl_ops.fields.layout import conform
 from ocl_ops.fields.types import Sample
 
 Item = TypeVar("Item")
+Loader = Callable[[Counter[str]], Sample]
 
 # Tasks are cut by bytes, not by cluster size, so the same files always give the same store.
 # They are few, since a core idles for about a quarter of a second between two.
@@ -66,19 +68,41 @@ def read_items(
     items: Sequence[tuple[Item, int]],
     load: Callable[[Item, Counter[str]], Sample],
     kinds: Kinds,
+    repairs: Counter[str] | None = None,
 ) -> Dataset:
     """A Dataset with one sample for each (item, its size in bytes), in a fixed shuffled order.
 
     `load(item, repairs)` runs in tasks. It counts what it mends in `repairs`, and raises
-    BadSample to set the item aside.
+    BadSample to set the item aside. The argument `repairs` is what the driver has mended.
     """
-    origin = Origin.begin(len(items), kinds)
+    return read_containers(name, items, partial(_alone, load), kinds, repairs, count=len(items))
+
+
+def read_containers(
+    name: str,
+    items: Sequence[tuple[Item, int]],
+    scan: Callable[[Item], Iterable[Loader]],
+    kinds: Kinds,
+    repairs: Counter[str] | None = None,
+    *,
+    count: int | None = None,
+) -> Dataset:
+    """As `read_items`, for items such as archives, which hold `count` samples between them.
+
+    `scan(item)` runs in tasks, and yields a `load(repairs)` for each sample. Each is called
+    before the next is asked for. A BadSample from `scan` itself sets the rest of the item aside.
+    """
+    origin = Origin.begin(count, kinds)
     shuffled = Random(0).sample(items, len(items))  # A source sorted by class must still mix.
     tasks = [
-        (partial(_read_chunk, origin, index, chunk, load), None, size)
-        for index, (chunk, size) in enumerate(_chunks(shuffled))
+        (partial(_read_chunk, origin, i, chunk, scan, None if i else repairs), None, size)
+        for i, (chunk, size) in enumerate(_chunks(shuffled))
     ]
     return TaskSource(name, kinds, tasks).to_dataset(origin)
+
+
+def _alone(load: Callable[[Item, Counter[str]], Sample], item: Item) -> list[Loader]:
+    return [partial(load, item)]
 
 
 def _chunks(items: Sequence[tuple[Item, int]]) -> Iterable[tuple[list[Item], int]]:
@@ -97,16 +121,31 @@ def _chunks(items: Sequence[tuple[Item, int]]) -> Iterable[tuple[list[Item], int
 
 
 def _read_chunk(
-    origin: Origin, index: int, items: Sequence[Item], load: Callable[[Item, Counter[str]], Sample]
-) -> list[pa.Table]:
-    report, samples = Report(), []
-    for item in items:
-        repairs: Counter[str] = Counter()
-        try:
-            samples.append(conform(load(item, repairs), origin.kinds))
-        except BadSample as bad:
-            report.set_aside.append(BadSample(*bad.args))  # Without the frames that hold its bytes.
-        else:
-            report.add(Report(1, repairs))
-    origin.record(index, report)
-    return [to_table(samples, origin.kinds)]
+    origin: Origin,
+    index: int,
+    items: Sequence[Item],
+    scan: Callable[[Item], Iterable[Loader]],
+    repairs: Counter[str] | None,
+) -> Iterator[pa.Table]:
+    report = Report(repairs=Counter(repairs))
+
+    def samples() -> Iterator[tuple[Sample, Kinds]]:
+        for item in items:
+            with _setting_aside(report):
+                for load in scan(item):
+                    with _setting_aside(report):
+                        mended: Counter[str] = Counter()
+                        sample = conform(load(mended), origin.kinds)
+                        report.add(Report(1, mended))
+                        yield sample
+        origin.record(index, report)
+
+    yield from to_tables(samples(), origin.kinds)
+
+
+@contextmanager
+def _setting_aside(report: Report) -> Iterator[None]:
+    try:
+        yield
+    except BadSample as bad:
+        report.set_aside.append(BadSample(*bad.args))  # Without the frames that hold its bytes.

@@ -19,6 +19,7 @@ from ocl_ops.fields.types import Sample
 
 Reader = Callable[[int], Any]
 
+_PIECE_BYTES = 80 << 20  # A little more than a read task takes in, so that most give one piece.
 _KIND_METADATA = b"ocl_ops.kind"
 _SHAPE = ("shape", pa.list_(pa.int32()))
 _IMAGE = pa.struct(
@@ -62,6 +63,23 @@ def to_table(conformed: Iterable[tuple[Sample, Kinds]], kinds: Kinds | None = No
             kinds = merge_kinds(kinds, own_kinds)
     columns = [_encode([s.get(name) for s in samples], kind) for name, kind in kinds.items()]
     return pa.Table.from_arrays(columns, schema=schema_of(kinds))
+
+
+def to_tables(
+    conformed: Iterable[tuple[Sample, Kinds]], kinds: Kinds | None = None
+) -> Iterator[pa.Table]:
+    """As `to_table`, in pieces, since results can be many times the size of their source."""
+    piece: list[tuple[Sample, Kinds]] = []
+    filled = 0
+    for result in conformed:
+        piece.append(result)
+        for value in result[0].values():
+            filled += len(value) if isinstance(value, bytes) else getattr(value, "nbytes", 0)
+        if filled >= _PIECE_BYTES:
+            yield to_table(piece, kinds)
+            piece, filled = [], 0
+    if piece:
+        yield to_table(piece, kinds)
 
 
 class Rows:

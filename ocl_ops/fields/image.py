@@ -1,6 +1,7 @@
 """Images that stay in their file's bytes until someone needs pixels."""
 
 import io
+import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +11,10 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ocl_ops.errors import BadSample
 from ocl_ops.fields.types import Array, Size
+from ocl_ops.limits import MAX_PIXELS, check_pixels
+
+# Pillow warns from 89 megapixels on, which real scans pass. `check_pixels` is the guard here.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 # Pillow would also hand some files to external programs; a dataset has no need of those.
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
@@ -113,10 +118,13 @@ def open_picture(data: bytes | memoryview, cause: str, *, load: bool = False) ->
     """Open an image file with Pillow, or raise BadSample with this cause."""
     try:
         picture = Image.open(io.BytesIO(data), formats=_FORMATS)
+        check_pixels(picture.height, picture.width)
         if load:
             picture.load()
     except UnidentifiedImageError as error:
         raise BadSample(cause, "not an image file" if data else "the file is empty") from error
+    except Image.DecompressionBombError as error:
+        raise BadSample("too many pixels", f"it has more than {MAX_PIXELS:,}") from error
     except _DECODE_ERRORS as error:
         raise BadSample(cause, str(error)) from error
     return picture

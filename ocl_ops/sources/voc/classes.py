@@ -11,9 +11,9 @@ from ocl_ops.engine.files import Folder
 from ocl_ops.errors import BadSample, SourceError
 from ocl_ops.fields.kinds import IGNORE
 from ocl_ops.fields.types import Array
+from ocl_ops.sources.files import read_lines
 from ocl_ops.sources.voc.annotation import class_names
 from ocl_ops.sources.voc.layout import Layout
-from ocl_ops.sources.voc.text import read_lines
 
 VOC_CLASSES = (
     *("aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow"),

@@ -6,19 +6,8 @@ from posixpath import splitext
 
 from ocl_ops.engine.files import Folder
 from ocl_ops.errors import SourceError
+from ocl_ops.sources.files import IMAGE_SUFFIXES, is_system_file
 
-IMAGE_SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".bmp",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".gif",
-    ".ppm",
-)
 _IMAGE_FOLDERS = ("jpegimages", "images")
 
 
@@ -74,11 +63,6 @@ def find_layout(root: Folder) -> Layout:
             "SegmentationObject/*.png."
         )
     return Layout(folder, image_folder, dict(sorted(entries.items())))
-
-
-def is_system_file(name: str) -> bool:
-    """Whether a path is, or lies in, something that an operating system or editor leaves behind."""
-    return any(part.startswith(".") or part in ("__MACOSX", "@eaDir") for part in name.split("/"))
 
 
 def _dataset_folder(root: Folder) -> Folder:

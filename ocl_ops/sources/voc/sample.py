@@ -1,10 +1,8 @@
 """Build one sample from its image, XML and mask files."""
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 
@@ -14,12 +12,12 @@ from ocl_ops.fields.image import EncodedImage
 from ocl_ops.fields.kinds import IGNORE, KEY
 from ocl_ops.fields.runs import Runs
 from ocl_ops.fields.types import Array, Sample, Size
+from ocl_ops.sources.boxes import repair_boxes
+from ocl_ops.sources.files import check_mask_size, parse_only_file, settle_image
 from ocl_ops.sources.voc.annotation import Annotation, parse_annotation
 from ocl_ops.sources.voc.classes import UNKNOWN, Classes
 from ocl_ops.sources.voc.layout import Entry
 from ocl_ops.sources.voc.masks import match_masks, read_class_map, read_instances
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -33,35 +31,31 @@ class SampleLoader:
     with_class_maps: bool
 
     def __call__(self, entry: Entry, repairs: Counter[str]) -> Sample:
-        image = self._parse(entry.images, EncodedImage.from_file)
+        image = parse_only_file(self.folder, entry.images, EncodedImage.from_file)
         if image is None:
             labels = [*entry.annotations, *entry.instance_maps, *entry.class_maps]
             detail = f"{labels[0] if labels else 'the split list'} names it"
             raise BadSample(
                 "missing image", detail, (self.folder / self.image_folder).join(entry.key)
             )
-        if image.codec == "file" and image.data[:2] == b"\xff\xd8":
-            repairs["CMYK or irregular JPEG, read by a slower decoder"] += 1
-        annotation = self._parse(entry.annotations, partial(parse_annotation, repairs=repairs))
-        class_map = self._parse(
-            entry.class_maps, partial(read_class_map, colours=self.classes.colours)
+        annotation = parse_only_file(
+            self.folder, entry.annotations, partial(parse_annotation, repairs=repairs)
         )
-        masks, mask_ids = self._parse(entry.instance_maps, read_instances) or (None, None)
+        class_map = parse_only_file(
+            self.folder, entry.class_maps, partial(read_class_map, colours=self.classes.colours)
+        )
+        masks, mask_ids = parse_only_file(self.folder, entry.instance_maps, read_instances) or (
+            None,
+            None,
+        )
 
-        drawn = {
-            files[0]: (runs.shape[-3], runs.shape[-2])
-            for files, runs in ((entry.class_maps, class_map), (entry.instance_maps, masks))
-            if runs is not None
-        }
-        labelled_size = next(iter(drawn.values()), annotation.size if annotation else None)
-        if labelled_size and (unturned := image.as_labelled(labelled_size)) is not image:
-            repairs["EXIF rotation ignored, since the labels were drawn without it"] += 1
-            image = unturned
+        pairs = (entry.class_maps, class_map), (entry.instance_maps, masks)
+        drawn = {files[0]: runs.shape for files, runs in pairs if runs is not None}
+        sizes = ((shape[-3], shape[-2]) for shape in drawn.values())
+        image = settle_image(image, next(sizes, annotation.size if annotation else None), repairs)
         size = image.height, image.width
-        for file, mask_size in drawn.items():
-            if mask_size != size:
-                detail = f"the mask is {mask_size} but its image is {size}, as (height, width)"
-                raise BadSample("mask of another size", detail, self.folder.join(file))
+        for file, shape in drawn.items():
+            check_mask_size(shape, image.shape, self.folder.join(file))
 
         if annotation:
             _count_header_faults(annotation, entry, size, repairs)
@@ -77,36 +71,13 @@ class SampleLoader:
             sample["class_map"] = Runs.full((*size, 1), IGNORE) if class_map is None else class_map
         return sample
 
-    def _parse(self, files: list[str], parse: Callable[[bytes], T]) -> T | None:
-        if not files:
-            return None
-        try:
-            if len(files) > 1:
-                raise BadSample("two files with one name", f"{files[1]} is the other; remove one")
-            return parse(self.folder.read(files[0]))
-        except BadSample as bad:
-            raise BadSample(bad.cause, bad.detail, self.folder.join(files[0])) from bad
-        except FileNotFoundError as error:
-            detail = "it is a link that leads nowhere, or was deleted"
-            raise BadSample("missing file", detail, self.folder.join(files[0])) from error
-
     def _objects(self, annotation: Annotation | None, size: Size, repairs: Counter[str]) -> Sample:
         objects = annotation.objects if annotation else []
-        written = np.array([each.corners for each in objects], np.float64).reshape(-1, 2, 2)
-        ordered = np.sort(written, axis=1)
-        edges = ordered - [[1], [0]]
-        clipped = edges.clip(0, size[::-1]).astype(np.float32)
-        kept = (clipped[:, 1] > clipped[:, 0]).all(axis=1)
-        faults = {
-            "box with swapped corners, put in order": (ordered != written).any(axis=(1, 2)),
-            "box past the image's edge, clipped": kept
-            & (clipped != edges.astype(np.float32)).any(axis=(1, 2)),
-            "box outside the image, dropped": ~kept,
-        }
-        repairs.update({cause: int(found.sum()) for cause, found in faults.items()})
+        written = np.array([each.corners for each in objects])
+        boxes, kept = repair_boxes(written, size, repairs, first_pixel=1)
         ids = self.classes.ids
         return {
-            "instance_bbox": clipped.reshape(-1, 4)[kept],
+            "instance_bbox": boxes[kept],
             "instance_category": np.array([ids[each.name] for each in objects], np.int64)[kept],
             "instance_difficult": np.array([each.difficult for each in objects], bool)[kept],
             "instance_has_mask": np.zeros(kept.sum(), bool),

@@ -4,8 +4,8 @@ import re
 from posixpath import splitext
 
 from ocl_ops.errors import SourceError
-from ocl_ops.sources.voc.layout import IMAGE_SUFFIXES, Layout, is_system_file
-from ocl_ops.sources.voc.text import read_lines
+from ocl_ops.sources.files import IMAGE_SUFFIXES, is_system_file, read_lines
+from ocl_ops.sources.voc.layout import Layout
 
 # An id, then a number: 1, 0 or -1 in a class's list, and a person's number in Layout's or Action's.
 _NUMBERED = re.compile(r"(?P<id>.*\S)\s+(?P<number>-?\d+)")

@@ -1,21 +1,16 @@
 """A small dataset of coloured shapes in VOC's layout, for trying things out and for tests."""
 
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from random import Random
 
 import numpy as np
 from lxml import etree
 from lxml.builder import E
-from PIL import Image, ImageDraw, ImageFilter
+from PIL import Image, ImageFilter
 
 from ocl_ops.fields.kinds import IGNORE
+from ocl_ops.sources.scenes import SHAPES, random_scene
 from ocl_ops.sources.voc.classes import voc_palette
-
-SHAPES = ("ellipse", "rectangle", "triangle")
-_SIZES = ((500, 375), (500, 375), (375, 500), (500, 333), (333, 500))
 
 
 def generate_voc(folder: Path, count: int = 192, seed: int = 0) -> Path:
@@ -35,25 +30,13 @@ def generate_voc(folder: Path, count: int = 192, seed: int = 0) -> Path:
     return folder
 
 
-@contextmanager
-def temporary_voc(parent: Path) -> Iterator[Path]:
-    """A generated dataset that is deleted afterwards. Every node must be able to see `parent`."""
-    parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="synthetic-voc-", dir=parent) as folder:
-        yield generate_voc(Path(folder))
-
-
 def _write_sample(folder: Path, key: str, rng: Random, *, with_masks: bool) -> None:
-    odd_size = rng.randint(200, 500), rng.randint(200, 500)
-    width, height = size = odd_size if rng.random() < 0.15 else rng.choice(_SIZES)
-    wash = Image.frombytes("RGB", (4, 3), bytes(rng.randint(60, 190) for _ in range(36)))
-    image, instances = wash.resize(size, Image.Resampling.BICUBIC), Image.new("L", size)
+    image, shapes = random_scene(rng)
+    (width, height), instances = image.size, Image.new("L", image.size)
     classes = np.full(256, IGNORE, np.uint8)
     classes[0] = 0
     objects = []
-    for number in range(1, rng.randint(0, 5) + 1):
-        name, shape = _random_shape(size, rng)
-        image.paste(tuple(rng.randrange(256) for _ in range(3)), mask=shape)
+    for number, (name, shape, _) in enumerate(shapes, start=1):
         instances.paste(
             IGNORE, mask=shape.filter(ImageFilter.BoxBlur(2)).point(lambda v: 255 * (v > 0))
         )
@@ -75,16 +58,3 @@ def _write_sample(folder: Path, key: str, rng: Random, *, with_masks: bool) -> N
         for name, labels in (("SegmentationObject", instances), ("SegmentationClass", class_map)):
             labels.putpalette(voc_palette().tobytes())
             labels.save(folder / name / f"{key}.png")
-
-
-def _random_shape(size: tuple[int, int], rng: Random) -> tuple[str, Image.Image]:
-    width, height = (rng.randint(side // 6, side // 2) for side in size)
-    left, top = rng.randrange(size[0] - width), rng.randrange(size[1] - height)
-    right, bottom = left + width, top + height
-    name, shape = rng.choice(SHAPES), Image.new("L", size)
-    draw = ImageDraw.Draw(shape)
-    if name == "triangle":
-        draw.polygon([(left, bottom), (right, bottom), (rng.randint(left, right), top)], fill=255)
-    else:
-        getattr(draw, name)((left, top, right, bottom), fill=255)
-    return name, shape
