@@ -2,8 +2,10 @@
 
 import os
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import pyarrow as pa
 import pyarrow.fs as pafs
@@ -11,6 +13,7 @@ import pyarrow.fs as pafs
 from ocl_ops.errors import SettingError, SourceError
 from ocl_ops.limits import check_bytes
 
+T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 
 # Set on a cluster to say where the relative paths of `--working-dir` jobs lead.
@@ -53,6 +56,13 @@ class Folder:
     def __str__(self) -> str:
         return self.path
 
+    def __hash__(self) -> int:
+        return hash(self.path)
+
+    @property
+    def is_remote(self) -> bool:
+        return not isinstance(self.fs, pafs.LocalFileSystem)
+
     def __truediv__(self, name: str) -> "Folder":
         return Folder(self.fs, self.join(name))
 
@@ -77,20 +87,26 @@ class Folder:
         return dict(sorted((name, info.size or 0) for name, info in files))
 
     def read(self, name: str) -> bytes:
-        """A file's bytes. An I/O error is tried again, twice, before it is raised."""
+        return self.retrying(lambda: self._read_once(name))
+
+    def retrying(self, action: Callable[[], T]) -> T:
+        """An I/O error is tried again, twice, before it is raised."""
         for pause in _READ_PAUSES:
             try:
-                return self._read_once(name)
+                return action()
             except OSError:
                 time.sleep(pause)
-        return self._read_once(name)
+        return action()
 
     def open(self, name: str) -> pa.NativeFile:
         """A seekable file, for those that are too large to `read`."""
         return self.fs.open_input_file(self.join(name))
 
+    def create(self, name: str) -> pa.NativeFile:
+        return self.fs.open_output_stream(self.join(name), compression=None)
+
     def write(self, name: str, data: bytes | memoryview) -> None:
-        with self.fs.open_output_stream(self.join(name), compression=None) as file:
+        with self.create(name) as file:
             file.write(data)
 
     def _read_once(self, name: str) -> bytes:

@@ -36,9 +36,12 @@ class TaskSource(Datasource):
         name: str,
         kinds: Kinds,
         tasks: Sequence[tuple[Callable[[], Iterable[pa.Table]], int | None, int]],
+        *,
+        resumable: bool = False,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._name, self._schema, self._tasks = name, schema_of(kinds), tasks
+        self.resumable = resumable
 
     def get_name(self) -> str:
         return self._name
@@ -69,13 +72,17 @@ def read_items(
     load: Callable[[Item, Counter[str]], Sample],
     kinds: Kinds,
     repairs: Counter[str] | None = None,
+    *,
+    resumable: bool = True,
 ) -> Dataset:
     """A Dataset with one sample for each (item, its size in bytes), in a fixed shuffled order.
 
     `load(item, repairs)` runs in tasks. It counts what it mends in `repairs`, and raises
     BadSample to set the item aside. The argument `repairs` is what the driver has mended.
+    Unless `load` reads only through a Folder, pass `resumable=False`: a change would go unseen.
     """
-    return read_containers(name, items, partial(_alone, load), kinds, repairs, count=len(items))
+    scan = partial(_alone, load)
+    return read_containers(name, items, scan, kinds, repairs, count=len(items), resumable=resumable)
 
 
 def read_containers(
@@ -86,6 +93,7 @@ def read_containers(
     repairs: Counter[str] | None = None,
     *,
     count: int | None = None,
+    resumable: bool = True,
 ) -> Dataset:
     """As `read_items`, for items such as archives, which hold `count` samples between them.
 
@@ -98,7 +106,7 @@ def read_containers(
         (partial(_read_chunk, origin, i, chunk, scan, None if i else repairs), None, size)
         for i, (chunk, size) in enumerate(_chunks(shuffled))
     ]
-    return TaskSource(name, kinds, tasks).to_dataset(origin)
+    return TaskSource(name, kinds, tasks, resumable=resumable).to_dataset(origin)
 
 
 def _alone(load: Callable[[Item, Counter[str]], Sample], item: Item) -> list[Loader]:

@@ -22,7 +22,6 @@ from ocl_ops.fields.arrow import Rows
 from ocl_ops.fields.kinds import KEY, SPATIAL_ROLES
 from ocl_ops.ops.base import names_of
 from ocl_ops.store.manifest import Store
-from ocl_ops.store.parts import read_row_group
 
 Batch = dict[str, Any]
 Placed = tuple[Rows, int, Geometry]
@@ -137,7 +136,7 @@ class Stream:
                 yield groups.popleft()
 
     def _load(self, piece: Piece, epoch: int) -> list[Placed]:
-        table = read_row_group(self.store.folder, piece.file, piece.group, list(self._kinds))
+        table = self.store.read_row_group(piece.file, piece.group, list(self._kinds))
         rows = Rows(table)
         read_key, read_frame = rows.columns[KEY], rows.columns[self._sizing]
         placed = []

@@ -2,31 +2,22 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
+
+import pyarrow as pa
 
 from ocl_ops.engine.files import Folder, PathLike
 from ocl_ops.errors import SettingError, StoreError
 from ocl_ops.fields.kinds import PLAIN, Kind, Kinds
+from ocl_ops.store.parts import Part, read_row_group
 
 # pyarrow passes over names that start with "_", so it reads the folder as one table.
 MANIFEST = "_manifest.json"
 FORMAT, VERSION = "ocl-ops store", 1
-PART_NAME = re.compile(r"part-(?P<write>[0-9a-f]{12})-\d+\.parquet")
-
-
-@dataclass(frozen=True)
-class Part:
-    """One file. `row_groups` holds the rows, and the bytes in memory, of each group."""
-
-    name: str
-    bytes: int
-    crc32: int
-    row_groups: list[tuple[int, int]]
-
-    @property
-    def rows(self) -> int:
-        return sum(rows for rows, _ in self.row_groups)
+PART_NAME = re.compile(r"part-(?P<write>[0-9a-f]{12})-[\d-]+\.(parquet|arrow)")
 
 
 @dataclass(frozen=True)
@@ -58,6 +49,15 @@ class Store:
         return self.folder.path
 
     @property
+    def is_remote(self) -> bool:
+        return self.folder.is_remote
+
+    @property
+    def format(self) -> str:
+        """Either "parquet" or "arrow"."""
+        return self.parts[0].format
+
+    @property
     def bytes(self) -> int:
         return sum(part.bytes for part in self.parts)
 
@@ -66,6 +66,19 @@ class Store:
         """Names for the ids in `instance_category` or, without those, in any other field."""
         kinds = (self.kinds.get("instance_category", PLAIN), *self.kinds.values())
         return next((dict(kind.class_names) for kind in kinds if kind.class_names), {})
+
+    def read_row_group(
+        self, file: str, group: int, columns: Sequence[str] | None = None
+    ) -> pa.Table:
+        """One row group of one of `parts`, checked against its checksums. Safe in threads.
+
+        Only `columns` are read. "image.height" gives a struct `image` with just that member.
+        """
+        return read_row_group(self.folder, self._parts_by_name[file], group, columns)
+
+    @cached_property
+    def _parts_by_name(self) -> dict[str, Part]:
+        return {part.name: part for part in self.parts}
 
     def manifest(self) -> str:
         return json.dumps(

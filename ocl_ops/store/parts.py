@@ -1,61 +1,164 @@
-"""One Parquet file of a store, written and read."""
+"""One file of a store, in either format: written as its rows come, and read by row group."""
 
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from ocl_ops.engine.files import Folder
 from ocl_ops.errors import StoreError
-from ocl_ops.fields.arrow import kinds_of
-from ocl_ops.store.manifest import Part
+from ocl_ops.store import ipc, parquet
 
+FORMATS: dict[str, Any] = {"parquet": parquet, "arrow": ipc}
 # A row group is the unit of shuffling, so a window should hold dozens of them.
 ROW_GROUP_BYTES, ROW_GROUP_ROWS = 4 << 20, 128
+_REMEMBERED_FILES = 512
 
 
-def write_part(folder: Folder, name: str, table: pa.Table) -> Part:
-    groups = list(_row_groups(table))
-    sink = pa.BufferOutputStream()
-    with pq.ParquetWriter(
-        sink,
-        table.schema,
-        compression=_compression(table.schema),
-        use_dictionary=False,
-        write_statistics=[field.name for field in table.schema if not field.type.num_fields],
-        write_page_checksum=True,
-    ) as writer:
-        for group in groups:
-            writer.write_table(group)
-    data = memoryview(sink.getvalue())
-    folder.write(name, data)
-    return Part(name, len(data), zlib.crc32(data), [(len(g), g.nbytes) for g in groups])
+@dataclass(frozen=True, eq=False)
+class Part:
+    """One file.
+
+    Attributes:
+        row_groups: The rows, and the bytes in memory, of each group.
+        footer: The length and CRC-32 of the file's end, which says where everything else is.
+    """
+
+    name: str
+    bytes: int
+    crc32: int
+    row_groups: list[tuple[int, int]]
+    footer: tuple[int, int] | None = None
+
+    @property
+    def rows(self) -> int:
+        return sum(rows for rows, _ in self.row_groups)
+
+    @property
+    def format(self) -> str:
+        return self.name.rpartition(".")[2]
+
+
+class PartWriter:
+    """Appends tables of one schema to a new file, whose suffix gives the format."""
+
+    def __init__(self, folder: Folder, name: str, schema: pa.Schema) -> None:
+        self._name, self._sink = name, _Checksummed(folder.create(name))
+        self._writer = FORMATS[name.rpartition(".")[2]].Writer(self._sink, schema)
+        self._groups: list[tuple[int, int]] = []
+
+    @property
+    def bytes(self) -> int:
+        return self._sink.tell()
+
+    def add(self, table: pa.Table) -> None:
+        for group in _row_groups(table):
+            self._writer.add(group)
+            self._groups.append((len(group), group.nbytes))
+
+    def finish(self) -> Part:
+        body, self._sink.recent_crc32 = self.bytes, 0
+        self._writer.finish()
+        self._sink.file.close()
+        footer = (self.bytes - body, self._sink.recent_crc32)
+        return Part(self._name, self.bytes, self._sink.crc32, self._groups, footer)
+
+
+class _Checksummed:
+    closed = False
+
+    def __init__(self, file: pa.NativeFile) -> None:
+        self.file, self.crc32, self.recent_crc32, self._written = file, 0, 0, 0
+
+    def write(self, data: bytes | pa.Buffer) -> None:
+        self.file.write(data)
+        self.crc32 = zlib.crc32(data, self.crc32)
+        self.recent_crc32 = zlib.crc32(data, self.recent_crc32)
+        self._written += len(data)
+
+    def tell(self) -> int:
+        return self._written
 
 
 def read_row_group(
-    folder: Folder, name: str, index: int, columns: Sequence[str] | None = None
+    folder: Folder, part: Part, group: int, columns: Sequence[str] | None = None
 ) -> pa.Table:
-    with _open_part(folder, name) as file:
-        return file.read_row_group(index, columns, use_threads=False)
+    """See `Store.read_row_group`."""
+    rows, _ = part.row_groups[group]
 
+    def attempt() -> pa.Table:
+        with _opened(folder, part) as file:
+            reader = _reader(folder, part)
+            members = _members(reader.schema, columns)
+            table = reader.read(file, group, members, remote=folder.is_remote)
+        if members and len(table) != rows:
+            raise OSError(f"row group {group} has {len(table)} rows, not {rows}")
+        return table
 
-def read_part(folder: Folder, name: str) -> pa.Table:
-    with _open_part(folder, name) as file:
-        return file.read(use_threads=False)
-
-
-@contextmanager
-def _open_part(folder: Folder, name: str) -> Iterator[pq.ParquetFile]:
     try:
-        with folder.fs.open_input_file(folder.join(name)) as source:
-            yield pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=False)
-    except (OSError, pa.ArrowInvalid) as error:
+        return folder.retrying(attempt)
+    except (OSError, pa.ArrowException) as error:
+        if isinstance(error, MemoryError):
+            raise
         raise StoreError(
-            f"{folder.join(name)} cannot be read: {' '.join(str(error).split())}. If the store "
-            "was replaced meanwhile, open it again; otherwise, write it again."
+            f"{(folder / part.name)} cannot be read: {' '.join(str(error).split())}. If the store "
+            "was replaced meanwhile, open it again; otherwise, check it with `ocl-ops inspect "
+            "--verify`."
         ) from error
+
+
+def read_part(folder: Folder, part: Part) -> Iterator[pa.Table]:
+    return (read_row_group(folder, part, group) for group in range(len(part.row_groups)))
+
+
+def _opened(folder: Folder, part: Part) -> AbstractContextManager[pa.NativeFile]:
+    if folder.is_remote:
+        return nullcontext(_remote_file(folder, part))
+    path = folder.join(part.name)
+    return _whole(pa.memory_map(path) if part.format == "arrow" else pa.OSFile(path), part)
+
+
+@lru_cache(_REMEMBERED_FILES)
+def _remote_file(folder: Folder, part: Part) -> pa.NativeFile:
+    """Opening costs a round trip, while an open object holds no connection."""
+    return _whole(folder.fs.open_input_file(folder.join(part.name)), part)
+
+
+def _whole(file: pa.NativeFile, part: Part) -> pa.NativeFile:
+    if file.size() != part.bytes:
+        raise OSError(f"it has {file.size():,} bytes, not {part.bytes:,}")
+    return file
+
+
+@lru_cache(_REMEMBERED_FILES)
+def _reader(folder: Folder, part: Part) -> Any:
+    with _opened(folder, part) as file:
+        if part.footer:
+            length, crc32 = part.footer
+            footer = file.read_at(length, part.bytes - length)
+            if zlib.crc32(footer) != crc32:
+                raise OSError("its footer fails its checksum")
+            return FORMATS[part.format].Reader(pa.py_buffer(footer))
+        return parquet.Reader(file)
+
+
+def _members(schema: pa.Schema, columns: Sequence[str] | None) -> dict[str, list[str] | None]:
+    """Field -> the members wanted of its struct, or None for the whole field."""
+    wanted: dict[str, list[str] | None] = {}
+    for column in schema.names if columns is None else columns:
+        name, _, member = column.rpartition(".")
+        if column in schema.names:
+            wanted[column] = None
+        elif name in schema.names and member in getattr(schema.field(name).type, "names", ()):
+            if (members := wanted.setdefault(name, [])) is not None:
+                members.append(member)
+        else:
+            raise StoreError(f"The store has no column {column!r}. It has {schema.names}.")
+    return wanted
 
 
 def _row_groups(table: pa.Table) -> Iterator[pa.Table]:
@@ -67,12 +170,3 @@ def _row_groups(table: pa.Table) -> Iterator[pa.Table]:
     step = -(-len(table) // pieces)
     for start in range(0, len(table), step):
         yield from _row_groups(table.slice(start, step))
-
-
-def _compression(schema: pa.Schema) -> dict[str, str]:
-    """Parquet's leaf columns -> codec. Images gain almost nothing, and would stream slower."""
-    sink = pa.BufferOutputStream()
-    pq.write_table(schema.empty_table(), sink)
-    leaves = [leaf.path for leaf in pq.read_metadata(pa.BufferReader(sink.getvalue())).schema]
-    images = {f"{name}.data" for name, kind in kinds_of(schema).items() if kind.role == "image"}
-    return {leaf: "none" if leaf in images else "zstd" for leaf in leaves}

@@ -13,7 +13,7 @@ from ocl_ops.fields.arrow import Rows, kinds_of, normalize_table
 from ocl_ops.fields.layout import expand, present
 from ocl_ops.fields.types import Sample
 from ocl_ops.store.manifest import Store
-from ocl_ops.store.parts import read_part, read_row_group
+from ocl_ops.store.parts import Part, read_part
 
 if TYPE_CHECKING:
     from ray.data import Dataset
@@ -29,7 +29,7 @@ def read(store: PathLike | Store) -> "Dataset":
     opened = Store.open(store)
     origin = Origin.begin(len(opened), opened.kinds)
     tasks = [
-        (partial(_blocks, origin, index, opened.folder, part.name), part.rows, part.bytes)
+        (partial(_blocks, origin, index, opened.folder, part), part.rows, part.bytes)
         for index, part in enumerate(opened.parts)
     ]
     return TaskSource("Store", opened.kinds, tasks).to_dataset(origin)
@@ -56,15 +56,14 @@ def _decoded(table: pa.Table) -> Iterator[Sample]:
     return (expand(present(sample, kinds)) for sample in Rows(table))
 
 
-def _blocks(origin: "Origin", index: int, folder: Folder, name: str) -> list[pa.Table]:
+def _blocks(origin: "Origin", index: int, folder: Folder, part: Part) -> Iterator[pa.Table]:
     origin.record(index, Report())
-    return [read_part(folder, name)]
+    return read_part(folder, part)
 
 
 def _store_tables(store: Store) -> Iterator[pa.Table]:
     for part in store.parts:
-        for index in range(len(part.row_groups)):
-            yield read_row_group(store.folder, part.name, index)
+        yield from read_part(store.folder, part)
 
 
 def _dataset_tables(dataset: "Dataset", max_bad: float | None) -> Iterator[pa.Table]:

@@ -21,8 +21,8 @@ from ocl_ops.errors import StoreError
 from ocl_ops.fields.arrow import Rows, kinds_of, normalize_table, to_table
 from ocl_ops.fields.kinds import Kind, Kinds, merge_kinds
 from ocl_ops.store.commit import Transaction
-from ocl_ops.store.manifest import MANIFEST, Part, Store
-from ocl_ops.store.parts import read_part, write_part
+from ocl_ops.store.manifest import MANIFEST, Store
+from ocl_ops.store.parts import Part, PartWriter, read_part
 
 
 def write(
@@ -90,9 +90,11 @@ def _write_and_describe(staging: Folder, table: pa.Table, known: Kinds) -> dict[
 
 
 def _write_staged(staging: Folder, table: pa.Table) -> Part:
-    name = f"{uuid.uuid4().hex}.tmp"  # Never reused, so a retry cannot touch a finished file.
+    name = f"{uuid.uuid4().hex}.parquet"  # Never reused, so a retry cannot touch a finished file.
     try:
-        return write_part(staging, name, table)
+        writer = PartWriter(staging, name, table.schema)
+        writer.add(table)
+        return writer.finish()
     except OSError as error:
         raise StoreError(
             f"Cannot write {staging.join(name)}: {error}. The folder needs free space, every node "
@@ -113,15 +115,13 @@ def _with_one_schema(staging: Folder, receipts: list[dict[str, Any]]) -> tuple[K
     kinds = reduce(merge_kinds, own_kinds)
     parts = [Part(**receipt["part"]) for receipt in receipts]
 
-    def rewrite(name: str) -> Part:
-        samples = Rows(read_part(staging, name))
+    def rewrite(part: Part) -> Part:
+        samples = Rows(pa.concat_tables(read_part(staging, part)))
         return _write_staged(staging, to_table((sample, kinds) for sample in samples))
 
     odd = [i for i, own in enumerate(own_kinds) if list(own.items()) != list(kinds.items())]
     task = ray.remote(rewrite)
     with plain_errors():
-        for index, part in zip(
-            odd, ray.get([task.remote(parts[i].name) for i in odd]), strict=True
-        ):
+        for index, part in zip(odd, ray.get([task.remote(parts[i]) for i in odd]), strict=True):
             parts[index] = part
     return kinds, parts

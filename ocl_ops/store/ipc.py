@@ -1,0 +1,114 @@
+"""Parts as Arrow IPC files, with a record batch for each row group.
+
+The format has no checksums, and pyarrow cannot fetch one member of a struct. So a last, empty batch
+carries an index: the place and CRC-32 of each column's bytes in each group.
+"""
+
+import json
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+_INDEX = b"ocl_ops.index"
+# Fetching this many bytes in vain is quicker than another round trip.
+_LARGEST_GAP = 64 << 10
+
+Span = tuple[int, int, int]  # Start, stop and CRC-32, counted from the start of the group.
+
+
+class Writer:
+    def __init__(self, sink: Any, schema: pa.Schema) -> None:
+        self._sink, self._schema = sink, schema
+        self._writer = pa.ipc.new_file(pa.PythonFile(sink, "w"), schema)
+        self._index: list[tuple[int, int, list[Span]]] = []
+
+    def add(self, group: pa.Table) -> None:
+        [batch] = group.combine_chunks().to_batches()
+        # Read back in place, a batch's buffers show by their addresses where each column lies.
+        message = batch.serialize()
+        placed = pa.ipc.read_record_batch(message, self._schema)
+        self._writer.write_batch(batch)
+        header = len(message) - len(pa.ipc.read_message(message).body)
+        spans = [(0, header, zlib.crc32(message[:header]))]
+        for buffers in _leaf_buffers(placed):
+            edges = [b.address - message.address + n for b in buffers if b for n in (0, b.size)]
+            start, stop = min(edges, default=0), max(edges, default=0)
+            spans.append((start, stop, zlib.crc32(message[start:stop])))
+        self._index.append((self._sink.tell() - len(message), len(message), spans))
+
+    def finish(self) -> None:
+        index = {_INDEX: json.dumps(self._index, separators=(",", ":"))}
+        self._writer.write_batch(pa.RecordBatch.from_pylist([], self._schema), index)
+        self._writer.close()
+
+
+class Reader:
+    """What the end of a file says. Any number of threads may read with it."""
+
+    def __init__(self, footer: pa.Buffer) -> None:
+        self.schema = pa.ipc.open_file(footer).schema
+        stream = pa.ipc.open_stream(b"".join([self.schema.serialize(), footer]))
+        index = json.loads(stream.read_next_batch_with_custom_metadata().custom_metadata[_INDEX])
+        self._index = [(offset, length, np.array(spans)) for offset, length, spans in index]
+        self._leaves = [
+            (field.name, member)
+            for field in self.schema
+            for member in (None, *getattr(field.type, "names", ()))
+        ]
+
+    def read(
+        self, file: pa.NativeFile, group: int, wanted: Mapping[str, Any], *, remote: bool
+    ) -> pa.Table:
+        offset, length, spans = self._index[group]
+        needed = [
+            name in wanted and (not (member and wanted[name]) or member in wanted[name])
+            for name, member in self._leaves
+        ]
+        spans = [span for span in spans[[True, *needed]].tolist() if span[1]]
+        if remote:
+            message = _fetch(file, offset, length, spans)
+        else:
+            file.seek(offset)
+            message = file.read_buffer(length)
+        if any(zlib.crc32(message[start:stop]) != crc32 for start, stop, crc32 in spans):
+            raise OSError(f"row group {group} fails its checksum")
+        batch = pa.ipc.read_record_batch(message, self.schema)
+        columns = [_narrowed(batch[name], members) for name, members in wanted.items()]
+        fields = map(self.schema.field, wanted)
+        schema = pa.schema(f.with_type(c.type) for f, c in zip(fields, columns, strict=True))
+        return pa.Table.from_arrays(columns, schema=schema)
+
+
+def _leaf_buffers(batch: pa.RecordBatch) -> Iterator[list[pa.Buffer | None]]:
+    """Each column's buffers. A struct gives its own, which mark nulls, and then each member's."""
+    for column in batch.columns:
+        if pa.types.is_struct(column.type):
+            yield column.buffers()[:1]
+            yield from (column.field(member).buffers() for member in column.type.names)
+        else:
+            yield column.buffers()
+
+
+def _fetch(file: pa.NativeFile, offset: int, length: int, spans: list[Span]) -> pa.Buffer:
+    """A group's message, with zeros far from these spans."""
+    ranges = [[0, 0]]
+    for start, stop, _ in spans:
+        if start - ranges[-1][1] > _LARGEST_GAP:
+            ranges.append([start, stop])
+        ranges[-1][1] = stop
+    if len(ranges) == 1 and length - ranges[0][1] <= _LARGEST_GAP:
+        return pa.py_buffer(file.read_at(length, offset))
+    message = np.zeros(length, np.uint8)  # Pages that are never written take no memory.
+    for start, stop in ranges:
+        message[start:stop] = np.frombuffer(file.read_at(stop - start, offset + start), np.uint8)
+    return pa.py_buffer(message)
+
+
+def _narrowed(column: pa.Array, members: list[str] | None) -> pa.Array:
+    if members is None:
+        return column
+    names = [name for name in column.type.names if name in members]
+    return pa.StructArray.from_arrays(map(column.field, names), names, mask=column.is_null())
