@@ -3,6 +3,7 @@
 import io
 from xml.etree import ElementTree
 
+import av
 import numpy as np
 from PIL import Image
 
@@ -74,3 +75,24 @@ def reference_sample(root, key):
         "masks": instances == np.arange(1, len(objects) + 1)[:, None, None],
         "class_map": classes,
     }
+
+
+def video_bytes(count, format="mp4", codec="libx264", size=(32, 48), options=(), rotation=0):
+    """A panning picture, with a key frame every 8 and frames that are decoded out of order."""
+    wide, buffer = photo(size[0], size[1] + count), io.BytesIO()
+    with av.open(buffer, "w", format) as file:
+        stream = file.add_stream(codec, 10, options={"g": "8", "bf": "2", **dict(options)})
+        stream.height, stream.width = size
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for number in range(count):
+            pixels = wide[:, number : number + size[1]].copy()
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
+        file.mux(stream.encode())
+    return buffer.getvalue()
+
+
+def video_frames(data):
+    """(T,H,W,3), as PyAV's own loop gives them."""
+    with av.open(io.BytesIO(data)) as file:
+        return np.stack([frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)])

@@ -44,7 +44,8 @@ def frozen(value):
 
 def test_the_cases_cover_every_operator():
     covered = {case.name for case in cases(SCENES["still"])}
-    assert set(ops.__all__) - covered == {"IsElementOfList", "convert_boxes"}  # Inside others.
+    decoders = {name for name in ops.__all__ if "Decode" in name}  # See test_videos.py.
+    assert set(ops.__all__) - covered - decoders == {"IsElementOfList", "convert_boxes"}  # Inside.
 
 
 @pytest.mark.filterwarnings("error")

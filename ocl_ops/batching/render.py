@@ -15,6 +15,7 @@ from ocl_ops.fields.kinds import SPATIAL_ROLES, TEXT_DTYPES, Kind, Kinds
 from ocl_ops.fields.run_kernels import paint
 from ocl_ops.fields.runs import as_bits
 from ocl_ops.fields.types import Array, Sample
+from ocl_ops.fields.video import EncodedVideo
 from ocl_ops.ragged.stacking import pad_stack
 
 
@@ -140,6 +141,10 @@ class Renderer:
     ) -> None:
         if isinstance(value, EncodedImage):
             draw_image(canvas, value.decode(), geometry, self._levels)
+            return
+        if isinstance(value, EncodedVideo):
+            for position, pixels in (value if kept is None else value[kept]).decode():
+                draw_image(canvas[position], pixels, geometry, self._levels)
             return
         frames = np.ascontiguousarray(value if kept is None else value[kept])
         for frame in np.ndindex(frames.shape[:-3]):

@@ -12,10 +12,11 @@ import pyarrow as pa
 
 from ocl_ops.errors import FieldError
 from ocl_ops.fields.image import EncodedImage
-from ocl_ops.fields.kinds import CANONICAL, TEXT_DTYPES, Kind, Kinds, merge_kinds
+from ocl_ops.fields.kinds import CANONICAL, RUN_ROLES, TEXT_DTYPES, Kind, Kinds, merge_kinds
 from ocl_ops.fields.layout import conform, present
 from ocl_ops.fields.runs import Runs
 from ocl_ops.fields.types import Sample
+from ocl_ops.fields.video import EncodedVideo
 
 Reader = Callable[[int], Any]
 
@@ -31,6 +32,7 @@ _IMAGE = pa.struct(
         ("orientation", pa.int32()),
     ]
 )
+_VIDEO = pa.struct([*_IMAGE, ("packets", pa.large_binary()), ("frames", pa.large_binary())])
 _RUNS = pa.struct(
     [_SHAPE, ("dtype", pa.string()), ("lengths", pa.large_binary()), ("values", pa.large_binary())]
 )
@@ -111,7 +113,7 @@ def recover_kinds(table: pa.Table, known: Kinds, declared: Collection[str] = ())
     kinds = {name: known[name] for name in table.column_names if name in known}
     kinds |= kinds_of(table.schema)
     for field in table.schema:
-        ours = any(_is_struct(field.type, layout) for layout in (_IMAGE, _RUNS, _TENSOR))
+        ours = any(_is_struct(field.type, layout) for layout in (_IMAGE, _VIDEO, _RUNS, _TENSOR))
         # Beside our own fields, a list may have been boxes, or have had a row per object.
         unsure = ours or (_is_list(field.type) and known)
         if unsure and field.name not in (*kinds, *CANONICAL, *declared):
@@ -133,9 +135,9 @@ def normalize_table(table: pa.Table, known: Kinds) -> pa.Table:
 
 
 def _type_of(kind: Kind) -> pa.DataType:
-    if kind.role == "image" and kind.ndim == 3:
-        return _IMAGE
-    if kind.role in ("masks", "label_map"):
+    if kind.role == "image" and kind.ndim in (3, 4):
+        return _IMAGE if kind.ndim == 3 else _VIDEO
+    if kind.role in RUN_ROLES:
         return _RUNS
     if kind.role == "boxes":
         return pa.list_(pa.list_(pa.float32(), 4))
@@ -166,8 +168,11 @@ def _encode(values: Sequence[Any], kind: Kind) -> pa.Array:
 
 
 def _struct_row(value: Any, dtype: str) -> tuple[Any, ...]:
-    if isinstance(value, EncodedImage):
-        return value.data, value.codec, value.height, value.width, value.orientation
+    if isinstance(value, EncodedImage | EncodedVideo):
+        image = value.data, value.codec, value.height, value.width, value.orientation
+        if isinstance(value, EncodedImage):
+            return image
+        return *image, value.packets.tobytes(), value.frames.tobytes()
     if isinstance(value, Runs):
         return value.shape, dtype, value.lengths.tobytes(), value.values.astype(dtype).tobytes()
     return value.shape, dtype, value.astype(dtype, copy=False).tobytes()
@@ -185,6 +190,17 @@ def _reader_without_nulls(column: pa.Array) -> Reader:
     if _is_struct(column.type, _IMAGE):
         data, codec, height, width, turn = _member_readers(column, _IMAGE)
         return lambda row: EncodedImage(data(row), codec(row), height(row), width(row), turn(row))
+    if _is_struct(column.type, _VIDEO):
+        data, codec, height, width, turn, packets, frames = _member_readers(column, _VIDEO)
+        return lambda row: EncodedVideo(
+            data(row),
+            codec(row),
+            height(row),
+            width(row),
+            turn(row),
+            np.frombuffer(packets(row), np.int64).reshape(-1, 3),
+            np.frombuffer(frames(row), np.int64),
+        )
     if _is_struct(column.type, _RUNS):
         shape, dtype, lengths, values = _member_readers(column, _RUNS)
         return lambda row: Runs(

@@ -78,7 +78,7 @@ class EncodedImage:
             clean = picture.format in ("JPEG", "MPO") and _is_clean_jpeg(data, cmyk=cmyk)
             codec = "jpeg" if clean and not cmyk else "file"
             if codec == "file":
-                height, width, _ = _rgb(picture).shape
+                height, width, _ = to_rgb(picture).shape
             orientation = picture.getexif().get(ExifTags.Base.Orientation, 1)
         except _DECODE_ERRORS as error:
             raise BadSample("corrupt image", str(error)) from error
@@ -103,15 +103,20 @@ class EncodedImage:
         elif self.codec == "raw":
             pixels = np.frombuffer(self.data, np.uint8).reshape(self.shape)
         else:
-            pixels = _rgb(open_picture(self.data, "corrupt image"))
-        if self.orientation == 1:
-            return pixels
-        transpose, row_step, column_step = _TURNS[self.orientation]
-        pixels = pixels.swapaxes(0, 1) if transpose else pixels
-        return np.ascontiguousarray(pixels[::row_step, ::column_step])
+            pixels = to_rgb(open_picture(self.data, "corrupt image"))
+        return turn(pixels, self.orientation)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.require(self.decode(), dtype, "W")
+
+
+def turn(pixels: Array, orientation: int) -> Array:
+    """Apply an EXIF orientation to (H,W,C) pixels."""
+    if orientation == 1:
+        return pixels
+    transpose, row_step, column_step = _TURNS[orientation]
+    pixels = pixels.swapaxes(0, 1) if transpose else pixels
+    return np.ascontiguousarray(pixels[::row_step, ::column_step])
 
 
 def open_picture(data: bytes | memoryview, cause: str, *, load: bool = False) -> Image.Image:
@@ -142,7 +147,8 @@ def _is_clean_jpeg(data: bytes, *, cmyk: bool) -> bool:
     return True
 
 
-def _rgb(picture: Image.Image) -> Array:
+def to_rgb(picture: Image.Image) -> Array:
+    """(H,W,3) uint8, from any of Pillow's modes."""
     if picture.mode == "F":
         raise ValueError(
             "floating-point pixels have no agreed range; save the image as 8 or 16 bit"

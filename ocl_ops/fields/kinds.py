@@ -13,8 +13,9 @@ IGNORE = 255
 # "unknown" is a list that has been empty so far. It takes the dtype of any other that it meets.
 TEXT_DTYPES = ("str", "bytes", "unknown")
 
-Role = Literal["image", "masks", "label_map", "dense", "boxes", "plain"]
-SPATIAL_ROLES = ("image", "masks", "label_map", "dense")
+Role = Literal["image", "masks", "label_map", "dense", "flow", "boxes", "keypoints", "plain"]
+SPATIAL_ROLES = ("image", "masks", "label_map", "dense", "flow")
+RUN_ROLES = ("masks", "label_map")
 BOX_FORMATS = ("xyxy", "xywh", "cxcywh", "yxyx")
 
 
@@ -24,14 +25,18 @@ class Kind:
 
     Attributes:
         role: "image" is (H,W,3) uint8; "masks" (K,H,W,1); "label_map" (H,W,1); "dense" is any
-            other (H,W,C) map, such as depth. All four may have more axes in front, for frames.
-            "boxes" is (K,4). A "plain" field stays as it is when the image moves.
+            other (H,W,C) map, such as depth; "flow" is (H,W,2), in pixels along x and y. All
+            five may have more axes in front, for frames. "boxes" is (K,4), and "keypoints"
+            (K,P,3): x, y and a visibility that is 0 where there is no point.
+            A "plain" field stays as it is when the image moves.
         per_instance: Row k belongs to object k, and goes when the object is cropped away.
         class_valued: Masks hold a class id on their pixels, rather than 1.
         planar: Samples show the field as torch does, (...,C,H,W), or (...,H,W) for masks.
         detached: The field depends on pixel positions but is not in the image's frame, so a
             Stream cannot move it with the image.
         box_format, box_units: One of BOX_FORMATS; and "pixels", "unit" or "" for unknown.
+        converted_from: The format that a reader found these boxes in, if it was another.
+        point_names: Of the P keypoints. A flip swaps those that differ by "left" and "right".
         fill: The value of padding in a batch.
         class_names: (id, name) pairs for the ids that the field holds.
         dtype, ndim: Noted from the values, so that a batch that lacks the field can be laid out.
@@ -48,6 +53,8 @@ class Kind:
     class_names: tuple[tuple[int, str], ...] = ()
     dtype: str = ""
     ndim: int = 0
+    converted_from: str = ""
+    point_names: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.role not in get_args(Role):
@@ -59,6 +66,7 @@ class Kind:
             )
         pairs = tuple((int(id_), str(name)) for id_, name in dict(self.class_names).items())
         object.__setattr__(self, "class_names", pairs)
+        object.__setattr__(self, "point_names", tuple(self.point_names))
 
     def to_json(self) -> dict[str, Any]:
         """The settings that differ from the defaults; `Kind(**result)` is the inverse."""
@@ -76,6 +84,7 @@ LABEL_MAP = Kind("label_map", fill=IGNORE)
 BOXES = Kind("boxes")
 PER_INSTANCE = Kind(per_instance=True)
 DENSE = Kind("dense")
+FLOW = Kind("flow")
 DETACHED = Kind(detached=True)
 
 NAMED: Kinds = {
@@ -84,7 +93,9 @@ NAMED: Kinds = {
     "class_masks": CLASS_MASKS,
     "label_map": LABEL_MAP,
     "dense": DENSE,
+    "flow": FLOW,
     "boxes": BOXES,
+    "keypoints": Kind("keypoints"),
     "per_instance": PER_INSTANCE,
     "plain": PLAIN,
 }
@@ -107,6 +118,14 @@ CANONICAL: Kinds = {
 def is_per_instance(name: str, kind: Kind = PLAIN) -> bool:
     """Whether a field has a row for each object, by its kind or by its name."""
     return kind.per_instance or name.startswith("instance_")
+
+
+def frame_axis(name: str, kind: Kind) -> int | None:
+    """The axis along which a field of a clip runs in time, if it has one."""
+    if kind.role not in SPATIAL_ROLES:
+        return 0 if name.startswith("frame_") and kind.ndim else None
+    still = 4 if kind.per_instance or kind.role == "masks" else 3
+    return int(kind.per_instance) if kind.ndim > still else None
 
 
 def parse_kinds(declared: Mapping[str, Kind | str] | None) -> Kinds:

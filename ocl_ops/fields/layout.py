@@ -15,6 +15,7 @@ from ocl_ops.fields.kinds import (
     KEY,
     NAMED,
     PLAIN,
+    RUN_ROLES,
     SPATIAL_ROLES,
     Kind,
     Kinds,
@@ -23,14 +24,16 @@ from ocl_ops.fields.kinds import (
 from ocl_ops.fields.runs import Runs
 from ocl_ops.fields.tensors import as_array, is_tensor
 from ocl_ops.fields.types import Array, Sample, Size
+from ocl_ops.fields.video import EncodedVideo
 
-COMPACT = (EncodedImage, Runs)
+COMPACT = (EncodedImage, EncodedVideo, Runs)
 
 _LAYOUTS = {
     "image": "(H,W,3)",
     "masks": "(K,H,W,1)",
     "label_map": "(H,W,1)",
     "dense": "(H,W,C)",
+    "flow": "(H,W,2)",
     "boxes": "(K,4)",
 }
 
@@ -41,7 +44,7 @@ def present(sample: Sample, kinds: Mapping[str, Kind]) -> Sample:
     for name, kind in kinds.items():
         if kind.planar and name in sample:
             stored = np.asarray(sample[name])
-            shown[name] = np.moveaxis(stored, -1, -3) if kind.role == "dense" else stored[..., 0]
+            shown[name] = stored[..., 0] if kind.role in RUN_ROLES else np.moveaxis(stored, -1, -3)
     return sample | shown if shown else sample
 
 
@@ -73,6 +76,7 @@ def conform(sample: Sample, kinds: Mapping[str, Kind]) -> tuple[Sample, Kinds]:
                     size = values[name].shape[-3:-1]
         _check_undeclared(values, kinds, size)
         _check_instance_counts(values, found)
+        _check_tracks(values)
     except FieldError as error:
         raise FieldError(f"Sample {sample[KEY]!r}: {error}") from None
     return values, found
@@ -107,6 +111,8 @@ def _conform_field(
     elif kind.role == "boxes":
         value = np.asarray(value, np.float32).reshape(value.shape if value.size else (0, 4))
         detached = _has_odd_boxes(kind)
+    if kind.role in ("flow", "keypoints"):
+        value = np.asarray(value, np.float32)
     _check_shape(name, value.shape, kind, canonical)
     if kind.role in SPATIAL_ROLES:
         detached = size is not None and value.shape[-3:-1] != size
@@ -121,10 +127,14 @@ def _conform_field(
     elif canonical and value.dtype.kind not in "iu":
         value = _cast(name, value, "int64")
 
-    if kind.role in ("masks", "label_map"):
+    if kind.role in RUN_ROLES:
         value = Runs.of(value)
-    elif kind.role != "image" or value.ndim > 3:
+    elif kind.role != "image" or value.ndim > 4:
         value = np.asarray(value)
+    elif isinstance(value, EncodedVideo):
+        value = value.trimmed()
+    elif value.ndim == 4:
+        value = EncodedVideo.from_pixels(np.asarray(value))
     elif not isinstance(value, EncodedImage):
         value = EncodedImage.from_pixels(np.asarray(value))
     planar = planar and not canonical and kind.role != "image"
@@ -188,7 +198,7 @@ def is_planar(name: str, value: Any, kind: Kind, size: Size | None) -> bool:
     if isinstance(value, COMPACT) or len(shape) < 2:
         return False
     ends_in_size = shape[-2:] == size
-    if kind.role in ("masks", "label_map"):
+    if kind.role in RUN_ROLES:
         # In an image one pixel wide, the last axis does not tell.
         short = len(shape) < (4 if kind.role == "masks" else 3)
         lacks_axis = short and (name in CANONICAL or len(shape) == 2 or ends_in_size)
@@ -203,7 +213,7 @@ def is_planar(name: str, value: Any, kind: Kind, size: Size | None) -> bool:
 
 
 def _channels_last(value: Any, kind: Kind, planar: bool) -> Any:
-    if kind.role in ("masks", "label_map"):
+    if kind.role in RUN_ROLES:
         return value[..., None] if planar else value
     if value.ndim == 2:
         return value[..., None]
@@ -215,11 +225,15 @@ def _check_shape(name: str, shape: tuple[int, ...], kind: Kind, canonical: Kind 
         fits, layout = True, f"with {canonical.ndim} axes" if canonical else ""
     elif kind.role == "boxes":
         fits, layout = len(shape) == 2 and shape[1] == 4, _LAYOUTS["boxes"]
+    elif kind.role == "keypoints":
+        points = len(kind.point_names)
+        fits = len(shape) >= 2 and shape[-1] == 3 and points in (0, shape[-2])
+        layout = f"(K,{points or 'P'},3)"
     else:
         fits, layout = len(shape) >= 3 and 0 not in shape[-3:], _LAYOUTS[kind.role]
-        fits = fits and shape[-1] == {"image": 3, "dense": shape[-1]}.get(kind.role, 1)
+        fits = fits and shape[-1] == {"image": 3, "flow": 2, "dense": shape[-1]}.get(kind.role, 1)
     if canonical:
-        frames = kind.role in ("image", "label_map")
+        frames = kind.role in SPATIAL_ROLES
         fits = fits and len(shape) in (canonical.ndim, canonical.ndim + frames)
     if not fits:
         raise FieldError(
@@ -266,4 +280,14 @@ def _check_instance_counts(sample: Sample, kinds: Kinds) -> None:
         raise FieldError(
             f"every instance field needs one row per object, but {listed}. Select the same rows "
             "from all of them, and keep the prefix 'instance_' for such fields."
+        )
+
+
+def _check_tracks(sample: Sample) -> None:
+    masks, image = (getattr(sample.get(name), "shape", ()) for name in ("instance_mask", "image"))
+    if len(masks) == 5 and image and masks[1:-1] != image[:-1]:
+        raise FieldError(
+            f"'instance_mask' must be shaped (K,H,W,1), or (K,T,H,W,1) in a clip of T frames, not "
+            f"{masks} beside an image of {image}. Choose the same frames from both, as "
+            "read_videos' clip_length and augment.RandomClip do, or use another name."
         )

@@ -16,6 +16,7 @@ from ocl_ops.ops.coco import (
     ConvertToCocoSuperclasses,
     MergeCocoThingsAndStuff,
 )
+from ocl_ops.ops.decoders import DecodeRandomStridedWindow, DecodeRandomWindow, VideoDecoder
 from ocl_ops.ops.dense_masks import (
     AddSegmentationMaskFromInstanceMask,
     InstanceMasksToDenseMasks,
@@ -71,6 +72,8 @@ __all__ = [
     "ConvertBoxes",
     "ConvertCocoStuff164kMasks",
     "ConvertToCocoSuperclasses",
+    "DecodeRandomStridedWindow",
+    "DecodeRandomWindow",
     "Denormalize",
     "DenseMaskToTensor",
     "DropEntries",
@@ -105,6 +108,7 @@ __all__ = [
     "SplitConsecutive",
     "ToSingleFrameVideo",
     "VOCInstanceMasksToDenseMasks",
+    "VideoDecoder",
     "VideoToTensor",
     "convert_boxes",
     "expand_dense_mask",

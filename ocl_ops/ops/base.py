@@ -21,6 +21,10 @@ class Operator(ABC):
     @abstractmethod
     def __call__(self, sample: Sample) -> Sample | list[Sample] | None: ...
 
+    def in_chain(self, sample: Sample, kinds: Kinds) -> Sample | list[Sample] | None:
+        """What `apply` calls. It may keep compact what a direct call must decode."""
+        return self(sample)
+
     def kinds_made(self, kinds: Mapping[str, Kind]) -> Kinds:
         """The kinds of the fields that it writes. Raises FieldError if `kinds` do not suit it."""
         return {}

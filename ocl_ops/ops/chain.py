@@ -6,6 +6,7 @@ import traceback
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -49,7 +50,10 @@ class Chain:
             if not built_in or built_in.is_random:
                 seed_generators(self._seed, step, sample.get(KEY))
             made = self._kinds_made(step, built_in, kinds) if built_in else {}
-            outputs = as_samples(built_in(sample)) if built_in else call_on_arrays(operator, sample)
+            if built_in:
+                outputs = as_samples(built_in.in_chain(sample, kinds))
+            else:
+                outputs = call_on_arrays(operator, sample)
         except Exception as error:
             cause = error if isinstance(error, OclOpsError) else f"{type(error).__name__}: {error}"
             where = f"{_name_of(operator)} failed on sample {sample.get(KEY)!r}"
@@ -127,8 +131,8 @@ def _check_boxes_followed(before: Sample, after: Sample, kinds: Kinds) -> None:
     if old == new or not old or not new or old[-1] != 3:
         return
     for name, kind in kinds.items():
-        pixel_boxes = kind.role == "boxes" and kind.box_units != "unit" and len(after[name])
-        if pixel_boxes and np.array_equal(after[name], before.get(name, ())):
+        in_pixels = kind.role in ("boxes", "keypoints") and kind.box_units != "unit"
+        if in_pixels and after[name].any() and np.array_equal(after[name], before.get(name, ())):
             # Padding or cutting at the bottom and right moves nothing.
             corner = np.s_[..., : min(old[0], new[0]), : min(old[1], new[1]), :]
             was, now = (np.asarray(each["image"])[corner] for each in (before, after))
@@ -151,6 +155,20 @@ def seed_generators(*parts: object) -> None:
     np.random.seed(seed)
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(seed)
+
+
+@contextmanager
+def generators_restored() -> Iterator[None]:
+    """For seeded work in the user's own process, whose later draws must not change."""
+    torch = sys.modules.get("torch")
+    states = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        if torch:
+            torch.set_rng_state(states[2])
 
 
 def _keyed(outputs: list[Sample], parent: str | None) -> list[Sample]:

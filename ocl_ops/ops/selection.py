@@ -4,35 +4,16 @@ import random
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from math import prod
 from typing import Any
 
 import numpy as np
 
+from ocl_ops.fields.clips import length_of, select
 from ocl_ops.fields.kinds import KEY, Kind
 from ocl_ops.fields.layout import COMPACT
-from ocl_ops.fields.runs import Runs
 from ocl_ops.fields.tensors import as_array, as_tensor, is_tensor
 from ocl_ops.fields.types import Sample
 from ocl_ops.ops.base import FieldOperator, Operator, names_of, with_other_first_axis
-
-
-def select(value: Any, index: Any, axis: int = 0) -> Any:
-    """Index one axis of an array, tensor, compact field or list, by an int, slice or list."""
-    if isinstance(value, list | tuple):
-        return [value[each] for each in index] if isinstance(index, list) else value[index]
-    dimensions = len(value.shape)
-    if not -dimensions <= axis < dimensions:
-        raise IndexError(f"a field shaped {tuple(value.shape)} has no axis {axis}")
-    where = (*[slice(None)] * (axis % dimensions), index)
-    if isinstance(value, Runs) and len(where) <= dimensions - 3:
-        planes = np.asarray(np.arange(prod(value.shape[:-3])).reshape(value.shape[:-3])[where])
-        return value.take(planes.ravel()).reshape(*planes.shape)
-    return (np.asarray(value) if isinstance(value, COMPACT) else value)[where]
-
-
-def length_of(value: Any, axis: int = 0) -> int:
-    return len(value) if isinstance(value, list | tuple) else int(value.shape[axis])
 
 
 @dataclass

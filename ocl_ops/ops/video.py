@@ -27,6 +27,8 @@ class FlowToTensor(FieldOperator):
 
     def kind_made(self, name: str, kind: Kind | None) -> Kind:
         # A flip would have to change the vectors, so they move only if the user says they may.
+        if kind and kind.role == "flow":
+            return replace(kind, planar=True)
         return PLANAR if kind and kind.role == "dense" else DETACHED
 
 

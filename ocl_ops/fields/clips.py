@@ -1,0 +1,52 @@
+"""Choosing entries along one axis of a field, and frames from all the fields of a clip."""
+
+from collections.abc import Mapping
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from ocl_ops.errors import FieldError
+from ocl_ops.fields.kinds import KEY, Kind, frame_axis
+from ocl_ops.fields.layout import COMPACT
+from ocl_ops.fields.runs import Runs
+from ocl_ops.fields.types import Sample
+from ocl_ops.fields.video import EncodedVideo
+
+
+def select(value: Any, index: Any, axis: int = 0) -> Any:
+    """Index one axis of an array, tensor, compact field or list, by an int, slice or list."""
+    if isinstance(value, list | tuple):
+        return [value[each] for each in index] if isinstance(index, list) else value[index]
+    dimensions = len(value.shape)
+    if not -dimensions <= axis < dimensions:
+        raise IndexError(f"a field shaped {tuple(value.shape)} has no axis {axis}")
+    where = (*[slice(None)] * (axis % dimensions), index)
+    if isinstance(value, Runs) and len(where) <= dimensions - 3:
+        planes = np.asarray(np.arange(prod(value.shape[:-3])).reshape(value.shape[:-3])[where])
+        return value.take(planes.ravel()).reshape(*planes.shape)
+    if isinstance(value, EncodedVideo) and len(where) == 1:
+        return value[index]
+    return (np.asarray(value) if isinstance(value, COMPACT) else value)[where]
+
+
+def length_of(value: Any, axis: int = 0) -> int:
+    return len(value) if isinstance(value, list | tuple) else int(value.shape[axis])
+
+
+def select_frames(
+    sample: Sample, kinds: Mapping[str, Kind], frames: list[int], length: int
+) -> Sample:
+    """These frames of every field that runs in time, in a clip of `length` frames."""
+    chosen = dict(sample)
+    for name, kind in kinds.items():
+        axis = frame_axis(name, kind)
+        if axis is None or name not in sample:
+            continue
+        if (own := length_of(sample[name], axis)) != length:
+            raise FieldError(
+                f"Sample {sample[KEY]!r}: {name!r} has {own} frames and the clip {length}, so the "
+                "same ones cannot be chosen from both. Leave it out, or give it the clip's frames."
+            )
+        chosen[name] = select(sample[name], frames, axis)
+    return chosen

@@ -1,0 +1,83 @@
+"""Pair the images of a folder with the files of the same name in others. None is opened here."""
+
+import re
+from collections import defaultdict
+from posixpath import splitext
+from typing import NamedTuple
+
+from ocl_ops.engine.files import Folder
+from ocl_ops.errors import SourceError
+from ocl_ops.sources.files import IMAGE_SUFFIXES, is_system_file
+
+_LABEL_FOLDER = re.compile(
+    r"(.*[_ -])?(mask|label|annotation|gt|seg\w*|trimap|ground_?truth)s?", re.I
+)
+
+
+class Listing(NamedTuple):
+    """`files` maps each key to the names that have it, and `sizes` each name to its bytes."""
+
+    folder: Folder
+    files: dict[str, list[str]]
+    sizes: dict[str, int]
+
+    @classmethod
+    def of(cls, folder: Folder, suffixes: tuple[str, ...], what: str) -> "Listing":
+        if not folder.exists():
+            raise SourceError(f"{folder} does not exist. Name the folder that holds the {what}.")
+        if folder.is_file():
+            raise SourceError(f"{folder} is a file. Name the folder that holds the {what}.")
+        sizes, files = folder.files(recursive=True), defaultdict(list)
+        for name in sizes:
+            key, suffix = splitext(name)
+            if suffix.lower() in suffixes and not is_system_file(name):
+                files[key].append(name)
+        if not files:
+            raise SourceError(f"{folder} holds no {what} ({' '.join(suffixes)}). Check the path.")
+        return cls(folder, dict(files), sizes)
+
+    def bytes(self, key: str) -> int:
+        return sum(self.sizes[name] for name in self.files.get(key, ()))
+
+    def without(self, other: "Listing") -> "Listing":
+        """Less the files of another listing that lies in, or is, this one's folder."""
+        theirs = {other.folder.join(name) for names in other.files.values() for name in names}
+        own = {
+            k: [n for n in v if self.folder.join(n) not in theirs] for k, v in self.files.items()
+        }
+        return self._replace(files={key: names for key, names in own.items() if names})
+
+
+def images_and_label_maps(everything: Listing) -> tuple[Listing, Listing | None]:
+    """Tell a folder such as masks/ from the images beside it, which would pass for two classes."""
+    stems = defaultdict(set)
+    for key in everything.files:
+        folders = key.split("/")[:-1]
+        for depth in range(1, min(len(folders), 2) + 1):
+            stems["/".join(folders[:depth])].add(key.split("/", depth)[-1])
+    pairs = [
+        (images, labels)
+        for labels in stems
+        if _LABEL_FOLDER.fullmatch(labels.rpartition("/")[2])
+        if not any(_is_jpeg(everything.files[f"{labels}/{key}"][0]) for key in stems[labels])
+        for images in stems
+        if images != labels and len(stems[images] & stems[labels]) > len(stems[labels]) / 2
+    ]
+    if not pairs:
+        return everything, None
+    folder = everything.folder
+    if len(pairs) > 1 or sum(len(stems[name]) for name in pairs[0]) < len(everything.files):
+        images, labels = pairs[0]
+        raise SourceError(
+            f"{folder / labels} looks like the label maps of {folder / images}. Name the images' "
+            "folder and pass label_maps= (--label-maps), or pass labels='folders' if it is a class."
+        )
+    images, labels = pairs[0]
+    return (
+        Listing.of(folder / images, IMAGE_SUFFIXES, "images"),
+        Listing.of(folder / labels, IMAGE_SUFFIXES, "label maps"),
+    )
+
+
+def _is_jpeg(name: str) -> bool:
+    return name.lower().endswith((".jpg", ".jpeg"))

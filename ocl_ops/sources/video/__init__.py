@@ -1,0 +1,1 @@
+"""Video files, and folders of frames as DAVIS lays them out."""

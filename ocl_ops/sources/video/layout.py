@@ -1,0 +1,129 @@
+"""Find a dataset's videos: files, or folders of frames with their masks. None is opened here."""
+
+import re
+from dataclasses import dataclass, field
+from posixpath import splitext
+from typing import NamedTuple
+
+from ocl_ops.engine.files import Folder
+from ocl_ops.errors import SourceError
+from ocl_ops.sources.files import IMAGE_SUFFIXES, is_system_file, read_lines
+from ocl_ops.sources.labels import keys_in_split
+
+VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi")
+_RESOLUTION = re.compile(r"\d+p|full-resolution", re.I)
+
+
+@dataclass(slots=True)
+class Video:
+    """Either `files`, which should be one, or a frame's name -> its files and its masks."""
+
+    key: str
+    files: list[str] = field(default_factory=list)
+    frames: dict[str, list[str]] = field(default_factory=dict)
+    masks: dict[str, list[str]] = field(default_factory=dict)
+    bytes: int = 0
+
+
+class Layout(NamedTuple):
+    folder: Folder
+    videos: dict[str, Video]
+    is_davis: bool
+
+
+def is_davis(root: Folder) -> bool:
+    """Whether JPEGImages holds folders of frames, rather than VOC's images."""
+    folder = _davis_folder(root)
+    if folder is None:
+        return False
+    images, labels = (folder / _child(folder, name) for name in ("JPEGImages", "Annotations"))
+    if not images.folders() or _child(folder, "SegmentationObject") in folder.folders():
+        return False
+    return not any(name.lower().endswith(".xml") for name in labels.files(recursive=True))
+
+
+def find_layout(root: Folder, resolution: str | None) -> Layout:
+    if root.is_file():
+        parent, _, name = root.path.rpartition("/")
+        video = Video(splitext(name)[0], [name], bytes=root.fs.get_file_info(root.path).size)
+        return Layout(Folder(root.fs, parent or "/"), {video.key: video}, False)
+    if not root.exists():
+        raise SourceError(f"{root} does not exist. Name a video, or the folder that holds them.")
+    videos: dict[str, Video] = {}
+    if davis := _davis_folder(root):
+        frames, masks = _child(davis, "JPEGImages"), _child(davis, "Annotations")
+        below = _resolution(davis / frames, resolution)
+        _add_frames(videos, davis, frames + below, "frames")
+        _add_frames(videos, davis, masks + below, "masks")
+    else:
+        for name, size in root.files(recursive=True).items():
+            key, suffix = splitext(name)
+            if suffix.lower() in VIDEO_SUFFIXES and not is_system_file(name):
+                videos.setdefault(key, Video(key, bytes=size)).files.append(name)
+        if not videos:
+            _add_frames(videos, root, "", "frames")
+    if not videos:
+        raise SourceError(
+            f"{root} holds no videos. Expected files ({' '.join(VIDEO_SUFFIXES)}), or a folder of "
+            "frames for each."
+        )
+    return Layout(davis or root, dict(sorted(videos.items())), davis is not None)
+
+
+def split_keys(layout: Layout, split: str | None) -> list[str]:
+    """The videos of a list under ImageSets, the latest year's if there are several; or a folder."""
+    sets = layout.folder / _child(layout.folder, "ImageSets")
+    lists = [n for n in sets.files(recursive=True) if n.endswith(".txt") and not is_system_file(n)]
+    if split is None or not lists:
+        return keys_in_split(layout.videos, split, layout.folder)
+    fitting = [name for name in lists if f"/{name}".endswith(f"/{split.removesuffix('.txt')}.txt")]
+    if not fitting:
+        choices = ", ".join(name.removesuffix(".txt") for name in lists[:20])
+        raise SourceError(f"{layout.folder} has no split {split!r}. Choose from {choices}.")
+    name = max(fitting, key=lambda name: (name.startswith("20"), name))
+    # DAVIS 2016 lists each frame's path, and then its mask's.
+    keys = [
+        line.split()[0].split("/")[-2] if line.startswith("/JPEGImages/") else line
+        for line in read_lines(sets, name)
+    ]
+    if not keys:
+        raise SourceError(f"{sets.join(name)} lists no videos. Choose another split.")
+    return sorted(set(keys))
+
+
+def frame_order(name: str) -> list[str | int]:
+    """A sort key that puts "2" before "10"."""
+    return [int(part) if odd % 2 else part for odd, part in enumerate(re.split(r"(\d+)", name))]
+
+
+def _davis_folder(root: Folder) -> Folder | None:
+    names = [] if root.is_file() else root.folders()
+    places = (root, *(root / name for name in names if name.lower().startswith("davis")))
+    return next(
+        (each for each in places if names and _child(each, "JPEGImages") in each.folders()), None
+    )
+
+
+def _child(folder: Folder, name: str) -> str:
+    return next((found for found in folder.folders() if found.lower() == name.lower()), name)
+
+
+def _resolution(frames: Folder, asked: str | None) -> str:
+    """ "/480p" or the like, or "" where the videos lie directly in the folder."""
+    found = [name for name in frames.folders() if _RESOLUTION.fullmatch(name)]
+    if asked is None and len(found) < 2:
+        return f"/{found[0]}" if found else ""
+    if (asked or "480p") not in found:
+        raise SourceError(f"{frames} has the resolutions {found}. Pass one as resolution=.")
+    return f"/{asked or '480p'}"
+
+
+def _add_frames(videos: dict[str, Video], root: Folder, place: str, role: str) -> None:
+    for name, size in (root / place).files(recursive=True).items():
+        path, suffix = splitext(name)
+        if suffix.lower() in IMAGE_SUFFIXES and not is_system_file(name):
+            key, _, frame = path.rpartition("/")
+            key = key or root.path.rpartition("/")[2]
+            video = videos.setdefault(key, Video(key))
+            getattr(video, role).setdefault(frame, []).append(f"{place}/{name}".lstrip("/"))
+            video.bytes += size

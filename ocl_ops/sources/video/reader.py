@@ -1,0 +1,139 @@
+"""Videos as a Ray Dataset of clips."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from ray.data import Dataset
+
+from ocl_ops.engine.files import Folder, PathLike
+from ocl_ops.engine.source import Loader, read_containers
+from ocl_ops.errors import BadSample, whole_number
+from ocl_ops.fields.clips import select
+from ocl_ops.fields.image import EncodedImage
+from ocl_ops.fields.kinds import IGNORE, KEY, Kind
+from ocl_ops.fields.runs import Runs
+from ocl_ops.fields.types import Sample
+from ocl_ops.fields.video import EncodedVideo
+from ocl_ops.sources.files import check_mask_size, parse_only_file, settle_image
+from ocl_ops.sources.labels import Labels, find_classes, only_label
+from ocl_ops.sources.video.layout import Video, find_layout, frame_order, split_keys
+from ocl_ops.sources.voc.classes import VOC_COLOURS
+from ocl_ops.sources.voc.masks import read_class_map
+
+_CLIP_KINDS = {KEY: Kind(dtype="str"), "image": Kind("image", dtype="uint8", ndim=4)}
+_TRACK_KINDS = {
+    "track_map": Kind("label_map", fill=IGNORE, dtype="uint8", ndim=4),
+    "frame_has_mask": Kind(dtype="bool", ndim=1),
+    "instance_id": Kind(per_instance=True, fill=-1, dtype="int64", ndim=1),
+    "instance_mask": Kind("masks", per_instance=True, dtype="uint8", ndim=5),
+}
+
+
+def read_videos(
+    root: PathLike,
+    *,
+    split: str | None = None,
+    clip_length: int | None = None,
+    stride: int = 1,
+    labels: Labels = "auto",
+    resolution: str | None = None,
+) -> Dataset:
+    """Clips whose frames stay compressed, with each object's masks where there are any.
+
+    Args:
+        root: A video file; a folder of them, or of folders of frames; or a DAVIS dataset.
+        split: A list under `ImageSets`, such as "train" or "2016/val"; or a sub-folder.
+        clip_length: Cut each video into clips of this many frames. The last may be shorter.
+        stride: Keep every `stride`-th frame.
+        labels: As for `read_images`.
+        resolution: Which of DAVIS's to read, if it has several. The default is "480p".
+    """
+    layout = find_layout(Folder.at(root, reading=True), resolution)
+    classes = find_classes(layout.videos, None if layout.is_davis and labels == "auto" else labels)
+    scanner = _Scanner(
+        layout.folder,
+        None if clip_length is None else whole_number("clip_length", clip_length),
+        whole_number("stride", stride),
+        any(video.masks for video in layout.videos.values()),
+    )
+    choices = classes.choices()
+    videos = [layout.videos.get(key) or Video(key) for key in split_keys(layout, split)]
+    items = [((video, choices.get(video.key)), video.bytes) for video in videos]
+    kinds = _CLIP_KINDS | classes.kinds | (_TRACK_KINDS if scanner.with_masks else {})
+    return read_containers(
+        "Videos", items, scanner, kinds, count=None if clip_length else len(items)
+    )
+
+
+@dataclass(frozen=True)
+class _Scanner:
+    folder: Folder
+    clip_length: int | None
+    stride: int
+    with_masks: bool
+
+    def __call__(self, item: tuple[Video, dict[str, int] | None]) -> Iterator[Loader]:
+        video, classes = item
+        mended: Counter[str] = Counter()
+        clip = parse_only_file(self.folder, video.files, EncodedVideo.from_file)
+        whole = self._from_frames(video, mended) if clip is None else {"image": clip}
+        shared = (
+            {} if classes is None else {"label": only_label(classes, self.folder.join(video.key))}
+        )
+        frames = list(range(0, len(whole["image"]), self.stride))
+        step = self.clip_length or len(frames)
+        for number, start in enumerate(range(0, len(frames), step)):
+            key = f"{video.key}_{number}" if self.clip_length else video.key
+            part = {name: select(v, frames[start : start + step]) for name, v in whole.items()}
+            yield partial(_finish, {KEY: key} | shared | part, Counter() if number else mended)
+
+    def _from_frames(self, video: Video, repairs: Counter[str]) -> Sample:
+        if not video.frames:
+            detail = "it has masks" if video.masks else "the split list names it"
+            raise BadSample("video without frames", detail, self.folder.join(video.key))
+        repairs["mask without a frame, dropped"] += len(video.masks.keys() - video.frames.keys())
+        read_mask = partial(read_class_map, colours=VOC_COLOURS)
+        names = sorted(video.frames, key=frame_order)
+        masks = [parse_only_file(self.folder, video.masks.get(n, []), read_mask) for n in names]
+        labelled = next(((m.shape[0], m.shape[1]) for m in masks if m is not None), None)
+        images = []
+        for name, mask in zip(names, masks, strict=True):
+            image = parse_only_file(self.folder, video.frames[name], EncodedImage.from_file)
+            assert image is not None
+            images.append(settle_image(image, labelled, repairs))
+            if mask is not None:
+                file = self.folder.join(video.masks[name][0])
+                check_mask_size(mask.shape, images[-1].shape, file)
+        try:
+            clip = EncodedVideo.from_frames(images)
+        except BadSample as bad:
+            raise BadSample(bad.cause, bad.detail, self.folder.join(video.key)) from bad
+        if not self.with_masks:
+            return {"image": clip}
+        annotated = np.array([mask is not None for mask in masks])
+        return {"image": clip, "track_map": _track_map(masks, clip), "frame_has_mask": annotated}
+
+
+def _track_map(masks: list[Runs | None], clip: EncodedVideo) -> Runs:
+    """(T,H,W,1) track ids. A frame without a mask is 255 throughout, as void is."""
+    unknown = Runs.full((clip.height, clip.width, 1), IGNORE)
+    if all(mask is None or np.isin(mask.values, (0, IGNORE)).all() for mask in masks):
+        masks = [m and m.relabel((m.values > 0).astype(np.uint8)) for m in masks]  # One object.
+    planes = [unknown if mask is None else mask for mask in masks]
+    lengths = np.concatenate([plane.lengths for plane in planes])
+    return Runs((len(planes), *unknown.shape), lengths, np.concatenate([p.values for p in planes]))
+
+
+def _finish(sample: Sample, mended: Counter[str], repairs: Counter[str]) -> Sample:
+    repairs.update(mended)
+    if "track_map" not in sample:
+        return sample
+    tracks = sample["track_map"]
+    ids, targets = tracks.ranks(0, IGNORE)
+    by_frame = tracks.relabel(np.ones(len(targets), np.uint8)).split(targets, len(ids))
+    order = np.arange(len(tracks) * len(ids)).reshape(len(tracks), len(ids)).T
+    masks = by_frame.take(order.ravel()).reshape(*order.shape)
+    return sample | {"instance_id": ids.astype(np.int64), "instance_mask": masks}
