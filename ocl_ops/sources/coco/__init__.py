@@ -1,0 +1,1 @@
+"""COCO: instances, stuff, panoptic segments, keypoints and captions."""

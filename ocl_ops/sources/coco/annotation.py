@@ -1,0 +1,70 @@
+"""Parse one image's annotations."""
+
+from collections import defaultdict
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from ocl_ops.errors import BadSample
+from ocl_ops.fields.types import Size
+from ocl_ops.sources.coco.document import Id, id_text
+
+
+class Rle(Struct):
+    """Lengths of runs down the columns, beginning with zeros: as numbers, or compressed."""
+
+    size: tuple[int, int] | None = None
+    counts: str | list[int] | None = None
+
+
+class Annotation(Struct):
+    """An object, a caption, or an image's list of panoptic segments."""
+
+    id: Any = None
+    category_id: Id = None
+    bbox: list[float] | None = None
+    area: float | None = None
+    iscrowd: bool | None = None
+    segmentation: Rle | list[float | list[float | list[float]] | Rle] | None = None
+    keypoints: list[float | list[float | None] | None] | None = None
+    caption: str | int | float | None = None
+    segments_info: list["Annotation"] | None = None
+
+    @property
+    def is_object(self) -> bool:
+        drawn = self.bbox or self.segmentation or self.keypoints
+        return self.segments_info is None and bool(drawn or self.caption is None)
+
+    @property
+    def mask_size(self) -> Size | None:
+        return self.segmentation.size if isinstance(self.segmentation, Rle) else None
+
+
+_DECODER = msgspec.json.Decoder(list[Annotation], strict=False)  # Numbers may be in quotes.
+
+
+def parse_annotations(text: bytes) -> list[Annotation]:
+    try:
+        return _DECODER.decode(text)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise BadSample("corrupt annotation", str(error)) from error
+
+
+def join_objects(known: list[Annotation], more: list[Annotation]) -> None:
+    """Add another file's objects. One with a known class and box only completes that object."""
+    twins = defaultdict(list)
+    for each in known:
+        twins[_identity(each)].append(each)
+    for each in more:
+        candidates = twins[_identity(each)]
+        if not candidates:
+            known.append(each)
+            continue
+        twin = candidates.pop(next((i for i, c in enumerate(candidates) if c.id == each.id), 0))
+        twin.keypoints = twin.keypoints or each.keypoints
+        twin.segmentation = twin.segmentation or each.segmentation
+
+
+def _identity(each: Annotation) -> tuple[Any, ...]:
+    return id_text(each.category_id), *(each.bbox or [str(each.id)])

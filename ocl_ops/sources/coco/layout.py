@@ -1,0 +1,147 @@
+"""Find a dataset's JSON files, and tell which of them belong together. None is parsed here."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ocl_ops.engine.files import Folder, PathLike
+from ocl_ops.errors import SettingError, SourceError
+from ocl_ops.sources.files import is_system_file
+
+_GLIMPSE = 1 << 16
+_SIGNS = re.compile(rb'"(images|annotations)"\s*:\s*\[|"category_id"\s*:')
+_TASK = r"instances?|captions|(person_)?keypoints|stuff|panoptic|images?_info|annotations?|labels"
+_NOT_THE_SPLIT = re.compile(rf"^_?({_TASK})(_|$)|_({_TASK})$", re.IGNORECASE)
+_PURPOSE = re.compile(r"train|val|test", re.IGNORECASE)
+# More JSON files than this are one per image, and more sub-folders are one per class or video.
+_MOST_FILES, _MOST_FOLDERS = 64, 32
+
+
+@dataclass(frozen=True)
+class JsonFile:
+    folder: Folder
+    name: str
+
+    @classmethod
+    def at(cls, file: Folder) -> "JsonFile":
+        return cls(parent(file), base_name(file))
+
+    def __str__(self) -> str:
+        return self.folder.join(self.name)
+
+    @property
+    def stem(self) -> str:
+        return re.sub(r"([._]coco)?\.json$", "", self.name, flags=re.IGNORECASE)
+
+    @property
+    def root(self) -> Folder:
+        """The dataset's folder: the file's own, or the one above `annotations`."""
+        inside = "annotation" in base_name(self.folder).lower()
+        return parent(self.folder) if inside else self.folder
+
+    @property
+    def split(self) -> str:
+        """Such as val2017 for instances_val2017.json, or train for train/annotations.json."""
+        named, around = _NOT_THE_SPLIT.sub("", self.stem), base_name(self.root)
+        return around if not named or (is_split(around) and not purpose(named)) else named
+
+
+def parent(folder: Folder) -> Folder:
+    above, slash, _ = folder.path.rpartition("/")
+    return Folder(folder.fs, above or slash) if slash else folder
+
+
+def base_name(folder: Folder) -> str:
+    return folder.path.rpartition("/")[2]
+
+
+def subfolders(folder: Folder) -> list[str]:
+    names = [name for name in folder.folders() if not is_system_file(name)]
+    return names if len(names) <= _MOST_FOLDERS else []
+
+
+def purpose(name: str) -> str:
+    """Whichever of train, val and test a name mentions first, if any."""
+    return match[0].lower() if (match := _PURPOSE.search(name)) else ""
+
+
+def is_split(name: str) -> bool:
+    return bool(re.fullmatch(r"(train|val|test|dev)(ing|id|idation|val|-dev)?\d*", name.lower()))
+
+
+def is_coco(location: Folder) -> bool:
+    """Whether this is a COCO JSON file, or a folder that has one where `read_coco` looks."""
+    if location.is_file():
+        return location.path.lower().endswith(".json") and _looks_right(JsonFile.at(location))
+    return bool(_files_of(location))
+
+
+def find_files(annotations: PathLike | Sequence[PathLike], split: str | None) -> list[JsonFile]:
+    """The files that the user named, or those of the folder that the user named."""
+    given = annotations if isinstance(annotations, list | tuple) else [annotations]
+    if not given:
+        raise SettingError("The list of annotations is empty. Name at least one JSON file.")
+    files = []
+    for location in (Folder.at(each, reading=True) for each in given):
+        if location.is_file():
+            files += _of_split([JsonFile.at(location)], split, location)
+        elif not location.exists():
+            raise SourceError(f"{location} does not exist. Name a COCO JSON file or its folder.")
+        elif found := _files_of(location):
+            files += _one_dataset(_of_split(found, split, location), location)
+        else:
+            raise SourceError(
+                f"{location} holds no COCO JSON, in itself, in annotations/ or one folder down. "
+                "Name the JSON file."
+            )
+    return files
+
+
+def _files_of(root: Folder) -> list[JsonFile]:
+    return _files_near(root) or [f for name in subfolders(root) for f in _files_near(root / name)]
+
+
+def _files_near(root: Folder) -> list[JsonFile]:
+    places = [root, *(root / name for name in root.folders() if "annotation" in name.lower())]
+    return [file for place in places for file in _files_in(place)]
+
+
+def _files_in(folder: Folder) -> list[JsonFile]:
+    names = [n for n in folder.files() if n.lower().endswith(".json") and not is_system_file(n)]
+    if len(names) > _MOST_FILES:
+        names = [n for n in names if re.search("instances|annotations", n)][:_MOST_FILES]
+    return [file for name in names if _looks_right(file := JsonFile(folder, name))]
+
+
+def _looks_right(file: JsonFile) -> bool:
+    """Judged by its two ends, since the whole may be gigabytes."""
+    with file.folder.open(file.name) as opened:
+        head = opened.read(_GLIMPSE)
+        opened.seek(max(opened.size() - _GLIMPSE, 0))
+        ends = (head + opened.read()).replace(b"\0", b"")  # UTF-16 shows the same signs.
+    return ends.lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")[:1] == b"{" and bool(_SIGNS.search(ends))
+
+
+def _of_split(files: list[JsonFile], split: str | None, location: Folder) -> list[JsonFile]:
+    """A split can be given by its first letters: "val" finds val2017 or valid."""
+    if split is None:
+        return files
+    names = sorted({file.split for file in files})
+    fitting = [name for name in names if name.lower() == split.lower()]
+    fitting = fitting or [name for name in names if name.lower().startswith(split.lower())]
+    if len(fitting) != 1:
+        cause = "several splits that begin with" if fitting else "no split"
+        raise SourceError(f"{location} has {cause} {split!r}. Choose from {fitting or names}.")
+    return [file for file in files if file.split == fitting[0]]
+
+
+def _one_dataset(files: list[JsonFile], location: Folder) -> list[JsonFile]:
+    """Files for one set of images join, and so do splits. Anything else is the user's choice."""
+    splits = sorted({file.split for file in files})
+    homes = {(parent(f.root) if is_split(base_name(f.root)) else f.root).path for f in files}
+    only_splits = all(map(is_split, splits))
+    if len(homes) == 1 and (len(splits) == 1 or only_splits):
+        return files
+    names = ", ".join(str(file).removeprefix(f"{location}/") for file in files)
+    other = f", or a split from {splits}" if len(homes) == 1 else " or its folder"
+    raise SourceError(f"{location} holds several COCO datasets: {names}. Name one file{other}.")

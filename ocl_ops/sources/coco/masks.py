@@ -1,0 +1,145 @@
+"""COCO's polygons and column-major RLE, as row-major runs. No plane is ever made dense."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from pycocotools import mask as coco_mask
+
+from ocl_ops.errors import BadSample
+from ocl_ops.fields.runs import Runs
+from ocl_ops.fields.types import Array, Size
+from ocl_ops.sources.coco.annotation import Rle
+from ocl_ops.sources.files import check_mask_size
+
+# pycocotools traces a ring in memory, at up to 80 bytes for each pixel of its outline.
+MAX_COORDINATE, MAX_RING_OUTLINE = 1_000_000, 4_000_000
+# For all the masks of an image. A few counts down the columns can be many runs along the rows.
+MAX_RUNS = 10_000_000
+
+
+def read_masks(
+    segmentations: Sequence[Any], size: Size, repairs: Counter[str]
+) -> tuple[Runs, Array]:
+    """Binary (K,H,W,1) uint8 masks, and (K,) bool: was there anything to draw?"""
+    stride = size[0] * (size[1] + 1)  # A blank column keeps the planes apart.
+    edges, drawn, traced = [np.empty(0, np.int64)], np.zeros(len(segmentations), bool), 0.0
+    for plane, segmentation in enumerate(segmentations):
+        for part in _parts(segmentation):
+            if isinstance(part, Rle):
+                counts = _rle_counts(part, size)
+            elif len(ring := _ring(part, repairs)):
+                traced += _outline(ring)
+                _check_runs(traced)
+                (rle,) = coco_mask.frPyObjects([ring.ravel()], *size)
+                counts = decompress(rle["counts"])
+            else:
+                continue
+            edges.append(counts[: len(counts) // 2 * 2].cumsum() + plane * stride)
+            drawn[plane] = True
+    return _along_rows(_union(np.concatenate(edges)), len(segmentations), size), drawn
+
+
+def decompress(text: bytes) -> Array:
+    """(N,) int64 counts from their compressed form.
+
+    Each is a signed number in 5-bit digits, lowest first; a sixth bit says that more follow. From
+    the fourth on, the number is the difference from the count before last.
+    """
+    codes = np.frombuffer(text, np.uint8) - np.int64(48)
+    if not len(codes):
+        return codes
+    lasts = np.flatnonzero(codes < 32)
+    widths = lasts + 1
+    widths[1:] -= lasts[:-1] + 1
+    if codes[-1] >= 32 or (codes >> 6).any() or widths.max() > 7:
+        raise BadSample("corrupt mask", "its counts are not COCO's compressed RLE")
+    firsts = lasts + 1 - widths
+    digits = codes & 31
+    digits[lasts] -= (digits[lasts] & 16) * 2
+    counts = np.add.reduceat(digits << 5 * (np.arange(len(codes)) - firsts.repeat(widths)), firsts)
+    for chain in (counts[1::2], counts[2::2]):
+        chain.cumsum(out=chain)
+    return counts
+
+
+def _parts(segmentation: Any) -> list[Any]:
+    """The rings and RLEs whose union is the mask."""
+    parts = segmentation if isinstance(segmentation, list) else [segmentation]
+    points = len(parts) > 2 and all(isinstance(part, list) and len(part) == 2 for part in parts)
+    if points or any(isinstance(part, float) for part in parts):
+        return [parts]  # One ring, without the list around it.
+    return [part for part in parts if (part.counts if isinstance(part, Rle) else part)]
+
+
+def _ring(written: list[Any], repairs: Counter[str]) -> Array:
+    """(N,2) float64 corners; none for a ring that encloses nothing."""
+    try:
+        numbers = np.array(written, np.float64).ravel()
+    except (ValueError, TypeError) as error:
+        raise BadSample("corrupt mask", "a polygon is not a list of numbers") from error
+    if len(numbers) < 6:
+        repairs["polygon ring of fewer than three points, ignored"] += 1
+        return numbers[:0]
+    if len(numbers) % 2:
+        repairs["polygon ring with an x but no y at its end, ended before it"] += 1
+    if not (farthest := np.abs(numbers).max()) <= MAX_COORDINATE:
+        detail = f"a corner is at {farthest:g}, and the limit is {MAX_COORDINATE:,}"
+        raise BadSample("polygon too large", detail)
+    return numbers[: len(numbers) // 2 * 2].reshape(-1, 2)
+
+
+def _outline(ring: Array) -> float:
+    length = float(np.abs(ring[1:] - ring[:-1]).sum())
+    if length > MAX_RING_OUTLINE:
+        detail = f"its outline is {length:,.0f} pixels long, and the limit is {MAX_RING_OUTLINE:,}"
+        raise BadSample("polygon too large", detail)
+    return length
+
+
+def _rle_counts(rle: Rle, size: Size) -> Array:
+    check_mask_size((*(rle.size or size), 1), (*size, 3), "")
+    area = size[0] * size[1]
+    # Python's integers cannot overflow into a sum that looks right.
+    counts = decompress(rle.counts.encode()).tolist() if isinstance(rle.counts, str) else rle.counts
+    assert counts
+    if min(counts) < 0:
+        raise BadSample("corrupt mask", f"its RLE has the count {min(counts)}")
+    if (total := sum(counts)) != area:
+        detail = f"they add up to {total}, but the image has {area} pixels, {size[0]} x {size[1]}"
+        raise BadSample("RLE counts with a wrong sum", detail)
+    return np.array(counts, np.int64)
+
+
+def _check_runs(count: float) -> None:
+    if count > MAX_RUNS:
+        raise BadSample("masks too intricate", f"their outlines exceed {MAX_RUNS:,} pixels")
+
+
+def _union(edges: Array) -> Array:
+    """Starts and stops, in turn, of spans that may overlap -> those of their union, ascending."""
+    starts, stops = np.sort(edges[::2]), np.sort(edges[1::2])
+    apart = starts[1:] > stops[:-1]
+    return np.sort(np.concatenate([starts[:1], starts[1:][apart], stops[:-1][apart], stops[-1:]]))
+
+
+def _along_rows(edges: Array, count: int, size: Size) -> Runs:
+    """Where the masks change down their columns -> their runs along the rows.
+
+    A row changes at each pixel that differs from its left neighbour. Those pixels are where a
+    mask differs from itself moved by a column, so merging the two lists of edges gives them.
+    """
+    height, width = size
+    merged = np.sort(np.concatenate([edges, edges + height]))
+    starts, lengths = merged[::2], merged[1::2] - merged[::2]
+    _check_runs(total := lengths.sum())
+    pixels = np.arange(total) + (starts - lengths.cumsum() + lengths).repeat(lengths)
+    columns = pixels // height
+    planes = columns // (width + 1)
+    changes = (planes * height + pixels - columns * height) * width + columns - planes * (width + 1)
+    # Each plane's end comes twice, so that it cuts a run and leaves the alternation as it is.
+    ends = (np.arange(1, count + 1) * height * width).repeat(2)
+    runs = np.diff(np.sort(np.concatenate([[0], changes, ends])))
+    kept = np.flatnonzero(runs)
+    return Runs((count, *size, 1), runs[kept].astype(np.uint32), (kept & 1).astype(np.uint8))

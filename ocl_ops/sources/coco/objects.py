@@ -1,0 +1,109 @@
+"""An image's annotations as instance fields."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from ocl_ops.errors import BadSample
+from ocl_ops.fields.image import open_picture
+from ocl_ops.fields.runs import Runs
+from ocl_ops.fields.types import Array, Sample
+from ocl_ops.sources.boxes import repair_boxes
+from ocl_ops.sources.coco.annotation import Annotation
+from ocl_ops.sources.coco.categories import Categories
+from ocl_ops.sources.coco.document import id_text
+
+
+def instance_fields(
+    objects: Sequence[Annotation],
+    masks: Runs,
+    drawn: Array,
+    categories: Categories,
+    repairs: Counter[str],
+) -> Sample:
+    """From K annotations, their (K,H,W,1) masks and (K,) bool: has it one? Flat boxes go."""
+    points = _keypoints(objects, categories) if categories.point_names else None
+    corners = _corners(objects, masks, points, repairs)
+    boxes, kept = repair_boxes(corners, (masks.shape[1], masks.shape[2]), repairs)
+    areas = np.array([each.area for each in objects], np.float64)
+    if (absent := ~(np.abs(areas) <= np.finfo(np.float32).max)).any():
+        covered = np.bincount(masks.planes(), masks.lengths * masks.values, len(objects))
+        measured = np.where(drawn, covered, (boxes[:, 2:] - boxes[:, :2]).prod(axis=1))
+        areas[absent] = measured[absent]
+        repairs["object without an area, measured"] += int((absent & kept).sum())
+    fields = {
+        "instance_bbox": boxes,
+        "instance_category": class_ids(objects, categories),
+        "instance_crowd": np.array([bool(each.iscrowd) for each in objects], bool),
+        "instance_area": areas.astype(np.float32),
+        "instance_has_mask": drawn,
+    } | ({} if points is None else {"instance_keypoints": points})
+    masks = masks if kept.all() else masks.take(np.flatnonzero(kept))
+    return {name: value[kept] for name, value in fields.items()} | {"instance_mask": masks}
+
+
+def class_ids(objects: Sequence[Annotation], categories: Categories) -> Array:
+    return np.array([categories.number(each.category_id) for each in objects], np.int64)
+
+
+def read_segment_ids(data: bytes) -> Runs:
+    """A panoptic PNG's (H,W,1) ids: red + 256 green + 256² blue."""
+    picture = open_picture(data, "corrupt mask", load=True)
+    if picture.format == "JPEG":
+        raise BadSample("lossy mask", "JPEG has blurred its ids; export it as PNG")
+    if picture.mode == "L" or picture.mode.startswith("I"):
+        return Runs.of(np.asarray(picture)[..., None])
+    ids = Runs.of(np.asarray(picture.convert("RGBA")).view("<u4"))
+    return ids.relabel(ids.values & 0xFFFFFF)
+
+
+def segment_planes(ids: Runs, segments: Sequence[Annotation], repairs: Counter[str]) -> Array:
+    """(N,) int64: which of the segments each run of `ids` belongs to, or -1."""
+    places = {id_text(segment.id): place for place, segment in enumerate(segments)}
+    if len(places) < len(segments):
+        raise BadSample("corrupt annotation", "two panoptic segments have the same id, or none")
+    present, ranks = ids.ranks()
+    planes = np.array([places.get(str(id_), -1) for id_ in present.tolist()], np.int64)
+    if segments and present.any() and planes.max() < 0:
+        detail = f"it has ids such as {present[-1]}, and the JSON such as {segments[0].id}"
+        raise BadSample("panoptic PNG with none of its segments", detail)
+    unlisted = (planes < 0) & (present != 0)
+    repairs["panoptic segment that the JSON does not list, ignored"] += int(unlisted.sum())
+    return planes.take(ranks)
+
+
+def _corners(
+    objects: Sequence[Annotation], masks: Runs, points: Array | None, repairs: Counter[str]
+) -> Array:
+    """(K,4) x1,y1,x2,y2. An object without a box gets one around its mask or its keypoints."""
+    for each in objects:
+        if each.bbox and (len(each.bbox) != 4 or not all(abs(n) < 1e30 for n in each.bbox)):
+            raise BadSample("corrupt annotation", f"{each.bbox[:8]} is not x, y, width, height")
+    corners = np.array([each.bbox or [0] * 4 for each in objects], np.float64).reshape(-1, 4)
+    corners[:, 2:] += corners[:, :2]
+    if boxless := [k for k, each in enumerate(objects) if not each.bbox]:
+        corners[boxless] = masks.bounds()[boxless]
+        for k in boxless:
+            seen = () if points is None else points[k, points[k, :, 2] > 0, :2]
+            if len(seen) and not corners[k].any():
+                corners[k] = np.append(np.floor(np.min(seen, 0)), np.floor(np.max(seen, 0)) + 1)
+        cause = "object without a box, boxed by its mask or keypoints"
+        repairs[cause] += int(corners[boxless].any(axis=1).sum())
+    return corners
+
+
+def _keypoints(objects: Sequence[Annotation], categories: Categories) -> Array:
+    """(K,P,3) float32 x, y and visibility. A point that is absent or null is all zeros."""
+    points = np.zeros((len(objects), len(categories.point_names), 3), np.float32)
+    for own, each in zip(points, objects, strict=True):
+        if not each.keypoints:
+            continue
+        columns = categories.columns.get(id_text(each.category_id), [])
+        try:
+            written = np.array(each.keypoints, np.float64).reshape(len(columns), 3)
+        except ValueError as error:
+            detail = f"{len(each.keypoints)} values are not x, y, v for {len(columns)} keypoints"
+            raise BadSample("corrupt annotation", detail) from error
+        own[columns] = np.where((np.abs(written) < 1e30).all(axis=1, keepdims=True), written, 0)
+    return points
