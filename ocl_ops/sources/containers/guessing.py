@@ -1,0 +1,85 @@
+"""The kind of a field that nobody declared, from its name and its shape beside the image's."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from ocl_ops.errors import SourceError
+from ocl_ops.fields.kinds import CANONICAL, NAMED, PLAIN, Kind
+from ocl_ops.fields.runs import Runs
+from ocl_ops.fields.types import Array, Sample
+
+LABELS = re.compile(r"mask|(?<![a-z])seg|label|class|annot|instance|panoptic|semantic")
+_PICTURES = re.compile(r"image|img|video|rgb|frame|photo|picture")
+MEASURES = re.compile(r"depth|disparity|normal|coord|flow")
+# Resampling overshoots a little. Values further out were normalised, and are not pixels.
+_OVERSHOOT = 32
+
+
+def looks_like_picture(name: str, value: Any) -> bool:
+    """Whether a value is, or can become, (H,W,3) or (T,H,W,3) uint8."""
+    shape = getattr(value, "shape", ())
+    if isinstance(value, Runs) or len(shape) < 2:
+        return False
+    if not isinstance(value, np.ndarray):
+        return True
+    if LABELS.search(name) or MEASURES.search(name) or value.dtype == np.uint16:
+        return False
+    coloured = len(shape) in (3, 4) and 3 in (shape[-1], shape[-3])
+    if coloured and value.dtype == np.uint8 and min(shape[-2], max(shape[-1], shape[-3])) > 4:
+        return True
+    grey = len(shape) == 2 or (len(shape) < 5 and shape[-1] == 1)
+    return name == "image" or bool(_PICTURES.search(name) and (coloured or (grey and shape[1] > 4)))
+
+
+def main_picture(sample: Sample) -> str | None:
+    """The field that gives the others their size."""
+    names = [name for name, value in sample.items() if looks_like_picture(name, value)]
+    return min(names, key=lambda name: (name != "image", name != "video", name), default=None)
+
+
+def guess_kind(name: str, value: Any, picture: tuple[int, ...]) -> Kind:
+    """`picture` is the (...,H,W,3) shape of the sample's image, or () if it has none."""
+    if name in CANONICAL:
+        return CANONICAL[name]
+    if isinstance(value, Runs):
+        return NAMED["label_map"]
+    shape, size = getattr(value, "shape", ()), picture[-3:-1]
+    if len(shape) < 2:
+        return PLAIN
+    channels_last = shape[-3:-1] == size and (shape[-2:] != size or shape[-1] <= 4)
+    on_pixels = bool(size) and (channels_last or shape[-2:] == size)
+    if looks_like_picture(name, value) and (on_pixels or len(shape) > 2):
+        return NAMED["image"]
+    if not on_pixels:
+        return PLAIN
+    ids = not MEASURES.search(name) and (value.dtype.kind in "biu" or "mask" in name)
+    if ids and (shape[-1] == 1 or not channels_last):
+        planes = len(shape) + (not channels_last) > len(picture)
+        return NAMED["masks" if planes else "label_map"]
+    is_flow = "flow" in name and value.dtype.kind == "f" and channels_last and shape[-1] == 2
+    return NAMED["flow" if is_flow else "dense"]
+
+
+def pixel_scale(values: list[Array]) -> int:
+    """What a field's pictures must be multiplied by to span 0..255."""
+    fractions = all(value.dtype.kind in "fb" and not value.max(initial=0) > 1.5 for value in values)
+    return 255 if fractions else 1
+
+
+def as_pixels(name: str, value: Array, scale: int, where: str) -> tuple[Array, bool]:
+    """uint8 pixels of the same shape, and whether they had to be rounded."""
+    scaled = value if scale == 1 else value * np.float32(scale)
+    with np.errstate(invalid="ignore"):
+        pixels = (scaled if scale == 1 else scaled + 0.5).astype(np.uint8)
+    if np.array_equal(pixels, scaled):
+        return pixels, False
+    if not (scaled.min() >= -_OVERSHOOT and scaled.max() <= 255 + _OVERSHOOT):
+        raise SourceError(
+            f"{where}: {name!r} holds {value.min():g} to {value.max():g}, but was taken for pixels "
+            f"in 0..{255 // scale}. To keep its numbers as they are, give it the kind 'dense' and "
+            "a name other than 'image'."
+        )
+    rounded = np.rint(scaled).clip(0, 255)
+    return rounded.astype(np.uint8), bool(np.abs(rounded - scaled).max() > 1e-3)

@@ -1,0 +1,31 @@
+"""Image files that hold ids or measurements, whose numbers must be kept."""
+
+import numpy as np
+
+from ocl_ops.fields.image import open_picture
+from ocl_ops.fields.kinds import Kind
+from ocl_ops.fields.png import decode_png
+from ocl_ops.fields.types import Array
+from ocl_ops.sources.voc.classes import pack_colours
+
+_PNG = b"\x89PNG\r\n\x1a\n"
+
+
+def is_deep_png(data: bytes) -> bool:
+    """Whether a file is a PNG of 16 bits a channel."""
+    return data.startswith(_PNG) and data[24:25] == b"\x10"
+
+
+def decode_map(data: bytes, kind: Kind) -> Array:
+    """(H,W,C). A palette gives its indices. Ids have one channel: colours become 0xRRGGBB."""
+    if is_deep_png(data):
+        values = decode_png(data)
+    else:
+        picture = open_picture(data, "corrupt mask", load=True)
+        values = np.atleast_3d(picture.convert("L") if picture.mode == "1" else picture)
+        values = values.clip(max=1) if picture.mode == "1" else values
+    if kind.role not in ("masks", "label_map") or values.shape[-1] == 1:
+        return values
+    if values.shape[-1] == 2 or (values[..., 1:3] == values[..., :1]).all():
+        return values[..., :1]
+    return pack_colours(values[..., :3])[..., None]
