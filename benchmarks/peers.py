@@ -1,162 +1,84 @@
-"""The loaders that ocl-ops is measured against. Each reads VOC's source files.
+"""The loaders that ocl-ops is measured against. Each reads VOC's or COCO's source files.
 
-They give what a Stream gives: a normalised float32 image, boxes, classes, difficult flags, a plane
-per instance, the class map, valid sizes and valid rows, padded to the batch.
+They give what a Stream gives: a normalised float32 image, boxes, classes and the format's other
+fields, a plane per instance, valid sizes and valid rows, padded to the batch.
 """
 
 import random
 from pathlib import Path
+from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 import cv2
+import msgspec
 import numpy as np
 import torch
 from PIL import Image
+from pycocotools import mask as coco_mask
 from torch.nn.functional import interpolate
 from torch.utils.data import DataLoader, Dataset, get_worker_info
+from workloads import resizing
 
 from ocl_ops.batching.normalization import IMAGENET
 from ocl_ops.sources.voc.classes import VOC_CLASSES
 
 MEAN, STD = (torch.tensor(part).view(3, 1, 1) for part in IMAGENET)
 GAIN, BIAS = 1 / (255 * STD), -MEAN / STD
+FILLS = {"class_map": 255, "instance_category": -1}
 
 
-class VocFiles(Dataset):
-    """The XML is parsed once, up front, so that no epoch pays for it."""
+class Item(NamedTuple):
+    """`objects` are the rows `kept` of the instance fields. `masks` is for `paint` to draw."""
 
-    def __init__(self, root: Path, side: int | None, flip: float):
-        self.root, self.side, self.flip = root, side, flip
-        self.keys = sorted(path.stem for path in (root / "JPEGImages").iterdir())
-        self.masked = {path.stem for path in (root / "SegmentationObject").iterdir()}
-        self.objects = [self._parse(key) for key in self.keys]
+    index: int
+    channels: Any
+    objects: dict
+    kept: np.ndarray
+    masks: Any
+
+
+class Files(Dataset):
+    """Annotations are parsed once, up front, so that no epoch pays for them."""
+
+    def __init__(self, root: Path, side: int | None, longest: int | None, flip: float):
+        self.root, self.side, self.longest, self.flip = root, side, longest, flip
+        self.paths = self.list_images()
+        self.objects = [self.parse(index) for index in range(len(self))]
 
     def __len__(self):
-        return len(self.keys)
+        return len(self.paths)
 
-    def _parse(self, key):
-        objects = ElementTree.parse(self.root / "Annotations" / f"{key}.xml").findall("object")
-        corners = ("xmin", "ymin", "xmax", "ymax")
-        boxes = [[float(each.findtext(f"bndbox/{c}")) for c in corners] for each in objects]
-        return (
-            np.array(boxes, np.float32).reshape(-1, 4) - np.float32([1, 1, 0, 0]),
-            np.array([VOC_CLASSES.index(each.findtext("name")) + 1 for each in objects], np.int64),
-            np.array([each.findtext("difficult") == "1" for each in objects], bool),
-        )
-
-    def label_maps(self, key):
-        """Instance ids and classes, each (H,W), or None. OpenCV cannot read a palette's indices."""
-        if key not in self.masked:
-            return None
-        folders = ("SegmentationObject", "SegmentationClass")
-        return [np.array(Image.open(self.root / name / f"{key}.png")) for name in folders]
-
-    def finish(self, index, image, boxes, maps):
-        """Drop the objects that the crop removed. Planes are left for `collate` to split."""
-        _, categories, difficult = self.objects[index]
+    def finish(self, index, channels, boxes, masks):
+        """Drop the objects that the crop removed."""
         kept = np.flatnonzero((boxes[:, 2:] > boxes[:, :2]).all(axis=1))
-        return self.keys[index], image, boxes[kept], categories[kept], difficult[kept], kept, maps
+        objects = self.objects[index] | {"instance_bbox": boxes}
+        return Item(index, channels, {n: v[kept] for n, v in objects.items()}, kept, masks)
 
-
-class HandTuned(VocFiles):
-    """OpenCV decoding and torch's uint8 resize. Masks move as two label maps, not as planes."""
-
-    def __getitem__(self, index):
-        key = self.keys[index]
-        flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
-        image = cv2.imread(str(self.root / "JPEGImages" / f"{key}.jpg"), flags)
-        boxes, maps = self.objects[index][0], self.label_maps(key)
-        if side := self.side:
-            height, width = image.shape[:2]
-            h, w = (side * length // min(height, width) for length in (height, width))
-            top, left = round((h - side) / 2), round((w - side) / 2)
-            window = np.s_[top : top + side, left : left + side]
-            tensor = torch.from_numpy(image)[None].permute(0, 3, 1, 2)
-            tensor = interpolate(tensor, (h, w), mode="bicubic", antialias=True)
-            image = tensor[0].permute(1, 2, 0).numpy()[window]
-            exact = cv2.INTER_NEAREST_EXACT
-            maps = maps and [cv2.resize(each, (w, h), interpolation=exact)[window] for each in maps]
-            boxes = boxes * np.float32([w / width, h / height] * 2) - np.float32([left, top] * 2)
-            boxes = boxes.clip(0, side)
-        if random.random() < self.flip:
-            image = cv2.flip(image, 1)
-            maps = maps and [cv2.flip(each, 1) for each in maps]
-            boxes = boxes[:, [2, 1, 0, 3]]
-            boxes[:, ::2] = image.shape[1] - boxes[:, ::2]
-        return self.finish(index, cv2.split(image), boxes, maps)
-
-
-class TorchvisionTuned(VocFiles):
-    """torchvision's decoder and v2 transforms on uint8, with all of HandTuned's other tricks."""
-
-    def __init__(self, root, side, flip):
-        from torchvision.transforms import v2
-
-        super().__init__(root, side, flip)
-        resize = [v2.Resize(side, interpolation="bicubic"), v2.CenterCrop(side)] if side else []
-        self.transform = v2.Compose([*resize, v2.RandomHorizontalFlip(flip)])
-
-    def __getitem__(self, index):
-        from torchvision import io, tv_tensors
-
-        key = self.keys[index]
-        image = io.decode_image(self.root / "JPEGImages" / f"{key}.jpg", mode="RGB")
-        boxes = tv_tensors.BoundingBoxes(
-            self.objects[index][0], format="XYXY", canvas_size=image.shape[1:]
-        )
-        maps = self.label_maps(key)
-        maps = maps and tv_tensors.Mask(np.stack(maps))
-        image, boxes, maps = self.transform(tv_tensors.Image(image), boxes, maps)
-        maps = None if maps is None else maps.numpy()
-        return self.finish(index, image.numpy(), boxes.numpy(), maps)
-
-
-class TorchvisionUsual(TorchvisionTuned):
-    """As torchvision's detection tutorial has it: XML read per sample, and a plane per object."""
-
-    def __getitem__(self, index):
-        from torchvision import io, tv_tensors
-
-        key = self.keys[index]
-        image = io.decode_image(self.root / "JPEGImages" / f"{key}.jpg", mode="RGB")
-        boxes, categories, difficult = map(torch.from_numpy, self._parse(key))
-        maps, size = self.label_maps(key), image.shape[1:]
-        planes = torch.zeros(len(boxes), *size, dtype=torch.uint8)
-        class_map = torch.full(size, 255, dtype=torch.uint8)
-        if maps:
-            ids = torch.arange(1, len(boxes) + 1, dtype=torch.uint8).view(-1, 1, 1)
-            planes = (torch.from_numpy(maps[0]) == ids).view(torch.uint8)
-            class_map = torch.from_numpy(maps[1])
-        image, boxes, planes, class_map = self.transform(
-            tv_tensors.Image(image),
-            tv_tensors.BoundingBoxes(boxes, format="XYXY", canvas_size=size),
-            tv_tensors.Mask(planes),
-            tv_tensors.Mask(class_map),
-        )
-        kept = (boxes[:, 2:] > boxes[:, :2]).all(dim=1)
-        return key, {
-            "image": image,
-            "image_size": torch.tensor(image.shape[1:]),
-            "class_map": class_map,
-            "instance_bbox": boxes[kept],
-            "instance_mask": planes[kept],
-            "instance_category": categories[kept],
-            "instance_difficult": difficult[kept],
-            "instance_has_mask": torch.full_like(kept, bool(maps))[kept],
-            "instance_valid": kept[kept],
+    def collate(self, items):
+        count, most = len(items), max(len(item.kept) for item in items)
+        sizes = np.array([item.channels[0].shape for item in items])
+        height, width = sizes.max(axis=0).tolist()
+        large = {
+            "image": _shared(count, 3, height, width),
+            "instance_mask": _shared(count, most, height, width),
+        } | {name: _shared(count, height, width).fill_(FILLS[name]) for name in self.maps}
+        small = {
+            name: np.full((count, most, *value.shape[1:]), FILLS.get(name, 0), value.dtype)
+            for name, value in items[0].objects.items()
         }
+        images, planes, *maps = (tensor.numpy() for tensor in large.values())
+        for b, item in enumerate(items):
+            (h, w), k = sizes[b], len(item.kept)
+            for c in range(3):
+                images[b, c, :h, :w] = item.channels[c]
+            for name, value in item.objects.items():
+                small[name][b, :k] = value
+            self.paint(item, planes[b, :k, :h, :w], *(each[b, :h, :w] for each in maps))
+        # Small arrays go through the pipe: a shared-memory file each would cost more.
+        return large, small | {"image_size": sizes} | self.names([item.index for item in items])
 
-    @staticmethod
-    def collate(samples):
-        batch = {"__key__": [key for key, _ in samples]}
-        for name, first in samples[0][1].items():
-            values = [fields[name] for _, fields in samples]
-            shape = np.max([value.shape for value in values], axis=0)
-            fill = {"class_map": 255, "instance_category": -1}.get(name, 0)
-            batch[name] = torch.full((len(values), *shape), fill, dtype=first.dtype)
-            for padded, value in zip(batch[name], values, strict=True):
-                padded[tuple(map(slice, value.shape))] = value
-        return batch, {}
+    def names(self, indices):
+        return {"__key__": [self.paths[index].stem for index in indices]}
 
 
 def _shared(*shape):
@@ -167,36 +89,241 @@ def _shared(*shape):
     return torch.empty(0, dtype=torch.uint8).set_(storage, 0, shape)
 
 
-def collate(samples):
-    count, most = len(samples), max(len(sample[2]) for sample in samples)
-    sizes = np.array([sample[1][0].shape for sample in samples])
-    height, width = sizes.max(axis=0).tolist()
-    large = {
-        "image": _shared(count, 3, height, width),
-        "instance_mask": _shared(count, most, height, width),
-        "class_map": _shared(count, height, width).fill_(255),
-    }
-    small = {
-        "image_size": sizes,
-        "instance_bbox": np.zeros((count, most, 4), np.float32),
-        "instance_category": np.full((count, most), -1),
-        "instance_difficult": np.zeros((count, most), bool),
-        "instance_has_mask": np.zeros((count, most), bool),
-        "instance_valid": np.zeros((count, most), bool),
-    }
-    images, planes, class_maps = (tensor.numpy() for tensor in large.values())
-    for b, (_, channels, boxes, categories, difficult, kept, maps) in enumerate(samples):
-        (h, w), k = sizes[b], len(kept)
-        for c in range(3):
-            images[b, c, :h, :w] = channels[c]
-        small["instance_bbox"][b, :k], small["instance_category"][b, :k] = boxes, categories
-        small["instance_difficult"][b, :k], small["instance_valid"][b, :k] = difficult, True
-        if maps is not None:
-            ids = (kept + 1).astype(np.uint8)[:, None, None]
-            np.equal(maps[0], ids, out=planes[b, :k, :h, :w].view(bool))
-            class_maps[b, :h, :w], small["instance_has_mask"][b, :k] = maps[1], True
-    # Small arrays go through the pipe: a shared-memory file each would cost more.
-    return {"__key__": [sample[0] for sample in samples]} | large, small
+class Move(NamedTuple):
+    """What was done to an image: the size it got, the window kept, and whether it was flipped."""
+
+    size: tuple[int, int] | None
+    window: tuple[slice, slice]
+    flipped: bool
+
+    def __call__(self, plane, column_major=False):
+        """The same for a mask. A column-major one is turned last, when it is smallest."""
+        step = -1 if column_major else 1
+        if self.size:
+            plane = cv2.resize(plane, self.size[::-step], interpolation=cv2.INTER_NEAREST_EXACT)
+            plane = plane[self.window[::step]]
+        return cv2.flip(plane, int(not column_major)) if self.flipped else plane
+
+
+class OpenCv(Files):
+    """OpenCV decodes and enlarges; torch shrinks, on uint8, since that needs antialiasing."""
+
+    def load(self, index):
+        flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
+        image, boxes = (
+            cv2.imread(str(self.paths[index]), flags),
+            self.objects[index]["instance_bbox"],
+        )
+        size, window = None, np.s_[:, :]
+        if side := self.side:
+            height, width = image.shape[:2]
+            h, w = (side * length // min(height, width) for length in (height, width))
+            top = left = 0
+            if not self.longest:
+                top, left = round((h - side) / 2), round((w - side) / 2)
+                window = np.s_[top : top + side, left : left + side]
+            elif max(h, w) > self.longest:
+                h, w = (self.longest * length // max(h, w) for length in (h, w))
+            if self.longest and h >= height:
+                image = cv2.resize(image, (w, h))
+            else:
+                tensor = torch.from_numpy(image)[None].permute(0, 3, 1, 2)
+                mode = "bilinear" if self.longest else "bicubic"
+                tensor = interpolate(tensor, (h, w), mode=mode, antialias=True)
+                image = tensor[0].permute(1, 2, 0).numpy()[window]
+            boxes = boxes * np.float32([w / width, h / height] * 2) - np.float32([left, top] * 2)
+            size, boxes = (h, w), boxes.clip(0, np.float32(image.shape[1::-1] * 2))
+        if flipped := random.random() < self.flip:
+            image = cv2.flip(image, 1)
+            boxes = boxes[:, [2, 1, 0, 3]]
+            boxes[:, ::2] = image.shape[1] - boxes[:, ::2]
+        return cv2.split(image), boxes, Move(size, window, flipped)
+
+
+class Torchvision(Files):
+    """torchvision's decoder and v2 transforms, on uint8."""
+
+    def __init__(self, root, side, longest, flip):
+        from torchvision.transforms import v2
+
+        super().__init__(root, side, longest, flip)
+        self.transform = v2.Compose([*resizing(v2, side, longest), v2.RandomHorizontalFlip(flip)])
+
+    def load(self, index, boxes, make_masks):
+        from torchvision import io, tv_tensors
+
+        image = io.decode_image(self.paths[index], mode="RGB")
+        return self.transform(
+            tv_tensors.Image(image),
+            tv_tensors.BoundingBoxes(boxes, format="XYXY", canvas_size=image.shape[1:]),
+            {name: tv_tensors.Mask(mask) for name, mask in make_masks(image.shape[1:]).items()},
+        )
+
+
+class Tutorial(Torchvision):
+    """As torchvision's detection tutorial has it: parsing per sample, and a plane per object."""
+
+    def __getitem__(self, index):
+        objects = {name: torch.from_numpy(value) for name, value in self.parse(index).items()}
+        image, boxes, masks = self.load(
+            index, objects["instance_bbox"], lambda size: self.planes(index, size)
+        )
+        kept = (boxes[:, 2:] > boxes[:, :2]).all(dim=1)
+        fields = {"image": image, "image_size": torch.tensor(image.shape[1:])}
+        fields |= objects | masks | {"instance_bbox": boxes}
+        return index, {n: v[kept] if n.startswith("instance") else v for n, v in fields.items()}
+
+    def collate(self, samples):
+        batch = {}
+        for name, first in samples[0][1].items():
+            values = [fields[name] for _, fields in samples]
+            shape = np.max([value.shape for value in values], axis=0)
+            batch[name] = torch.full((len(values), *shape), FILLS.get(name, 0), dtype=first.dtype)
+            for padded, value in zip(batch[name], values, strict=True):
+                padded[tuple(map(slice, value.shape))] = value
+        return batch, self.names([index for index, _ in samples])
+
+
+class Voc(Files):
+    maps = ("class_map",)
+
+    def list_images(self):
+        self.masked = {path.stem for path in (self.root / "SegmentationObject").iterdir()}
+        return sorted((self.root / "JPEGImages").iterdir())
+
+    def parse(self, index):
+        key = self.paths[index].stem
+        objects = ElementTree.parse(self.root / "Annotations" / f"{key}.xml").findall("object")
+        corners = ("xmin", "ymin", "xmax", "ymax")
+        boxes = [[float(each.findtext(f"bndbox/{c}")) for c in corners] for each in objects]
+        classes = [VOC_CLASSES.index(each.findtext("name")) + 1 for each in objects]
+        return {
+            "instance_bbox": np.float32(boxes).reshape(-1, 4) - np.float32([1, 1, 0, 0]),
+            "instance_category": np.int64(classes),
+            "instance_difficult": np.bool([each.findtext("difficult") == "1" for each in objects]),
+            "instance_has_mask": np.full(len(objects), key in self.masked),
+            "instance_valid": np.ones(len(objects), bool),
+        }
+
+    def label_maps(self, index):
+        """Instance ids and classes, each (H,W), if any. OpenCV cannot read a palette's indices."""
+        key = self.paths[index].stem
+        folders = ("SegmentationObject", "SegmentationClass") if key in self.masked else ()
+        return [np.array(Image.open(self.root / name / f"{key}.png")) for name in folders]
+
+    def paint(self, item, planes, class_map):
+        if len(item.masks):
+            ids = (item.kept + 1).astype(np.uint8)[:, None, None]
+            np.equal(item.masks[0], ids, out=planes.view(bool))
+            class_map[:] = item.masks[1]
+
+
+class VocHandTuned(Voc, OpenCv):
+    """Masks move as two label maps, and are split into planes straight in the batch."""
+
+    def __getitem__(self, index):
+        channels, boxes, move = self.load(index)
+        return self.finish(index, channels, boxes, [move(each) for each in self.label_maps(index)])
+
+
+class VocTorchvision(Voc, Torchvision):
+    """With all of the hand-tuned loader's other tricks."""
+
+    def __getitem__(self, index):
+        maps = self.label_maps(index)
+        masks = {"maps": np.stack(maps)} if maps else {}
+        image, boxes, masks = self.load(
+            index, self.objects[index]["instance_bbox"], lambda _: masks
+        )
+        return self.finish(index, image.numpy(), boxes.numpy(), maps and masks["maps"].numpy())
+
+
+class VocTutorial(Voc, Tutorial):
+    def planes(self, index, size):
+        count = len(self.objects[index]["instance_bbox"])
+        if maps := self.label_maps(index):
+            ids = torch.arange(1, count + 1, dtype=torch.uint8).view(-1, 1, 1)
+            planes = (torch.from_numpy(maps[0]) == ids).view(torch.uint8)
+            return {"instance_mask": planes, "class_map": torch.from_numpy(maps[1])}
+        return {
+            "instance_mask": torch.zeros(count, *size, dtype=torch.uint8),
+            "class_map": torch.full(size, 255, dtype=torch.uint8),
+        }
+
+
+class Coco(Files):
+    maps = ()
+
+    def list_images(self):
+        document = msgspec.json.decode((self.root / "instances.json").read_bytes())
+        self.images = document["images"]
+        self.annotations = {image["id"]: [] for image in self.images}
+        for each in document["annotations"]:
+            self.annotations[each["image_id"]].append(each)
+        self.rles = [self.encode(index) for index in range(len(self.images))]
+        return [self.root / "images" / image["file_name"] for image in self.images]
+
+    def encode(self, index):
+        image = self.images[index]
+        shapes = (each["segmentation"] for each in self.annotations[image["id"]])
+        rles = (coco_mask.frPyObjects(each, image["height"], image["width"]) for each in shapes)
+        return [coco_mask.merge(rle) if isinstance(rle, list) else rle for rle in rles]
+
+    def parse(self, index):
+        image = self.images[index]
+        objects = self.annotations[image["id"]]
+        boxes = np.float32([each["bbox"] for each in objects]).reshape(-1, 4)
+        boxes[:, 2:] += boxes[:, :2]
+        return {
+            "instance_bbox": boxes.clip(0, np.float32([image["width"], image["height"]] * 2)),
+            "instance_category": np.int64([each["category_id"] for each in objects]),
+            "instance_crowd": np.bool([each["iscrowd"] for each in objects]),
+            "instance_area": np.float32([each["area"] for each in objects]),
+            "instance_has_mask": np.ones(len(objects), bool),
+            "instance_valid": np.ones(len(objects), bool),
+        }
+
+    def names(self, indices):
+        return super().names(indices) | {
+            "image_id": np.int64([self.images[i]["id"] for i in indices])
+        }
+
+
+class CocoHandTuned(Coco, OpenCv):
+    """Polygons become RLE up front. Only the objects kept are decoded, straight into the batch."""
+
+    def __getitem__(self, index):
+        return self.finish(index, *self.load(index))
+
+    def paint(self, item, planes):
+        for plane, k in zip(planes, item.kept, strict=True):
+            columns = coco_mask.decode(self.rles[item.index][k]).T
+            cv2.transpose(item.masks(columns, column_major=True), plane)
+
+
+class CocoTorchvision(Coco, Torchvision):
+    """Polygons become RLE up front, and batches are built in shared memory."""
+
+    def __getitem__(self, index):
+        def planes(size):
+            stack = np.empty((len(self.rles[index]), *size), np.uint8)
+            for plane, rle in zip(stack, self.rles[index], strict=True):
+                cv2.transpose(coco_mask.decode(rle).T, plane)
+            return {"planes": stack}
+
+        image, boxes, masks = self.load(index, self.objects[index]["instance_bbox"], planes)
+        return self.finish(index, image.numpy(), boxes.numpy(), masks["planes"].numpy())
+
+    def paint(self, item, planes):
+        for plane, k in zip(planes, item.kept, strict=True):
+            plane[:] = item.masks[k]
+
+
+class CocoTutorial(Coco, Tutorial):
+    def planes(self, index, size):
+        rles = self.encode(index)
+        planes = coco_mask.decode(rles) if rles else np.zeros((*size, 0), np.uint8)
+        return {"instance_mask": torch.from_numpy(planes).permute(2, 0, 1).contiguous()}
 
 
 class Loader:
@@ -210,12 +337,13 @@ class Loader:
             batch_size,
             shuffle=True,
             num_workers=workers,
-            collate_fn=getattr(dataset, "collate", collate),
+            collate_fn=dataset.collate,
             persistent_workers=workers > 0,
         )
 
     def __iter__(self):
         for batch, small in self.loader:
+            batch["__key__"] = small.pop("__key__")
             batch |= {name: torch.from_numpy(value) for name, value in small.items()}
             # NumPy asks for huge pages, which makes fresh memory cheaper than torch's.
             image = torch.from_numpy(np.empty(batch["image"].shape, np.float32))
@@ -226,8 +354,8 @@ class Loader:
             yield batch | {"image": image}
 
 
+NAMES = ("hand-tuned", "torchvision", "torchvision, tuned")
 DATASETS = {
-    "hand-tuned": HandTuned,
-    "torchvision": TorchvisionUsual,
-    "torchvision, tuned": TorchvisionTuned,
+    "VOC": dict(zip(NAMES, (VocHandTuned, VocTutorial, VocTorchvision), strict=True)),
+    "COCO": dict(zip(NAMES, (CocoHandTuned, CocoTutorial, CocoTorchvision), strict=True)),
 }

@@ -1,7 +1,7 @@
 """Parse one image's annotations."""
 
 from collections import defaultdict
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -26,7 +26,7 @@ class Annotation(Struct):
     bbox: list[float] | None = None
     area: float | None = None
     iscrowd: bool | None = None
-    segmentation: Rle | list[float | list[float | list[float]] | Rle] | None = None
+    segmentation: Rle | list[float | list[float | list[float]] | Rle] | Literal[""] | None = None
     keypoints: list[float | list[float | None] | None] | None = None
     caption: str | int | float | None = None
     segments_info: list["Annotation"] | None = None

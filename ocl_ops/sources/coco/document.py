@@ -88,15 +88,15 @@ def read_document(file: JsonFile, repairs: Counter[str]) -> Document:
         if (encoding := json.detect_encoding(data)) != "utf-8":
             data = data.decode(encoding).encode()
         return _index(file, _parse(data), repairs)
-    except UnicodeError as error:
-        raise SourceError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
     except msgspec.ValidationError as error:
         raise SourceError(
             f"{file} is not COCO annotations: {error}. Expected an object with lists of images, "
             "annotations and categories."
         ) from error
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise SourceError(f"{file} is not valid JSON: {error}. Export it again.") from error
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise SourceError(
+            f"{file} is not valid JSON: {error}. Export it again, as UTF-8."
+        ) from error
 
 
 def _parse(data: bytes) -> _Top:

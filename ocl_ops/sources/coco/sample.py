@@ -166,7 +166,7 @@ def _gather(labels: list[Labels]) -> tuple[dict[Role, list[Annotation]], list[st
 def _check_frame(declared: Size, size: Size, objects: list[Annotation]) -> None:
     """A wrong size is harmless unless the labels seem to have been drawn at that size."""
     (height, width), (true_height, true_width) = declared, size
-    scaled = abs(height * true_width - width * true_height) <= max(*declared, *size)
+    scaled = abs(height * true_width - width * true_height) <= max(declared)
     boxes = (each.bbox for each in objects if each.bbox and len(each.bbox) == 4)
     if scaled or any(x + w > true_width + 1 or y + h > true_height + 1 for x, y, w, h in boxes):
         detail = f"they are for {declared} but the image is {size}, as (height, width)"

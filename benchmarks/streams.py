@@ -1,4 +1,4 @@
-"""Stream beside tuned DataLoaders, on copies of real VOC images. See docs/performance.md."""
+"""Stream beside tuned DataLoaders, on copies of real VOC or COCO data. See docs/performance.md."""
 
 import argparse
 import csv
@@ -11,44 +11,53 @@ import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import cycle, islice
+from functools import partial
+from itertools import islice, product
 from pathlib import Path
 
 import numpy as np
 import psutil
+from workloads import WORKLOADS, copy_coco, copy_voc, resizing
 
 import ocl_ops
 from ocl_ops import augment
 
-# Name -> the side to resize and crop to, and the batch size.
-WORKLOADS = {"224": (224, 32), "native": (None, 8)}
 PEERS = ("hand-tuned", "torchvision", "torchvision, tuned")
 SPEED_TARGETS = {
-    ("224", "hand-tuned"): 2.3,
-    ("224", "torchvision"): 3,
-    ("224", "torchvision, tuned"): 3,
-    ("native", "hand-tuned"): 3.5,
+    ("VOC", "224", "hand-tuned"): 2.3,
+    ("VOC", "224", "torchvision"): 3,
+    ("VOC", "224", "torchvision, tuned"): 3,
+    ("VOC", "native", "hand-tuned"): 3.5,
+    ("COCO", "224", "hand-tuned"): 2.7,
+    ("COCO", "native", "hand-tuned"): 6,
+}
+DEFAULTS = {
+    "VOC": {"samples": 4080, "rounds": 5, "peers": PEERS},
+    "COCO": {"samples": 1000, "rounds": 3, "peers": PEERS[::2]},
 }
 CORES = len(psutil.Process().cpu_affinity()) if sys.platform == "linux" else os.cpu_count()
 
 
+def format_of(source):
+    from ocl_ops.engine.files import Folder
+    from ocl_ops.sources.coco.layout import is_coco
+
+    return "COCO" if is_coco(Folder.at(source)) else "VOC"
+
+
 def make_loader(name, workload, folder, workers, flip=0.5):
-    side, batch_size = WORKLOADS[workload]
+    side, longest, batch_size = WORKLOADS[workload]
     if name == "ocl-ops":
-        steps = (
-            [augment.Resize(side, interpolation="bicubic"), augment.CenterCrop(side)]
-            if side
-            else []
-        )
         return ocl_ops.Stream(
             folder / "store",
             batch_size=batch_size,
-            augment=[*steps, augment.RandomFlip(flip)],
+            augment=[*resizing(augment, side, longest), augment.RandomFlip(flip)],
             normalize=ocl_ops.IMAGENET,
         )
     import peers
 
-    return peers.Loader(peers.DATASETS[name](folder / "source", side, flip), batch_size, workers)
+    dataset = peers.DATASETS[format_of(folder / "source")][name]
+    return peers.Loader(dataset(folder / "source", side, longest, flip), batch_size, workers)
 
 
 def serve(name, workload, folder, workers):
@@ -107,22 +116,6 @@ class Contender:
         self.process.communicate()
 
 
-def copy_source(source, target, count, only_masked):
-    from ocl_ops.engine.files import Folder
-    from ocl_ops.sources.voc.layout import find_layout
-
-    layout = find_layout(Folder.at(source))
-    entries = [each for each in layout.entries.values() if each.instance_maps or not only_masked]
-    for index, entry in enumerate(islice(cycle(entries), count or len(entries))):
-        for name in (*entry.images, *entry.annotations, *entry.instance_maps, *entry.class_maps):
-            copy = (target / name).with_stem(f"{index:06}")
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            data = layout.folder.read(name)
-            if copy.suffix == ".xml":  # So that <filename> still names its image.
-                data = data.replace(entry.key.encode(), copy.stem.encode())
-            copy.write_bytes(data)
-
-
 def prepare(folders):
     """Seconds for Ray's start-up and a small first job, then for each later job."""
     import ray
@@ -130,14 +123,15 @@ def prepare(folders):
     seconds, started = [], time.perf_counter()
     ocl_ops.start_ray(address="local")
     for folder in folders:
-        ocl_ops.write(ocl_ops.read_voc(folder / "source"), folder / "store")
+        read = ocl_ops.read_coco if format_of(folder / "source") == "COCO" else ocl_ops.read_voc
+        ocl_ops.write(read(folder / "source"), folder / "store")
         seconds.append(time.perf_counter() - started)
         started = time.perf_counter()
     ray.shutdown()
     return seconds
 
 
-def check_same_output(folder):
+def check_same_output(folder, workloads, peers):
     """Fail unless every contender gives each sample the same values, flipped or not."""
 
     def by_key(name, workload, flip):
@@ -146,15 +140,16 @@ def check_same_output(folder):
             for index, key in enumerate(batch.pop("__key__")):
                 (h, w), k = batch["image_size"][index], batch["instance_valid"][index].sum()
                 own = {n: v[index, :k] if "instance" in n else v[index] for n, v in batch.items()}
-                for field in ("image", "instance_mask", "class_map"):
+                for field in own.keys() & {"image", "instance_mask", "class_map"}:
                     own[field] = own[field][..., :h, :w]
                 samples[key] = {field: value.numpy().copy() for field, value in own.items()}
         return samples
 
     levels = 255 * np.array(ocl_ops.IMAGENET.std)[:, None, None]
-    for workload, flip in (("224", 1), ("native", 0)):
+    for workload in workloads:
+        flip = int(workload != "native")
         ours = by_key("ocl-ops", workload, flip)
-        for peer in PEERS:
+        for peer in peers:
             theirs = by_key(peer, workload, flip)
             assert ours.keys() == theirs.keys()
             for key, own in ours.items():
@@ -162,7 +157,11 @@ def check_same_output(folder):
                 for field, other in theirs[key].items():
                     where = peer, workload, key, field
                     assert (own[field].shape, own[field].dtype) == (other.shape, other.dtype), where
-                    gap = np.abs(own[field].astype(float) - other)
+                    gap = (
+                        own[field] != other
+                        if other.dtype == np.uint8
+                        else np.abs(own[field] - other.astype(float))
+                    )
                     if field == "image":
                         assert (gap * levels).mean() < 1.5, where
                     elif field in ("instance_mask", "class_map"):
@@ -176,7 +175,7 @@ def check_same_output(folder):
 def decoding_limit(folder):
     import simplejpeg
 
-    files = [path.read_bytes() for path in (folder / "source" / "JPEGImages").iterdir()]
+    files = [path.read_bytes() for path in (folder / "source").glob("*/*.jpg")]
 
     def decode(share):
         for data in files[share::CORES]:
@@ -204,10 +203,10 @@ def best_workers(peer, workload, folder):
     return max(sorted({CORES - 1, CORES, CORES + 1, 2 * CORES}), key=rate)
 
 
-def race(workload, folder, rounds):
+def race(workload, peers, folder, rounds):
     """Each peer at its best worker count; epochs take turns, so that noise falls on all alike."""
     contenders = [Contender("ocl-ops", workload, folder)]
-    for peer in PEERS:
+    for peer in peers:
         contenders.append(Contender(peer, workload, folder, best_workers(peer, workload, folder)))
     limits = []
     for _ in range(rounds):
@@ -215,7 +214,7 @@ def race(workload, folder, rounds):
             contender.rates.append(contender.epoch())
         limits.append(decoding_limit(folder))
 
-    print(f"\nVOC {workload}: median of {rounds} warm epochs\n")
+    print(f"\n{format_of(folder / 'source')} {workload}: median of {rounds} warm epochs\n")
     print("| loader | workers | images/s | first epoch | start-up, s | peak PSS, MB |")
     print("|---|---|---|---|---|---|")
     rates = {contender.name: statistics.median(contender.rates) for contender in contenders}
@@ -238,47 +237,63 @@ def folder_bytes(folder):
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
-def main():
+def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("source", type=Path, help="a real VOC dataset, or part of one")
+    parser.add_argument("source", type=Path, help="a real VOC or COCO dataset, or part of one")
     parser.add_argument(
         "--sizes", type=Path, help="CSV of width,height; default: trainval_sizes.csv"
     )
-    parser.add_argument("--samples", type=int, default=4080)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only-masked", action="store_true", help="copy only images with masks")
-    args = parser.parse_args()
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["224", "native"])
+    parser.add_argument("--peers", nargs="+", choices=PEERS)
+    parser.add_argument("--samples", type=int)
+    parser.add_argument("--rounds", type=int)
+    parser.add_argument("--only-masked", action="store_true", help="VOC: only images with masks")
+    parser.set_defaults(**DEFAULTS[format_of(parser.parse_args().source)])
+    return parser.parse_args()
+
+
+def main():
+    args = parse_arguments()
+    name = format_of(args.source)
+    copy = copy_coco if name == "COCO" else partial(copy_voc, only_masked=args.only_masked)
+    checked = 48 if name == "COCO" else 120
     warnings.filterwarnings("ignore", "This DataLoader will create")
 
     with tempfile.TemporaryDirectory() as scratch:
         small, large = Path(scratch, "small"), Path(scratch, "large")
-        copy_source(args.source, small / "source", 120, args.only_masked)
-        copy_source(args.source, large / "source", args.samples, args.only_masked)
+        copy(args.source, small / "source", checked)
+        copy(args.source, large / "source", args.samples)
         os.sync()
         start_up, preparing = prepare([small, large])
         print(f"{args.samples} samples, {CORES} cores.")
-        print(f"Starting Ray and preparing 120 samples: {start_up:.1f} s. All: {preparing:.1f} s.")
-        check_same_output(small)
+        print(f"Starting Ray and preparing {checked}: {start_up:.1f} s. All: {preparing:.1f} s.")
+        check_same_output(small, args.workloads, args.peers)
         os.sync()
-        rates = {workload: race(workload, large, args.rounds) for workload in WORKLOADS}
+        rates = {load: race(load, args.peers, large, args.rounds) for load in args.workloads}
         size = folder_bytes(large / "store") / folder_bytes(large / "source")
 
-    # Each is (what, result, target, whether more is better).
-    results = [
-        (f"Stream / {peer}, VOC {load}", rates[load]["ocl-ops"] / rates[load][peer], target, True)
-        for (load, peer), target in SPEED_TARGETS.items()
-    ]
-    for peer in PEERS[1:]:
+    # Each is (what, result, target if any, whether more is better).
+    results = []
+    for load, peer in product(args.workloads, args.peers):
+        ratio, target = (
+            rates[load]["ocl-ops"] / rates[load][peer],
+            SPEED_TARGETS.get((name, load, peer)),
+        )
+        results.append((f"Stream / {peer}, {name} {load}", ratio, target, True))
+    for peer in (peer for peer in PEERS[1:] if peer in rates.get("224", ())):
         epoch = args.samples / rates["224"][peer]
-        results.append((f"prepare / one VOC 224 epoch of {peer}", preparing / epoch, 1, False))
+        results.append((f"prepare / one {name} 224 epoch of {peer}", preparing / epoch, 1, False))
     results.append(("store / source files, bytes", size, 1.05, False))
     sizes_file = args.sizes or args.source / "trainval_sizes.csv"
     if args.sizes or sizes_file.exists():
         results.append(("padding at batch 16, %", 100 * padding_share(sizes_file), 1.5, False))
     print("\n| | result | target | |\n|---|---|---|---|")
     for what, result, target, more in results:
-        verdict = "met" if (result >= target if more else result <= target) else "MISSED"
-        print(f"| {what} | {result:.2f} | {'≥' if more else '≤'} {target} | {verdict} |")
+        goal = " | "
+        if target:
+            met = result >= target if more else result <= target
+            goal = f"{'≥' if more else '≤'} {target} | {'met' if met else 'MISSED'}"
+        print(f"| {what} | {result:.2f} | {goal} |")
 
 
 if __name__ == "__main__":
