@@ -7,6 +7,7 @@ from pathlib import Path
 import duckdb
 import numpy as np
 import pyarrow as pa
+import pyarrow.dataset
 import pyarrow.parquet as pq
 import pytest
 import ray
@@ -14,7 +15,9 @@ from helpers import assert_same, by_key, reference_sample
 
 import ocl_ops
 from ocl_ops import OclOpsError
-from ocl_ops.store.parts import ROW_GROUP_BYTES
+from ocl_ops.store.manifest import Store
+from ocl_ops.store.parts import FORMATS, ROW_GROUP_BYTES
+from ocl_ops.store.verify import verify
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -83,7 +86,8 @@ def test_the_same_source_gives_the_same_files(real, real_store, tmp_path):
     assert first == second
 
 
-def test_every_kind_of_value_round_trips_even_if_few_samples_have_it(tmp_path):
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_kind_of_value_round_trips_even_if_few_samples_have_it(tmp_path, format):
     def make(n):
         rare = {
             "text": "=SUM(1) 猫 007",
@@ -95,17 +99,19 @@ def test_every_kind_of_value_round_trips_even_if_few_samples_have_it(tmp_path):
             "cube": np.ones((2, 0, 3), np.float32),
             "instance_bbox": np.ones((2, 4), np.float32),
             "depth": np.full((5, 6, 1), 0.25, np.float32),
+            "instance_mask": np.eye(12, 5, dtype=np.uint8).reshape(2, 5, 6, 1),
             "ids": np.full((5, 6, 1), 70_000, np.int32),
         }
         return {"image": np.full((5, 6, 3), n, np.uint8), "score": n if n < 4 else n + 0.5} | (
             rare if n == 6 else {}
         )
 
-    store = ocl_ops.write(numbered(8, make, blocks=4, depth="dense", ids="label_map"), tmp_path)
+    ds = numbered(8, make, blocks=4, depth="dense", ids="label_map")
+    store = ocl_ops.write(ds, tmp_path, format=format)
     assert_same(by_key(store), {str(n): {"__key__": str(n)} | make(n) for n in range(8)})
-    assert duckdb.sql(f"SELECT count(text), count(*) FROM '{tmp_path}/*.parquet'").fetchall() == [
-        (1, 8)
-    ]
+    table = pyarrow.dataset.dataset(tmp_path, format=format).to_table()
+    table.validate(full=True)
+    assert (len(table), table["text"].null_count) == (8, 7)
 
     batches = list(ocl_ops.Stream(store, batch_size=2))
     assert len({tuple(batch) for batch in batches}) == 1
@@ -187,11 +193,11 @@ def test_a_failed_write_changes_nothing(tmp_path):
 def test_what_a_killed_write_left_is_no_store_and_is_cleared(store, tmp_path):
     (tmp_path / "_writing-0123456789ab").mkdir()
     shutil.copy(next(store.glob("*.parquet")), tmp_path / "part-0123456789ab-00000.parquet")
-    with pytest.raises(OclOpsError, match="not a store"):
+    with pytest.raises(OclOpsError, match=r"not a store.*not been committed"):
         ocl_ops.samples(tmp_path)
     ocl_ops.write(numbered(3), tmp_path)
     assert len(pq.read_table(tmp_path)) == 3
-    assert not list(tmp_path.glob("*0123456789ab*"))
+    assert not list(tmp_path.glob("*-00000.parquet")) + list(tmp_path.glob("_writing*"))
 
 
 def test_a_killed_worker_loses_and_doubles_nothing(synthetic, tmp_path):
@@ -229,6 +235,10 @@ def test_wrong_arguments(store, tmp_path):
         ocl_ops.write(str(store), tmp_path)
     with pytest.raises(OclOpsError, match="is a file"):
         ocl_ops.write(numbered(1), store / "_manifest.json", overwrite=True)
+    with pytest.raises(OclOpsError, match="Unknown format 'csv'"):
+        ocl_ops.write(numbered(1), tmp_path, format="csv")
+    with pytest.raises(OclOpsError, match=r"needs 3 GPU, but the cluster has at most \d GPU"):
+        ocl_ops.write(numbered(1).map_batches(lambda b: b, num_gpus=3, batch_size=1), tmp_path)
     with pytest.raises(OclOpsError, match="__key__"):
         ocl_ops.write(ray.data.from_arrow(pa.table({"x": [1]})), tmp_path)
 
@@ -269,3 +279,62 @@ def test_a_version_1_store_opens_whole():
     assert (found["raw"]["caption"], found["raw"]["depth"].shape) == ("猫", (1, 4, 6))
     [batch] = ocl_ops.Stream(store, batch_size=3)
     assert batch["instance_category"].tolist() == [[1, 2]] * 3
+
+
+def test_an_arrow_store_holds_the_same_and_is_mapped(store, tmp_path):
+    arrow = ocl_ops.write(ocl_ops.read(store), tmp_path, format="arrow")
+    assert_same(by_key(tmp_path), by_key(store))
+    assert_same(by_key(ocl_ops.read(tmp_path)), by_key(store))
+
+    table = arrow.read_row_group(arrow.parts[0].name, 0)
+    address = table["image"].chunk(0).field("data").buffers()[2].address
+    maps = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
+    spans = [line[0].split("-") for line in maps if line[-1].endswith(arrow.parts[0].name)]
+    assert any(int(start, 16) <= address < int(stop, 16) for start, stop in spans)
+
+
+@pytest.fixture(params=FORMATS)
+def tiny(request, tmp_path):
+    """A store of one small file, and that file."""
+    rng = np.random.default_rng(0)
+    image = rng.integers(0, 255, (4, 6, 3), np.uint8)
+    ds = numbered(3, lambda n: {"image": image + n, "image.note": "x" * n}, blocks=1)
+    store = ocl_ops.write(ds, tmp_path, format=request.param)
+    return store, tmp_path / store.parts[0].name
+
+
+def test_columns_and_members_come_as_asked(tiny):
+    store, file = tiny
+    table = store.read_row_group(file.name, 0, ["image.width", "image.note", "image.height"])
+    assert table.column_names == ["image", "image.note"]
+    assert table.to_pylist()[2] == {"image": {"height": 4, "width": 6}, "image.note": "xx"}
+    with pytest.raises(OclOpsError, match=r"no column 'image\.depth'"):
+        store.read_row_group(file.name, 0, ["image.depth"])
+
+
+def test_no_altered_byte_gives_other_rows(tiny, monkeypatch):
+    monkeypatch.setattr("ocl_ops.engine.files._READ_PAUSES", ())
+    store, file = tiny
+    good, expected = file.read_bytes(), store.read_row_group(file.name, 0).to_pylist()
+    outcomes = []
+    for at in range(len(good)):
+        file.write_bytes(good[:at] + bytes([good[at] ^ 1 << at % 8]) + good[at + 1 :])
+        try:
+            outcomes.append(Store.open(file.parent).read_row_group(file.name, 0).to_pylist())
+        except OclOpsError as error:
+            outcomes.append(file.name in str(error))
+    assert [each for each in outcomes if each not in (True, expected)] == []
+    assert outcomes.count(True) > len(good) / 2
+
+
+def test_a_missing_cut_or_altered_file_is_found_and_named(tiny, monkeypatch):
+    monkeypatch.setattr("ocl_ops.engine.files._READ_PAUSES", ())
+    store, file = tiny
+    good = file.read_bytes()
+    assert verify(store) == []
+    for fault, data in (("altered", good[::-1]), ("cut", good[:-1]), ("missing", None)):
+        file.write_bytes(data) if data else file.unlink()
+        [line] = verify(file.parent)
+        assert line.startswith(f"{file} is {fault}")
+        with pytest.raises(OclOpsError, match=file.name):
+            list(ocl_ops.Stream(file.parent, batch_size=2))

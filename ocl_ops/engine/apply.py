@@ -1,15 +1,15 @@
 """Operators as a `map_batches` stage."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
 from ray.data import Dataset
 
-from ocl_ops.engine.execution import Origin
+from ocl_ops.engine.execution import Origin, trail
 from ocl_ops.fields.arrow import Rows, recover_kinds, to_tables
-from ocl_ops.fields.kinds import Kind, parse_kinds
+from ocl_ops.fields.kinds import KEY, Kind, Kinds, parse_kinds
 from ocl_ops.fields.types import Sample
 from ocl_ops.ops.chain import Chain
 
@@ -35,12 +35,25 @@ def apply(
     declared = parse_kinds(kinds)
     chain = Chain([operators] if callable(operators) else operators, declared, seed)
     origin = Origin.of(ds)
-    known = origin.kinds | declared
+    ds = replace(origin, kinds=origin.kinds | declared).attach(ds)
+    stage = Operators(chain, origin.kinds, declared)
+    return ds.map_batches(stage, batch_format="pyarrow", batch_size=None)
 
-    def operate(table: pa.Table) -> Iterator[pa.Table]:
-        table_kinds = recover_kinds(table, origin.kinds, declared)
-        results = (result for sample in Rows(table) for result in chain(sample, table_kinds))
-        yield from to_tables(results)
 
-    ds = replace(origin, kinds=known).attach(ds)
-    return ds.map_batches(operate, batch_format="pyarrow", batch_size=None)
+@dataclass(frozen=True)
+class Operators:
+    """The stage. `known` holds the kinds of what comes in, and `declared` the user's."""
+
+    chain: Chain
+    known: Kinds
+    declared: Kinds
+
+    def __call__(self, table: pa.Table) -> Iterator[pa.Table]:
+        kinds, working_on = recover_kinds(table, self.known, self.declared), trail()
+
+        def results() -> Iterator[tuple[Sample, Kinds]]:
+            for sample in Rows(table):
+                working_on(f"sample {sample.get(KEY)!r}")
+                yield from self.chain(sample, kinds)
+
+        yield from to_tables(results())

@@ -2,22 +2,35 @@
 
 import logging
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from functools import lru_cache
+from textwrap import shorten
 from typing import Any, cast
 
 import pyarrow as pa
+import ray
 from ray.data import DataContext, Dataset
-from ray.exceptions import RayTaskError
+from ray.exceptions import (
+    NodeDiedError,
+    OutOfMemoryError,
+    RayActorError,
+    RayTaskError,
+    WorkerCrashedError,
+)
 
 from ocl_ops.engine.ledger import Ledger
+from ocl_ops.engine.plans import MOST_RETRIES, bounded_retries, check_needs
 from ocl_ops.engine.report import Report
 from ocl_ops.engine.startup import start_ray
+from ocl_ops.engine.trace import active_trace
 from ocl_ops.errors import FieldError, OclOpsError, SettingError, SourceError
 from ocl_ops.fields.kinds import Kinds
 
 _ORIGIN, _RUN = "ocl_ops.origin", "ocl_ops.run"
+_CRASHES = (WorkerCrashedError, NodeDiedError, OutOfMemoryError, RayActorError)
+_LONGEST_INPUT = 300
 # Origin id -> the lists of class names that its samples have been given.
 _class_names: dict[str, set[Any]] = {}
 
@@ -57,8 +70,11 @@ class Origin:
 
     def record(self, task: int, report: Report) -> None:
         """In a read task: tell the driver what became of the task's samples."""
+        if trace := active_trace():  # It goes into the task's receipt instead.
+            trace.report = report
+            return
         assert self.ledger
-        run = DataContext.get_current().get_config(_RUN)
+        run, _ = DataContext.get_current().get_config(_RUN, (None, None))
         self.ledger.record(self.id, task, run, report)
         if run is None:  # Ray's own methods, such as count(), will print no summary.
             for bad in report.set_aside:
@@ -71,18 +87,32 @@ class Run:
     def __init__(self, dataset: Dataset) -> None:
         self._dataset, self.origin, self._id = dataset, Origin.of(dataset), uuid.uuid4().hex
 
-    def tables(self, stage: Callable[[pa.Table], pa.Table]) -> Iterator[pa.Table]:
-        """What `stage` makes of each of the Dataset's blocks, in tasks and in order."""
-        dataset = _with_own_context(self._dataset)
+    def tables(
+        self, stage: Callable[[pa.Table], pa.Table] | None = None, *, ordered: bool = True
+    ) -> Generator[pa.Table, None, None]:
+        """The Dataset's blocks, or what `stage` makes of each in its task.
+
+        A step that cannot be scheduled is refused, and one that keeps crashing ends the run.
+        """
+        dataset, ledger = _with_own_context(self._dataset), Ledger.of_this_driver()
         context = dataset.context
-        context.set_config(_RUN, self._id)
-        context.execution_options.preserve_order = True
+        context.set_config(_RUN, (self._id, ledger))
+        context.execution_options.preserve_order = ordered
         context.raise_original_map_exception = True
         context.enable_progress_bars = False
-        dataset = dataset.map_batches(stage, batch_format="pyarrow", batch_size=None)
-        blocks = iter(dataset.iter_batches(batch_size=None, batch_format="pyarrow"))
-        with plain_errors(), closing(cast(Any, blocks)):
-            yield from blocks
+        if stage:
+            dataset = dataset.map_batches(stage, batch_format="pyarrow", batch_size=None)
+        check_needs(dataset)
+        try:
+            with bounded_retries(dataset), plain_errors():
+                blocks = iter(dataset.iter_batches(batch_size=None, batch_format="pyarrow"))
+                with closing(cast(Any, blocks)):
+                    yield from blocks
+        except _CRASHES as error:
+            if getattr(error, "actor_init_failed", False):  # An exception, which Ray quotes.
+                raise
+            raise _crash_error(error, ray.get(ledger.end(self._id))) from error
+        ledger.end(self._id)
 
     def report(self) -> Report:
         """Once the tables are consumed. Raises FieldError if sources' class ids got mixed."""
@@ -97,6 +127,32 @@ class Run:
                 "kinds={'instance_category': Kind(class_names=...)}."
             )
         return report
+
+
+def trail() -> Callable[[object], None]:
+    """In a task: a function to call with each input, so that one that kills workers is named.
+
+    It does nothing until the task has lost two workers.
+    """
+    run, ledger = DataContext.get_current().get_config(_RUN, (None, None))
+    task = ledger and ray.get_runtime_context().get_task_id()
+    if not task or _attempt(ledger, run, task) < MOST_RETRIES:
+        return lambda _: None
+    return lambda what: ledger.working_on(run, task, shorten(str(what), _LONGEST_INPUT))
+
+
+@lru_cache(1)
+def _attempt(ledger: Ledger, run: str, task: str) -> int:
+    return ledger.begin(run, task)
+
+
+def _crash_error(error: Exception, last_input: str) -> OclOpsError:
+    cause = "ran out of memory" if isinstance(error, OutOfMemoryError) else "died"
+    where = f", the last time on {last_input}" if last_input else ""
+    return OclOpsError(
+        f"A task's worker {cause} again and again{where}. Look for a crash in native code or a "
+        "lack of memory; mend or remove that input, and run again."
+    )
 
 
 def _with_own_context(dataset: Dataset) -> Dataset:

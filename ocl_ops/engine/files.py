@@ -1,15 +1,21 @@
 """Folders on any of pyarrow's file systems, and where a relative path points."""
 
 import os
+import re
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
+from urllib.parse import quote
 
 import pyarrow as pa
 import pyarrow.fs as pafs
 
+from ocl_ops.engine import s3
+from ocl_ops.engine.trace import active_trace, local_stamp
 from ocl_ops.errors import SettingError, SourceError
 from ocl_ops.limits import check_bytes
 
@@ -19,6 +25,9 @@ PathLike = str | os.PathLike[str]
 # Set on a cluster to say where the relative paths of `--working-dir` jobs lead.
 BASE_VARIABLE = "OCL_OPS_BASE_DIR"
 _READ_PAUSES = (0.1, 0.5)
+_DELETING_THREADS = 16
+# Scheme, keys, place and query. A secret key may hold "/", and an object's name "@".
+_ADDRESS = re.compile(r"(\w+://)([^/:@]*:[^@?]*@)?([^?]*)(\?.*)?", re.DOTALL)
 
 
 def local_path(path: PathLike, *, reading: bool = False) -> Path:
@@ -42,19 +51,36 @@ class Folder:
 
     fs: pafs.FileSystem
     path: str
+    scheme: str = ""  # Such as "s3://".
+    query: str = ""  # Such as "?region=eu-west-1".
 
     @classmethod
     def at(cls, location: PathLike, *, reading: bool = False) -> "Folder":
-        if isinstance(location, str) and "://" in location:
-            try:
-                fs, path = pafs.FileSystem.from_uri(location)
-            except ValueError as error:
-                raise SettingError(f"{error}. Check the address, or give a path.") from error
-            return cls(fs, path.rstrip("/"))
-        return cls(pafs.LocalFileSystem(), local_path(location, reading=reading).as_posix())
+        address = _ADDRESS.fullmatch(location) if isinstance(location, str) else None
+        if not address:
+            return cls(pafs.LocalFileSystem(), local_path(location, reading=reading).as_posix())
+        scheme, keys, place, query = address.groups(default="")
+        try:
+            fs, path = pafs.FileSystem.from_uri(scheme + keys + quote(place, safe="/:%") + query)
+        except (ValueError, OSError, NotImplementedError) as error:
+            # pyarrow's message may repeat the address, with its keys.
+            cause = "it is not valid" if keys else str(error).rstrip(".")
+            raise SettingError(
+                f"Cannot open {scheme}{place}: {cause}. Check the address, or give a path."
+            ) from None
+        if isinstance(fs, pafs.LocalFileSystem):
+            return cls.at(path)
+        if isinstance(fs, pafs.S3FileSystem):
+            fs = s3.patient(fs, path)
+        return cls(fs, path.rstrip("/"), scheme, query)
 
     def __str__(self) -> str:
-        return self.path
+        return self.scheme + self.path
+
+    @property
+    def address(self) -> str:
+        """What `at` takes to come back here, less any keys."""
+        return f"{self}{self.query}"
 
     def __hash__(self) -> int:
         return hash(self.path)
@@ -64,7 +90,7 @@ class Folder:
         return not isinstance(self.fs, pafs.LocalFileSystem)
 
     def __truediv__(self, name: str) -> "Folder":
-        return Folder(self.fs, self.join(name))
+        return replace(self, path=self.join(name))
 
     def join(self, name: str) -> str:
         return f"{self.path.rstrip('/')}/{name}" if name else self.path
@@ -90,8 +116,8 @@ class Folder:
         return self.retrying(lambda: self._read_once(name))
 
     def retrying(self, action: Callable[[], T]) -> T:
-        """An I/O error is tried again, twice, before it is raised."""
-        for pause in _READ_PAUSES:
+        """An I/O error is tried again, twice. A remote file system has its own retries."""
+        for pause in () if self.is_remote else _READ_PAUSES:
             try:
                 return action()
             except OSError:
@@ -100,7 +126,21 @@ class Folder:
 
     def open(self, name: str) -> pa.NativeFile:
         """A seekable file, for those that are too large to `read`."""
-        return self.fs.open_input_file(self.join(name))
+        if not (trace := active_trace()):
+            return self.fs.open_input_file(self.join(name))
+        address = str(self / name)
+        trace.sources.setdefault(address, "" if self.is_remote else self.stamp(name))
+        file = self.fs.open_input_file(self.join(name))
+        trace.sources[address] = trace.sources[address] or _remote_stamp(file)
+        return file
+
+    def stamp(self, name: str) -> str:
+        """Text that changes when the file does; "" if there is no such file."""
+        if not self.is_remote:
+            return local_stamp(self.join(name))
+        with suppress(FileNotFoundError), self.fs.open_input_file(self.join(name)) as file:
+            return _remote_stamp(file)
+        return ""
 
     def create(self, name: str) -> pa.NativeFile:
         return self.fs.open_output_stream(self.join(name), compression=None)
@@ -108,6 +148,22 @@ class Folder:
     def write(self, name: str, data: bytes | memoryview) -> None:
         with self.create(name) as file:
             file.write(data)
+
+    def sync(self, names: Sequence[str]) -> None:
+        """Wait until these local files are on the disk."""
+        for name in names:
+            with open(self.join(name), "r+b") as file:
+                os.fsync(file.fileno())
+
+    def delete(self, names: Sequence[str]) -> None:
+        """Files that have already gone are passed over."""
+
+        def delete_one(name: str) -> None:
+            with suppress(FileNotFoundError):
+                self.fs.delete_file(self.join(name))
+
+        with ThreadPoolExecutor(_DELETING_THREADS) as pool:
+            list(pool.map(delete_one, names))
 
     def _read_once(self, name: str) -> bytes:
         with self.open(name) as file:
@@ -122,3 +178,8 @@ class Folder:
             return [(info.path[skipped:], info) for info in self.fs.get_file_info(selector)]
         except UnicodeDecodeError as error:
             raise SourceError(f"The name {error.object!r} is not UTF-8. Rename the file.") from None
+
+
+def _remote_stamp(file: pa.NativeFile) -> str:
+    """From the answer to the request that opened the file."""
+    return f"{file.size()} {sorted(file.metadata().items())}"

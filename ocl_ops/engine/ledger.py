@@ -1,4 +1,4 @@
-"""Carries reports from read tasks to the driver, beside the Dataset.
+"""Carries reports, and the inputs that crash workers, from tasks to the driver.
 
 A row cannot carry them: it would be counted as a sample, or be lost to a filter. This module
 imports little, since an actor's process has to load it.
@@ -21,6 +21,21 @@ class _Reports:
         # One entry per read task, so that a retry replaces its own and counts nothing twice.
         self._by_source: dict[str, dict[int, Report]] = {}
         self._sources_by_run: dict[str | None, set[str]] = {}
+        # Run -> Ray's task id -> the workers that have tried it, and the last input that one named.
+        self._attempts: dict[str, dict[str, set[str]]] = {}
+        self._inputs: dict[str, dict[str, str]] = {}
+
+    def begin(self, run: str, task: str, worker: str) -> int:
+        workers = self._attempts.setdefault(run, {}).setdefault(task, set())
+        workers.add(worker)
+        return len(workers)
+
+    def working_on(self, run: str, task: str, what: str) -> None:
+        self._inputs.setdefault(run, {})[task] = what
+
+    def end(self, run: str) -> str:
+        attempts, inputs = self._attempts.pop(run, {}), self._inputs.pop(run, {})
+        return inputs[max(inputs, key=lambda task: len(attempts.get(task, ())))] if inputs else ""
 
     def record(self, source: str, task: int, run: str | None, report: Report) -> None:
         self._by_source.setdefault(source, {})[task] = report
@@ -56,12 +71,27 @@ class Ledger:
         return cls(name)
 
     def record(self, source: str, task: int, run: str | None, report: Report) -> None:
-        ray.get(ray.get_actor(self.name, _NAMESPACE).record.remote(source, task, run, report))
+        ray.get(self._actor.record.remote(source, task, run, report))
 
     def collect(self, source: str, run: str) -> tuple[Report, set[str]]:
         """The joint report and the ids of this source and of any other that this run read."""
-        actor = ray.get_actor(self.name, _NAMESPACE)
-        return cast(tuple[Report, set[str]], ray.get(actor.collect.remote(source, run)))
+        return cast(tuple[Report, set[str]], ray.get(self._actor.collect.remote(source, run)))
+
+    def begin(self, run: str, task: str) -> int:
+        """In a task: how many workers have tried it, with this one."""
+        worker = ray.get_runtime_context().get_worker_id()
+        return cast(int, ray.get(self._actor.begin.remote(run, task, worker)))
+
+    def working_on(self, run: str, task: str, what: str) -> None:
+        ray.get(self._actor.working_on.remote(run, task, what))
+
+    def end(self, run: str) -> Any:
+        """A reference to the last input of the task that was tried most, or to ""."""
+        return self._actor.end.remote(run)
+
+    @property
+    def _actor(self) -> Any:
+        return _handles.get(self.name) or ray.get_actor(self.name, _NAMESPACE)
 
 
 def _name() -> str:

@@ -32,6 +32,11 @@ class Report:
             ],
         }
 
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Report":
+        set_aside = [BadSample(**bad) for bad in saved["set_aside"]]
+        return cls(saved["read"], Counter(saved["repairs"]), set_aside)
+
     def summary(self) -> list[str]:
         """A line for each cause."""
         lines = [f"Set aside {cause}" for cause in self._causes()]

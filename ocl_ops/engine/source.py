@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain, islice
 from random import Random
 from typing import Any, TypeVar
 
@@ -12,8 +13,9 @@ import ray.data
 from ray.data import Dataset, Datasource, ReadTask
 from ray.data.block import BlockMetadata
 
-from ocl_ops.engine.execution import Origin
+from ocl_ops.engine.execution import Origin, trail
 from ocl_ops.engine.report import Report
+from ocl_ops.engine.trace import active_trace
 from ocl_ops.errors import BadSample
 from ocl_ops.fields.arrow import schema_of, to_tables
 from ocl_ops.fields.kinds import Kinds
@@ -22,32 +24,37 @@ from ocl_ops.fields.types import Sample
 
 Item = TypeVar("Item")
 Loader = Callable[[Counter[str]], Sample]
+Task = tuple[Callable[[], Iterable[pa.Table]], int | None, int]
 
 # Tasks are cut by bytes, not by cluster size, so the same files always give the same store.
 # They are few, since a core idles for about a quarter of a second between two.
 _FEWEST_TASK_BYTES, _MOST_TASK_BYTES, _TASKS_WANTED = 4 << 20, 64 << 20, 8
+_ROWS_AT_A_TIME = 128
 
 
 class TaskSource(Datasource):
-    """A Datasource of ready-made tasks: (function, its rows if known, its bytes)."""
+    """A Datasource of ready-made tasks: (function, its rows if known, its bytes).
+
+    `resumable` promises that a task depends only on its pickle and on what it reads by a Folder.
+    """
 
     def __init__(
         self,
         name: str,
-        kinds: Kinds,
-        tasks: Sequence[tuple[Callable[[], Iterable[pa.Table]], int | None, int]],
+        kinds: Kinds | None,
+        tasks: Sequence[Task],
         *,
         resumable: bool = False,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._name, self._schema, self._tasks = name, schema_of(kinds), tasks
-        self.resumable = resumable
+        self._name, self._schema = name, None if kinds is None else schema_of(kinds)
+        self.tasks, self.resumable = tasks, resumable
 
     def get_name(self) -> str:
         return self._name
 
     def estimate_inmemory_data_size(self) -> int:
-        return sum(size for _, _, size in self._tasks)
+        return sum(size for _, _, size in self.tasks)
 
     def get_read_tasks(
         self, parallelism: int, per_task_row_limit: int | None = None, data_context: Any = None
@@ -59,11 +66,11 @@ class TaskSource(Datasource):
                 self._schema,
                 per_task_row_limit,
             )
-            for read, rows, size in self._tasks
+            for read, rows, size in self.tasks
         ]
 
     def to_dataset(self, origin: Origin) -> Dataset:
-        return origin.attach(ray.data.read_datasource(self, override_num_blocks=len(self._tasks)))
+        return origin.attach(ray.data.read_datasource(self, override_num_blocks=len(self.tasks)))
 
 
 def read_items(
@@ -135,10 +142,11 @@ def _read_chunk(
     scan: Callable[[Item], Iterable[Loader]],
     repairs: Counter[str] | None,
 ) -> Iterator[pa.Table]:
-    report = Report(repairs=Counter(repairs))
+    report, working_on = Report(repairs=Counter(repairs)), trail()
 
     def samples() -> Iterator[tuple[Sample, Kinds]]:
         for item in items:
+            working_on(item)
             with _setting_aside(report):
                 for load in scan(item):
                     with _setting_aside(report):
@@ -148,7 +156,10 @@ def _read_chunk(
                         yield sample
         origin.record(index, report)
 
-    yield from to_tables(samples(), origin.kinds)
+    # Ray would join small tables again, but a task that writes its own can let go of each.
+    rest, more = samples(), _ROWS_AT_A_TIME - 1 if active_trace() else None
+    for first in rest:
+        yield from to_tables(chain([first], islice(rest, more)), origin.kinds)
 
 
 @contextmanager

@@ -1,1 +1,1 @@
-"""A store: Parquet files, and a manifest that is written last."""
+"""A store: Parquet or Arrow files, and a manifest that is written last."""

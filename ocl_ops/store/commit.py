@@ -1,58 +1,124 @@
 """Make a write visible, deleting only what earlier writes made."""
 
+import re
+import time
 import uuid
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import PurePosixPath
 
 from ocl_ops.engine.files import Folder
 from ocl_ops.errors import StoreError
-from ocl_ops.store.manifest import MANIFEST, PART_NAME, Store
+from ocl_ops.store.lease import LEASE_PREFIX, Lease
+from ocl_ops.store.manifest import MANIFEST, PART_NAME, STAGING_PREFIX, Store
 
-_STAGING_PREFIX = "_writing-"
+RECEIPT_SUFFIX = ".receipt"
+_STAGING_NAME = re.compile(STAGING_PREFIX + "([0-9a-f]{12})")
 _HARMLESS = (".DS_Store", "Thumbs.db", "desktop.ini", "lost+found")
 
 
-class Transaction:
-    """One write. Files gather in `staging`, where readers do not look, until `commit`."""
+@dataclass(frozen=True)
+class Workspace:
+    """Where the tasks of one write put their files."""
 
-    def __init__(self, folder: Folder, *, overwrite: bool) -> None:
-        self._folder, self._overwrite, self._id = folder, overwrite, uuid.uuid4().hex[:12]
+    store: Folder
+    id: str
+    format: str
+
+    @property
+    def staging(self) -> Folder:
+        return self.store / f"{STAGING_PREFIX}{self.id}"
+
+    @property
+    def parts(self) -> Folder:
+        """Moving an object means copying it, so remote parts are written where they will stay."""
+        return self.store if self.store.is_remote else self.staging
+
+    def new_part_name(self, task: int) -> str:
+        """Sorts in the store's order, and is never reused: a retry cannot touch a finished file."""
+        unique = f"{time.time_ns() // 1000}{uuid.uuid4().int % 10_000:04}"
+        return f"part-{self.id}-{task:07}-{unique}.{self.format}"
+
+
+class Transaction:
+    """One write, which takes over the workspace of an earlier one that did not finish."""
+
+    def __init__(self, folder: Folder, format: str, *, overwrite: bool) -> None:
+        self._folder, self._overwrite, self.lease = folder, overwrite, Lease(folder)
         self._check_target()
         lineage = (replace(folder, path=str(p)) for p in PurePosixPath(folder.join("_")).parents)
-        self._new_folders = list(takewhile(lambda each: not each.exists(), lineage))
-        self.staging = folder / f"{_STAGING_PREFIX}{self._id}"
+        self._new_folders = [] if folder.is_remote else list(takewhile(_is_absent, lineage))
         try:
-            folder.fs.create_dir(self.staging.path)
-        except OSError as error:
-            raise StoreError(
-                f"Cannot write to {folder}: {error}. Choose another folder."
-            ) from error
+            with writing_to(folder):
+                folder.fs.create_dir(folder.path)
+                self.lease.acquire()
+                self._check_target()
+                self.workspace = self._take_workspace(format)
+        except BaseException:
+            self._leave()
+            raise
 
-    def commit(self, staged: Store) -> Store:
-        """Publish the parts that `staged` lists; any others in staging are retries' leftovers."""
-        folder, fs = self._folder, self._folder.fs
-        old = self._check_target()
-        if old:  # If this write dies before it has swept, the next knows the old files by this.
-            fs.create_dir(folder.join(_STAGING_PREFIX + _write_of(old.parts[0].name)))
-        parts = []
-        for index, part in enumerate(staged.parts):
-            parts.append(replace(part, name=f"part-{self._id}-{index:05}.parquet"))
-            fs.move(self.staging.join(part.name), folder.join(parts[-1].name))
-        store = replace(staged, folder=folder, parts=parts)
-        self.staging.write(MANIFEST, store.manifest().encode())
-        fs.move(self.staging.join(MANIFEST), folder.join(MANIFEST))
-        for write in self._unfinished_writes():
-            self._sweep(write)
-        return store
+    def keep_only(self, names: Collection[str]) -> None:
+        """Delete the workspace's other parts and receipts."""
+        staging = self.workspace.staging
+        staging.delete([name for name in staging.files() if name not in names])
+        self._folder.delete([n for n in self._unlisted({self.workspace.id}) if n not in names])
+
+    def commit(self, store: Store) -> None:
+        """Publish the parts that `store` lists; any others are retries' leftovers."""
+        folder, workspace = self._folder, self.workspace
+        with writing_to(folder):
+            if not self.lease.is_held():
+                raise StoreError(f"Another write to {folder} took over from this one. Let it end.")
+            sizes = workspace.parts.files()
+            for part in store.parts:
+                if sizes.get(part.name) != part.bytes:
+                    raise StoreError(f"{workspace.parts / part.name} is missing or cut. Run again.")
+            old = self._check_target()
+            if old:  # If this write dies before it has swept, the next knows the old files by this.
+                folder.fs.create_dir(folder.join(STAGING_PREFIX + _write_of(old.parts[0].name)))
+            if folder.is_remote:
+                folder.write(MANIFEST, store.manifest().encode())
+            else:
+                workspace.staging.write(MANIFEST, store.manifest().encode())
+                names = [*(part.name for part in store.parts), MANIFEST]
+                if old:  # A power cut must not take the new store after the old one has gone.
+                    workspace.staging.sync(names)
+                for name in names:
+                    folder.fs.move(workspace.staging.join(name), folder.join(name))
+        with suppress(OSError):  # The store stands, and the next write sweeps again.
+            self._sweep(self._unfinished_writes())
+        self.lease.release()
 
     def abort(self) -> None:
-        with suppress(OSError):  # The error that led here is the one to report.
-            self._sweep(self._id)
+        """Clear up, unless there is finished work for the next run to use."""
+        with suppress(OSError, StoreError):  # The error that led here is the one to report.
+            names = self.workspace.staging.files()
+            if self.lease.is_held() and not any(name.endswith(RECEIPT_SUFFIX) for name in names):
+                self.keep_only(())
+                if not self._folder.is_remote:  # There, it marks a straggler's parts as ours.
+                    self._sweep({self.workspace.id})
+        self._leave()
+
+    def _leave(self) -> None:
+        self.lease.release()
+        with suppress(OSError):
             for folder in self._new_folders:
                 if not (folder.files() or folder.folders()):
                     folder.fs.delete_dir(folder.path)
+
+    def _take_workspace(self, format: str) -> Workspace:
+        folder = self._folder
+        earlier = (Workspace(folder, write, format) for write in self._unfinished_writes())
+        fresh = Workspace(folder, uuid.uuid4().hex[:12], format)
+        workspace = max(earlier, key=lambda each: len(each.staging.files()), default=fresh)
+        folder.fs.create_dir(workspace.staging.path)
+        if not folder.is_remote:
+            for name in self._unlisted({workspace.id}):  # It died in the middle of its commit.
+                folder.fs.move(folder.join(name), workspace.staging.join(name))
+        return workspace
 
     def _check_target(self) -> Store | None:
         """The store that this write replaces, if any."""
@@ -67,10 +133,10 @@ class Transaction:
                     "(--overwrite) to replace it, or name another folder."
                 )
             return old
-        unfinished = self._unfinished_writes()
-        for name in (*folder.files(), *folder.folders()):
-            ours = _write_of(name) in unfinished or name.removeprefix(_STAGING_PREFIX) in unfinished
-            if not ours and name not in _HARMLESS:
+        names, unfinished = (*folder.files(), *folder.folders()), self._unfinished_writes()
+        for name in names:
+            ours = _write_of(name) in unfinished or _STAGING_NAME.fullmatch(name)
+            if not (ours or name.startswith(LEASE_PREFIX) or name in _HARMLESS):
                 raise StoreError(
                     f"{folder} is not a store and is not empty (it holds {name!r}), so it is "
                     "left alone. Name a new or empty folder."
@@ -78,18 +144,33 @@ class Transaction:
         return None
 
     def _unfinished_writes(self) -> set[str]:
-        names = (name for name in self._folder.folders() if name.startswith(_STAGING_PREFIX))
-        writes = (name.removeprefix(_STAGING_PREFIX) for name in names)
-        return {write for write in writes if _write_of(f"part-{write}-0.parquet")}
+        return {match[1] for match in map(_STAGING_NAME.fullmatch, self._folder.folders()) if match}
 
-    def _sweep(self, write: str) -> None:
-        """Delete a write's staging folder, and those of its parts that no manifest lists."""
+    def _unlisted(self, writes: set[str]) -> list[str]:
+        """The parts of these writes that lie in the store's folder, but not in its manifest."""
         folder = self._folder
         listed = {p.name for p in Store.open(folder).parts} if folder.exists(MANIFEST) else set()
-        for name in folder.files():
-            if _write_of(name) == write and name not in listed:
-                folder.fs.delete_file(folder.join(name))
-        folder.fs.delete_dir(folder.join(_STAGING_PREFIX + write))
+        return [n for n in folder.files() if _write_of(n) in writes and n not in listed]
+
+    def _sweep(self, writes: set[str]) -> None:
+        self._folder.delete(self._unlisted(writes))
+        for write in writes:
+            self._folder.fs.delete_dir(self._folder.join(STAGING_PREFIX + write))
+
+
+@contextmanager
+def writing_to(folder: Folder) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StoreError(
+            f"Cannot write to {folder}: {str(error).rstrip('.')}. It needs free space, and every "
+            "node must reach it and be allowed to write there. Then run again."
+        ) from error
+
+
+def _is_absent(folder: Folder) -> bool:
+    return not folder.exists()
 
 
 def _write_of(name: str) -> str:

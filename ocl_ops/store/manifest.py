@@ -16,6 +16,7 @@ from ocl_ops.store.parts import Part, read_row_group
 
 # pyarrow passes over names that start with "_", so it reads the folder as one table.
 MANIFEST = "_manifest.json"
+STAGING_PREFIX = "_writing-"
 FORMAT, VERSION = "ocl-ops store", 1
 PART_NAME = re.compile(r"part-(?P<write>[0-9a-f]{12})-[\d-]+\.(parquet|arrow)")
 
@@ -46,7 +47,7 @@ class Store:
 
     @property
     def path(self) -> str:
-        return self.folder.path
+        return self.folder.address
 
     @property
     def is_remote(self) -> bool:
@@ -108,16 +109,18 @@ class Store:
                 "ocl_ops.write(dataset, path)."
             )
         folder = location if isinstance(location, Folder) else Folder.at(location, reading=True)
-        if not folder.is_file(MANIFEST):
-            found = f"it has no {MANIFEST}" if folder.exists() else "it does not exist"
-            raise StoreError(
-                f"{folder} is not a store: {found}. Check the path, or make one with ocl_ops.write."
-            )
         try:
+            if not folder.is_file(MANIFEST):
+                raise StoreError(f"{folder} is not a store: {_what_is_at(folder)}")
             return cls._parse(folder, json.loads(folder.read(MANIFEST)))
+        except OSError as error:
+            raise StoreError(
+                f"Cannot read {folder}: {str(error).rstrip('.')}. Check that it can be reached, "
+                "and that you may read it."
+            ) from error
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise StoreError(
-                f"{folder.join(MANIFEST)} is damaged, or is not a store's manifest ({error!r}). "
+                f"{folder / MANIFEST} is damaged, or is not a store's manifest ({error!r}). "
                 "Write the store again, to another folder."
             ) from error
 
@@ -137,3 +140,12 @@ class Store:
         kinds = {name: Kind(**entry) for name, entry in manifest["fields"].items()}
         counts, instances = manifest["counts"], manifest["instances"]
         return cls(folder, kinds, counts, instances, parts, manifest["report"], manifest["made_by"])
+
+
+def _what_is_at(folder: Folder) -> str:
+    exists = folder.exists()
+    names = folder.folders() if exists and not folder.is_file() else []
+    if any(name.startswith(STAGING_PREFIX) for name in names):
+        return "its write has not been committed. Wait for that write or, if it died, run it again."
+    found = f"it has no {MANIFEST}" if exists else "it does not exist"
+    return f"{found}. Check the path, or make one with ocl_ops.write."

@@ -47,7 +47,7 @@ class PartWriter:
     """Appends tables of one schema to a new file, whose suffix gives the format."""
 
     def __init__(self, folder: Folder, name: str, schema: pa.Schema) -> None:
-        self._name, self._sink = name, _Checksummed(folder.create(name))
+        self._folder, self._name, self._sink = folder, name, _Checksummed(folder.create(name))
         self._writer = FORMATS[name.rpartition(".")[2]].Writer(self._sink, schema)
         self._groups: list[tuple[int, int]] = []
 
@@ -66,6 +66,12 @@ class PartWriter:
         self._sink.file.close()
         footer = (self.bytes - body, self._sink.recent_crc32)
         return Part(self._name, self.bytes, self._sink.crc32, self._groups, footer)
+
+    def discard(self) -> None:
+        """Give the space back. Writers would otherwise add their footer when collected."""
+        self._sink.file, file = pa.MockOutputStream(), self._sink.file
+        self._folder.delete([self._name])
+        file.close()
 
 
 class _Checksummed:
@@ -105,7 +111,7 @@ def read_row_group(
         if isinstance(error, MemoryError):
             raise
         raise StoreError(
-            f"{(folder / part.name)} cannot be read: {' '.join(str(error).split())}. If the store "
+            f"{folder / part.name} cannot be read: {' '.join(str(error).split())}. If the store "
             "was replaced meanwhile, open it again; otherwise, check it with `ocl-ops inspect "
             "--verify`."
         ) from error

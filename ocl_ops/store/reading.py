@@ -24,15 +24,17 @@ if TYPE_CHECKING:
 def read(store: PathLike | Store) -> "Dataset":
     """The store's samples as a Dataset of compact rows, one task a file."""
     from ocl_ops.engine.execution import Origin
+    from ocl_ops.engine.resources import check_shared
     from ocl_ops.engine.source import TaskSource
 
     opened = Store.open(store)
     origin = Origin.begin(len(opened), opened.kinds)
+    check_shared([opened.folder / opened.parts[0].name])
     tasks = [
         (partial(_blocks, origin, index, opened.folder, part), part.rows, part.bytes)
         for index, part in enumerate(opened.parts)
     ]
-    return TaskSource("Store", opened.kinds, tasks).to_dataset(origin)
+    return TaskSource("Store", opened.kinds, tasks, resumable=True).to_dataset(origin)
 
 
 def samples(
@@ -57,7 +59,10 @@ def _decoded(table: pa.Table) -> Iterator[Sample]:
 
 
 def _blocks(origin: "Origin", index: int, folder: Folder, part: Part) -> Iterator[pa.Table]:
+    from ocl_ops.engine.execution import trail
+
     origin.record(index, Report())
+    trail()(folder / part.name)
     return read_part(folder, part)
 
 

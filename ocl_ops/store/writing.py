@@ -2,126 +2,149 @@
 
 import json
 import sys
-import uuid
 from collections import Counter
-from dataclasses import asdict
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from functools import reduce
-from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 import ray
 from ray.data import Dataset
 
-from ocl_ops.engine.execution import Run, plain_errors
+from ocl_ops.engine.execution import Origin, Run, plain_errors
 from ocl_ops.engine.files import Folder, PathLike
+from ocl_ops.engine.plans import check_needs, task_index
 from ocl_ops.engine.progress import progress_bar
-from ocl_ops.engine.report import check_max_bad
-from ocl_ops.errors import StoreError
-from ocl_ops.fields.arrow import Rows, kinds_of, normalize_table, to_table
-from ocl_ops.fields.kinds import Kind, Kinds, merge_kinds
-from ocl_ops.store.commit import Transaction
+from ocl_ops.engine.report import Report, check_max_bad
+from ocl_ops.engine.resources import check_shared
+from ocl_ops.errors import OclOpsError, SettingError, StoreError
+from ocl_ops.fields.kinds import Kinds, merge_kinds
+from ocl_ops.store.commit import Transaction, Workspace, writing_to
 from ocl_ops.store.manifest import MANIFEST, Store
-from ocl_ops.store.parts import Part, PartWriter, read_part
+from ocl_ops.store.parts import FORMATS, Part, read_part
+from ocl_ops.store.receipts import Receipt, write_tables
+from ocl_ops.store.resuming import Job, receipt_table
+
+# A run that is refused at its end leaves nothing behind, unless it would be slow to redo.
+_WORTH_KEEPING_BYTES = 1 << 30
 
 
 def write(
     ds: Dataset,
     store: PathLike,
     *,
+    format: str = "parquet",
     overwrite: bool = False,
     max_bad: float | None = None,
     made_by: str = "",
 ) -> Store:
-    """Run a Dataset and store its samples. Unless all goes well, nothing changes.
+    """Run a Dataset and store its samples. Unless all goes well, readers see no change.
+
+    After a kill or a failure, the same call redoes only the work that was not finished.
 
     Args:
-        store: A new or empty folder or, with `overwrite`, a store.
+        store: A new or empty folder or, with `overwrite`, a store. It may be an s3:// address.
+        format: "parquet", or "arrow" for larger files that are memory-mapped when local.
         max_bad: How many unreadable samples to set aside before failing: a count or, below 1,
             a share. The default is 10 or 1%, whichever is more.
         made_by: A note for the manifest, such as the script's name.
     """
-    run = Run(ds)
-    known = run.origin.kinds
+    origin, folder = Origin.of(ds), Folder.at(store)
+    if format not in FORMATS:
+        raise SettingError(f"Unknown format {format!r}. Choose from {list(FORMATS)}.")
     check_max_bad(max_bad)
-    transaction = Transaction(Folder.at(store), overwrite=overwrite)
-    staging = transaction.staging
-
-    def write_block(table: pa.Table) -> pa.Table:
-        receipts = [_write_and_describe(staging, table, known)] if len(table) else []
-        return pa.table({"receipt": pa.array(map(json.dumps, receipts), pa.string())})
-
+    check_needs(ds)
+    with writing_to(folder):
+        transaction = Transaction(folder, format, overwrite=overwrite)
     try:
-        receipts = []
-        with progress_bar("Preparing", run.origin.count, "samples") as bar:
-            for table in run.tables(write_block):
-                for text in table["receipt"].to_pylist():
-                    receipts.append(json.loads(text))
-                    bar.update(Part(**receipts[-1]["part"]).rows)
-        report = run.report()
-        report.check(max_bad)
-        if not receipts:
-            raise StoreError(f"{store} was not written: the Dataset is empty. Check its filters.")
-        kinds, parts = _with_one_schema(staging, receipts)
-        counts = sum((Counter(receipt["counts"]) for receipt in receipts), Counter[str]())
-        instances = sum(receipt["instances"] for receipt in receipts)
+        receipts, report = _write_parts(ds, origin, transaction)
+        size = sum(part.bytes for receipt in receipts for part, _ in receipt.parts)
+        try:
+            report.check(max_bad)
+            if not size:
+                raise StoreError(
+                    f"{folder} was not written: the Dataset is empty. Check its filters."
+                )
+        except OclOpsError:
+            if size < _WORTH_KEEPING_BYTES:
+                transaction.keep_only(())
+            raise
+        kinds, parts = _with_one_schema(transaction.workspace, receipts)
+        counts = sum((receipt.counts for receipt in receipts), Counter[str]())
+        instances = sum(receipt.instances for receipt in receipts)
         by_field = {name: counts[name] for name in kinds}
-        staged = Store(staging, kinds, by_field, instances, parts, report.to_json(), made_by)
-        written = transaction.commit(staged)
+        written = Store(folder, kinds, by_field, instances, parts, report.to_json(), made_by)
+        transaction.commit(written)
     except BaseException:
         transaction.abort()
         raise
     for line in report.summary():
         print(line, file=sys.stderr)
     if report.set_aside:
-        print(f"The report in {written.folder.join(MANIFEST)} names each file.", file=sys.stderr)
+        print(f"The report in {folder / MANIFEST} names each file.", file=sys.stderr)
     return written
 
 
-def _write_and_describe(staging: Folder, table: pa.Table, known: Kinds) -> dict[str, Any]:
-    table = normalize_table(table, known)
-    kinds = kinds_of(table.schema)
-    return {
-        "part": asdict(_write_staged(staging, table)),
-        "kinds": {name: kind.to_json() for name, kind in kinds.items()},
-        "counts": {name: len(table) - table[name].null_count for name in kinds},
-        "instances": max((_rows(table[n]) for n, k in kinds.items() if k.per_instance), default=0),
-    }
+def _write_parts(
+    ds: Dataset, origin: Origin, transaction: Transaction
+) -> tuple[list[Receipt], Report]:
+    """Every task's receipt in the Dataset's order, whichever run did the task."""
+    workspace, known = transaction.workspace, origin.kinds
+    job = Job.of(ds, workspace.format)
+    check_shared(
+        [workspace.store, workspace.store / transaction.lease.name, *(job.folders if job else ())]
+    )
+    finished = job.finished(workspace) if job else {}
+    receipts = list(finished.values())
+    with writing_to(workspace.store):
+        transaction.keep_only({*finished, *(p.name for each in receipts for p, _ in each.parts)})
+    if not job:
+        run = Run(ds)
+        tables = run.tables(
+            lambda table: receipt_table(write_tables(workspace, task_index(), [table], known, {}))
+        )
+        return list(_received(tables, origin.count, 0)), run.report()
+
+    done = sum(receipt.rows for receipt in receipts)
+    if receipts:
+        share = f"{len(receipts):,} of {len(job.names):,} tasks"
+        print(f"Resuming: {share}, with {done:,} samples, are already done.", file=sys.stderr)
+    if (remaining := job.remaining(workspace, receipts)) is not None:
+        receipts += _received(Run(remaining).tables(ordered=False), origin.count, done)
+    receipts.sort(key=lambda receipt: receipt.task)
+    report = Report()
+    for receipt in receipts:
+        report.add(receipt.report)
+    return receipts, report
 
 
-def _write_staged(staging: Folder, table: pa.Table) -> Part:
-    name = f"{uuid.uuid4().hex}.parquet"  # Never reused, so a retry cannot touch a finished file.
-    try:
-        writer = PartWriter(staging, name, table.schema)
-        writer.add(table)
-        return writer.finish()
-    except OSError as error:
-        raise StoreError(
-            f"Cannot write {staging.join(name)}: {error}. The folder needs free space, every node "
-            "must see it, and no other job may write it meanwhile."
-        ) from error
+def _received(
+    tables: Generator[pa.Table, None, None], total: int | None, done: int
+) -> Iterator[Receipt]:
+    with progress_bar("Preparing", total, "samples") as bar, closing(tables):
+        bar.update(done)
+        for table in tables:
+            for text in table["receipt"].to_pylist():
+                receipt = Receipt.from_json(json.loads(text))
+                bar.update(receipt.rows)
+                yield receipt
 
 
-def _rows(column: pa.ChunkedArray) -> int:
-    """The sum of the first axis over a column's samples."""
-    if pa.types.is_struct(column.type):
-        return pc.sum(pc.list_element(pc.struct_field(column, "shape"), 0)).as_py() or 0
-    return pc.sum(pc.list_value_length(column)).as_py() or 0
-
-
-def _with_one_schema(staging: Folder, receipts: list[dict[str, Any]]) -> tuple[Kinds, list[Part]]:
+def _with_one_schema(workspace: Workspace, receipts: list[Receipt]) -> tuple[Kinds, list[Part]]:
     """Rewrite parts whose columns differ from the whole's, as when few samples have a field."""
-    own_kinds = [{n: Kind(**kind) for n, kind in each["kinds"].items()} for each in receipts]
-    kinds = reduce(merge_kinds, own_kinds)
-    parts = [Part(**receipt["part"]) for receipt in receipts]
+    written = [(receipt.task, *each) for receipt in receipts for each in receipt.parts]
+    kinds = reduce(merge_kinds, (own for _, _, own in written))
 
-    def rewrite(part: Part) -> Part:
-        samples = Rows(pa.concat_tables(read_part(staging, part)))
-        return _write_staged(staging, to_table((sample, kinds) for sample in samples))
+    def rewrite(task: int, parts: list[Part]) -> list[Part]:
+        tables = (table for part in parts for table in read_part(workspace.parts, part))
+        return [part for part, _ in write_tables(workspace, task, tables, kinds, kinds).parts]
 
-    odd = [i for i, own in enumerate(own_kinds) if list(own.items()) != list(kinds.items())]
-    task = ray.remote(rewrite)
+    by_task: dict[int, list[Part]] = {}
+    for task, part, _ in written:
+        by_task.setdefault(task, []).append(part)
+    odd = list({task for task, _, own in written if list(own.items()) != list(kinds.items())})
+    remote = ray.remote(rewrite)
     with plain_errors():
-        for index, part in zip(odd, ray.get([task.remote(parts[i]) for i in odd]), strict=True):
-            parts[index] = part
-    return kinds, parts
+        rewritten = ray.get([remote.remote(task, by_task[task]) for task in odd])
+    by_task.update(zip(odd, rewritten, strict=True))
+    return kinds, [part for parts in by_task.values() for part in parts]

@@ -1,0 +1,63 @@
+"""What a Dataset's logical plan says. Ray has no public view of it, so only this module looks."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ray.data import ActorPoolStrategy, Dataset
+from ray.data._internal.execution.interfaces import TaskContext
+from ray.data._internal.logical.operators import AbstractMap, MapBatches, Read
+
+from ocl_ops.engine.resources import check_resources
+
+# Ray's default is no limit, so a task that always crashes would never end its job.
+MOST_RETRIES = 3
+
+
+def straight_line(dataset: Dataset) -> tuple[Any, list[Any]] | None:
+    """The datasource and the functions, if the plan is one read and then only `map_batches`."""
+    step, functions = dataset._logical_plan.dag, list[Any]()
+    while isinstance(step, MapBatches):
+        functions.insert(0, step.fn)
+        [step] = step.input_dependencies
+    return (step.datasource, functions) if isinstance(step, Read) else None
+
+
+def check_needs(dataset: Dataset) -> None:
+    """Refuse a plan with a step that could never be scheduled."""
+    for step in _map_steps(dataset):
+        asked = step.ray_remote_args
+        gpus = asked.get("num_gpus") or 0
+        cpus = asked.get("num_cpus", 0 if gpus else 1) or 0
+        others = {"memory": asked.get("memory") or 0} | (asked.get("resources") or {})
+        count = step.compute.min_size if isinstance(step.compute, ActorPoolStrategy) else 1
+        check_resources(cpus=cpus, gpus=gpus, count=count, others=others, what=step.name)
+
+
+@contextmanager
+def bounded_retries(dataset: Dataset) -> Iterator[None]:
+    """Limit the retries of each step that has no limit of its own."""
+    unbounded = []
+    for step in _map_steps(dataset):
+        option = (
+            "max_task_retries" if isinstance(step.compute, ActorPoolStrategy) else "max_retries"
+        )
+        if option not in step.ray_remote_args:
+            step.ray_remote_args[option] = MOST_RETRIES
+            unbounded.append((step.ray_remote_args, option))
+    try:
+        yield
+    finally:  # The steps are shared with the caller's Datasets.
+        for options, option in unbounded:
+            options.pop(option, None)
+
+
+def task_index() -> int:
+    """In a Ray Data task: its place among those of its step."""
+    context = TaskContext.get_current()
+    return context.task_idx if context else 0
+
+
+def _map_steps(dataset: Dataset) -> list[Any]:
+    steps = dataset._logical_plan.dag.post_order_iter()
+    return [step for step in steps if isinstance(step, AbstractMap)]

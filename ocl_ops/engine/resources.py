@@ -1,0 +1,110 @@
+"""Refuse, before work starts, what a cluster can never do: Ray itself would wait for ever."""
+
+import math
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+
+import ray
+from ray._private.state import state
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from ocl_ops.engine.files import Folder
+from ocl_ops.engine.startup import start_ray
+from ocl_ops.errors import SettingError
+
+_ANSWER_SECONDS = 60
+
+Resources = Mapping[str, float]
+
+
+def check_resources(
+    *,
+    cpus: float = 0,
+    gpus: float = 0,
+    count: int = 1,
+    others: Resources | None = None,
+    what: str = "This job",
+) -> None:
+    """Raise SettingError unless `count` workers of this size fit at once, on an idle cluster.
+
+    Nodes that an autoscaler may add count too. `others` holds "memory" and custom resources.
+    """
+    start_ray()
+    asked = {"CPU": cpus, "GPU": gpus, **(others or {})}
+    asked = {name: amount for name, amount in asked.items() if amount}
+    if not asked:
+        return
+    alive = [(node["Resources"], 1.0) for node in ray.nodes() if node["Alive"]]
+    if (room := _room(alive, asked)) >= count:
+        return
+    possible = _autoscaled_nodes()
+    if possible is None or (room := max(room, _room(possible, asked))) >= count:
+        return
+    largest = {n: max(node.get(n, 0) for node, _ in (*alive, *possible)) for n in asked}
+    need = f"{count} workers with {_listed(asked)} each" if count > 1 else _listed(asked)
+    have = f"has room for {room:g}" if room else f"has at most {_listed(largest)} on a node"
+    raise SettingError(f"{what} needs {need}, but the cluster {have}. Ask for less, or add nodes.")
+
+
+def check_shared(folders: Iterable[Folder]) -> None:
+    """Raise SettingError unless every node that runs tasks sees these files or folders."""
+    here = ray.get_runtime_context().get_node_id()
+    nodes = [
+        node
+        for node in ray.nodes()
+        if node["Alive"] and node["NodeID"] != here and node["Resources"].keys() & {"CPU", "GPU"}
+    ]
+    if not nodes:
+        return
+    visible = [folder for folder in folders if folder.exists()]
+    look = ray.remote(num_cpus=0, max_retries=0)(_first_unseen)
+    answers = [
+        look.options(
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+        ).remote(visible)
+        for node in nodes
+    ]
+    ray.wait(answers, num_returns=len(answers), timeout=_ANSWER_SECONDS)
+    for node, answer in zip(nodes, answers, strict=True):
+        with suppress(RayError):  # A node that is leaving, or is slow to answer, stops nothing.
+            if unseen := ray.get(answer, timeout=1):
+                raise SettingError(
+                    f"The node {node['NodeManagerAddress']} does not see {unseen}. Use a path "
+                    "that every node mounts, or an s3:// address that every node may use."
+                )
+
+
+def _first_unseen(folders: list[Folder]) -> str:
+    for folder in folders:
+        try:
+            if not folder.exists():
+                return str(folder)
+        except OSError as error:
+            return f"{folder} ({error})"
+    return ""
+
+
+def _autoscaled_nodes() -> list[tuple[Resources, float]] | None:
+    """Each kind of node and the most there can be; None if the autoscaler does not tell."""
+    config = state.get_cluster_config()
+    if not (config and config.node_group_configs):
+        # The first autoscaler publishes nothing. KubeRay, where it is the default, sets this.
+        return None if "RAY_CLUSTER_NAME" in os.environ else []
+    return [
+        (dict(group.resources), math.inf if group.max_count < 0 else group.max_count)
+        for group in config.node_group_configs
+    ]
+
+
+def _room(nodes: list[tuple[Resources, float]], asked: Resources) -> float:
+    fitting = (
+        (min(math.floor(node.get(name, 0) / asked[name] + 1e-6) for name in asked), most)
+        for node, most in nodes
+    )
+    return sum(each * most for each, most in fitting if each)
+
+
+def _listed(resources: Resources) -> str:
+    return " and ".join(f"{amount:g} {name}" for name, amount in resources.items())

@@ -1,0 +1,99 @@
+"""What a task reads while it runs, so that a later run can tell whether its result still holds."""
+
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from ocl_ops.engine.report import Report
+
+PACKAGE = Path(__file__).parents[1]
+_SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/")
+_COMPILED = (".pyc", ".nbi", ".nbc")
+
+
+@dataclass
+class Trace:
+    """Files are given as path -> stamp.
+
+    Attributes:
+        sources: What was opened through a Folder.
+        side_files: What other Python code opened, such as an operator's table.
+        used_network: Whether Python code asked a server, whose answer cannot be checked later.
+    """
+
+    sources: dict[str, str] = field(default_factory=dict)
+    side_files: dict[str, str] = field(default_factory=dict)
+    used_network: bool = False
+    report: Report = field(default_factory=Report)
+
+
+_active: list[Trace] = []  # A worker runs one task at a time, but the task may start threads.
+_written: set[str] = set()
+
+
+def active_trace() -> Trace | None:
+    return _active[-1] if _active else None
+
+
+@contextmanager
+def tracing() -> Iterator[Trace]:
+    _listen()
+    _active.append(trace := Trace())
+    try:
+        yield trace
+    finally:
+        _active.pop()
+        # What the task itself writes, such as a log or a temporary file, is no input.
+        trace.side_files = {p: s for p, s in trace.side_files.items() if p not in _written}
+        _written.clear()
+
+
+def local_stamp(path: str) -> str:
+    """Changes when the file does, even if its size and date are put back; "" for no file."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return ""
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def is_installed(path: str) -> bool:
+    """Whether a file belongs to Python, to an installed package or to ocl-ops."""
+    return path.startswith(_installed_folders())
+
+
+@cache
+def _installed_folders() -> tuple[str, ...]:
+    folders = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+    return ("<frozen ", *(f"{folder}{os.sep}" for folder in (*folders, PACKAGE)))
+
+
+@cache
+def _listen() -> None:
+    _installed_folders()  # This may open files, so it must not first happen in the hook.
+    sys.addaudithook(_on_event)
+
+
+def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
+    if not _active:
+        return
+    if event == "socket.connect":
+        _active[-1].used_network = True
+    elif event in ("open", "sqlite3.connect") and not isinstance(arguments[0], int):
+        path = os.path.abspath(os.fsdecode(arguments[0]))
+        if event == "open" and arguments[2] & (os.O_WRONLY | os.O_CREAT):
+            _written.add(path)
+        elif not (
+            is_installed(path)
+            or path.startswith(_SYSTEM_FOLDERS)
+            or path.endswith(_COMPILED)
+            or os.path.isdir(path)
+        ):
+            _active[-1].side_files.setdefault(path, local_stamp(path))
