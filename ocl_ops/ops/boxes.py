@@ -75,16 +75,26 @@ class ConvertBoxes(Operator):
         boxes = convert_boxes(sample[self.key], self.source, self.target, size)
         return sample | {self.target_key or self.key: boxes}
 
+    def in_chain(self, sample: Sample, kinds: Kinds) -> Sample:
+        return self._as_read(kinds)(sample)
+
+    def _as_read(self, kinds: Mapping[str, Kind]) -> "ConvertBoxes":
+        done = kinds.get(self.key, PLAIN).converted_from == self.source
+        return replace(self, source="xyxy") if done else self
+
     def kinds_made(self, kinds: Mapping[str, Kind]) -> Kinds:
-        kind = _require_boxes(self.key, kinds, *_parse(self.source))
+        kind = _require_boxes(self.key, kinds, *_parse(self._as_read(kinds).source))
         box_format, box_units = _parse(self.target)
-        made = replace(kind, box_format=box_format, box_units=box_units)
+        made = replace(kind, box_format=box_format, box_units=box_units, converted_from="")
         return {self.target_key or self.key: made}
 
 
 @dataclass
 class CanonicalizeBboxes(Operator):
-    """Turn (K,4) "xywh" or "yxyx" boxes, if present, into x1,y1,x2,y2."""
+    """Turn (K,4) "xywh" or "yxyx" boxes, if present, into x1,y1,x2,y2.
+
+    In `apply`, boxes that their reader has converted from this format stay as they are.
+    """
 
     key: str = "instance_bbox"
     format: str = "xywh"
@@ -98,7 +108,15 @@ class CanonicalizeBboxes(Operator):
             return dict(sample)
         return sample | {self.key: convert_boxes(sample[self.key], self.format, "xyxy")}
 
+    def in_chain(self, sample: Sample, kinds: Kinds) -> Sample:
+        done = kinds.get(self.key, PLAIN).converted_from.startswith(self.format)
+        return sample if done else self(sample)
+
     def kinds_made(self, kinds: Mapping[str, Kind]) -> Kinds:
+        kind = kinds.get(self.key, PLAIN)
+        if kind.converted_from.startswith(self.format):
+            left = "xyxy_unit" if kind.converted_from.endswith("_unit") else ""  # For rescaling.
+            return {self.key: replace(kind, converted_from=left)}
         return {
             self.key: replace(_require_boxes(self.key, kinds, self.format, ""), box_format="xyxy")
         }
@@ -106,7 +124,10 @@ class CanonicalizeBboxes(Operator):
 
 @dataclass
 class RescaleBboxes(Operator):
-    """Multiply (K,4) boxes, if present, by float32 (W,H,W,H)."""
+    """Multiply (K,4) boxes, if present, by float32 (W,H,W,H).
+
+    In `apply`, boxes that their reader has converted from fractions stay as they are.
+    """
 
     key: str = "instance_bbox"
     take_size_from: str = "image"
@@ -118,7 +139,14 @@ class RescaleBboxes(Operator):
         scale = np.array([width, height, width, height], np.float32)
         return sample | {self.key: _check_rows(as_array(sample[self.key])) * scale}
 
+    def in_chain(self, sample: Sample, kinds: Kinds) -> Sample:
+        done = kinds.get(self.key, PLAIN).converted_from.endswith("_unit")
+        return sample if done else self(sample)
+
     def kinds_made(self, kinds: Mapping[str, Kind]) -> Kinds:
+        if (written := kinds.get(self.key, PLAIN).converted_from).endswith("_unit"):
+            left = written.removesuffix("_unit").removesuffix("xyxy")  # For reordering.
+            return {self.key: replace(kinds[self.key], converted_from=left)}
         kind = _require_boxes(self.key, kinds, "", "unit")
         if kind.box_format == "yxyx":
             raise FieldError(f"{self.key!r} has y before x. Run CanonicalizeBboxes first")

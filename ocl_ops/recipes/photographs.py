@@ -1,4 +1,4 @@
-"""Recipes for VOC and COCO. They take the canonical fields, as readers give them."""
+"""Recipes for VOC and COCO. They take the fields that readers give, or those of OCLF's shards."""
 
 from collections.abc import Iterator
 
@@ -6,11 +6,13 @@ from ocl_ops import ops
 from ocl_ops.augment import CenterCrop, RandomCrop, RandomFlip, Resize
 from ocl_ops.batching.normalization import IMAGENET
 from ocl_ops.recipes.recipe import CUBIC_224, HALF, LINEAR_128, Operators, Recipe, Steps
+from ocl_ops.recipes.shards import FromVocShard
 
 _MASKS = ("instance_mask", "segmentation_mask")
 _FINISH_MASKS: Operators = (ops.AddSegmentationMaskFromInstanceMask(), ops.AddEmptyMasks(_MASKS))
 _COCO_MASKS: Operators = (ops.InstanceMasksToDenseMasks(), *_FINISH_MASKS)
 _VOC_MASKS: Operators = (
+    FromVocShard(),
     ops.VOCInstanceMasksToDenseMasks("instance_mask", "class_map"),
     *_FINISH_MASKS,
 )
@@ -56,7 +58,9 @@ def photograph_recipes() -> Iterator[tuple[str, Recipe]]:
     sized = boxes | {"original_size": ()}
     yield (
         "voc/benchmark-boxes",
-        _benchmark([ops.AddImageSize(target_key="original_size")], _SQUASHED_224, sized),
+        _benchmark(
+            [FromVocShard(), ops.AddImageSize(target_key="original_size")], _SQUASHED_224, sized
+        ),
     )
 
     stuff = ops.ConvertCocoStuff164kMasks("segmentation_mask")

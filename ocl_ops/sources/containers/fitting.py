@@ -9,7 +9,15 @@ import numpy as np
 
 from ocl_ops.errors import BadSample, FieldError, SourceError
 from ocl_ops.fields.image import EncodedImage
-from ocl_ops.fields.kinds import CANONICAL, KEY, Kind, Kinds, is_per_instance, merge_kinds
+from ocl_ops.fields.kinds import (
+    CANONICAL,
+    KEY,
+    RUN_ROLES,
+    Kind,
+    Kinds,
+    is_per_instance,
+    merge_kinds,
+)
 from ocl_ops.fields.layout import conform, present
 from ocl_ops.fields.runs import Runs
 from ocl_ops.fields.types import Array, Sample
@@ -60,8 +68,12 @@ class Fitting:
 
         draft = cls(kinds, picture, scales, {})
         found: Kinds = {}
+        framed: set[str] = set()
         for _, own in first_good(samples, lambda each: draft._fit(each, Counter(), where), where):
             found = merge_kinds(found, {n: k for n, k in own.items() if _agrees(k, found.get(n))})
+            framed |= {n for n, k in own.items() if k.role in RUN_ROLES and not k.detached}
+        # A mask that fits its image in some samples must in all.
+        found |= {name: replace(found[name], detached=False) for name in framed}
         unseen = {
             name: replace(kind, dtype=kind.dtype or "uint8", ndim=_AXES.get(kind.role, 3))
             for name, kind in kinds.items()
@@ -76,7 +88,7 @@ class Fitting:
             known = self.kinds.get(name, kind)
             if known == kind:
                 continue
-            if kind.role in ("masks", "label_map") and not known.detached and self.picture:
+            if kind.role in RUN_ROLES and not known.detached and self.picture:
                 check_mask_size(values[name].shape, values[self.picture].shape, where)
             if not _agrees(kind, known):
                 layouts = [f"{each.dtype} with {each.ndim} axes" for each in (kind, known)]
@@ -88,10 +100,9 @@ class Fitting:
         for name, scale in self.scales.items():
             if isinstance(sample.get(name), np.ndarray):
                 sample = sample | {name: _rgb(name, sample[name], scale, repairs, where)}
-        if self.picture:
-            if self.picture not in sample:
-                raise BadSample("missing image", f"it has only {list(sample)[1:]}", where)
-            sample = self._framed(dict(sample), sample[self.picture], repairs, where)
+        if self.picture and self.picture not in sample:
+            raise BadSample("missing image", f"it has only {list(sample)[1:]}", where)
+        sample = self._framed(dict(sample), repairs, where)
         try:
             return conform(sample, self.kinds)
         except FieldError as error:
@@ -100,15 +111,16 @@ class Fitting:
             detail = str(error).partition(": ")[2].partition(". ")[0]
             raise BadSample("fields that do not fit together", detail, where) from None
 
-    def _framed(self, sample: Sample, image: Any, repairs: Counter[str], where: str) -> Sample:
+    def _framed(self, sample: Sample, repairs: Counter[str], where: str) -> Sample:
         """Settle the image's rotation, put boxes in its pixels, and give it its objects."""
+        image = sample[self.picture] if self.picture else None
         if isinstance(image, EncodedImage) and self.picture:
             labels = (v for v in sample.values() if isinstance(v, Runs | np.ndarray) and v.ndim > 2)
             drawn = next((v.shape[-3:-1] for v in labels if v.shape[-1] == 1), None)
             image = sample[self.picture] = settle_image(image, drawn, repairs)
-        size = image.shape[-3:-1]
+        size = None if image is None else image.shape[-3:-1]
         rows = [name for name, kind in self.kinds.items() if is_per_instance(name, kind)]
-        if rows and not any(name in sample for name in rows):
+        if size and rows and not any(name in sample for name in rows):
             return sample | {name: _no_rows(self.kinds[name], size) for name in rows}
         for name, kind in self.kinds.items():
             if kind.role == "boxes" and name in sample:
@@ -117,7 +129,7 @@ class Fitting:
                     raise BadSample("bad box", f"{name!r} is not rows of four numbers", where)
                 written = kind.converted_from or "xyxy"
                 sample[name] = convert_boxes(boxes.reshape(-1, 4), written, "xyxy", size)
-        if "instance_bbox" in sample:
+        if size and "instance_bbox" in sample:
             sample["instance_bbox"], kept = repair_boxes(sample["instance_bbox"], size, repairs)
             if not kept.all():
                 sample |= {name: _kept_rows(sample[name], kept) for name in rows if name in sample}

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ocl_ops.errors import SourceError
-from ocl_ops.fields.kinds import CANONICAL, NAMED, PLAIN, Kind
+from ocl_ops.fields.kinds import CANONICAL, DETACHED, NAMED, PLAIN, Kind
 from ocl_ops.fields.runs import Runs
 from ocl_ops.fields.types import Array, Sample
 
@@ -46,6 +46,8 @@ def guess_kind(name: str, value: Any, picture: tuple[int, ...]) -> Kind:
     if isinstance(value, Runs):
         return NAMED["label_map"]
     shape, size = getattr(value, "shape", ()), picture[-3:-1]
+    if "box" in name and shape[-1:] == (4,):  # In a format that only the user knows.
+        return DETACHED
     if len(shape) < 2:
         return PLAIN
     channels_last = shape[-3:-1] == size and (shape[-2:] != size or shape[-1] <= 4)

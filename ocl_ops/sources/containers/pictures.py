@@ -3,7 +3,7 @@
 import numpy as np
 
 from ocl_ops.fields.image import open_picture
-from ocl_ops.fields.kinds import Kind
+from ocl_ops.fields.kinds import RUN_ROLES, Kind
 from ocl_ops.fields.png import decode_png
 from ocl_ops.fields.types import Array
 from ocl_ops.sources.voc.classes import pack_colours
@@ -22,9 +22,11 @@ def decode_map(data: bytes, kind: Kind) -> Array:
         values = decode_png(data)
     else:
         picture = open_picture(data, "corrupt mask", load=True)
-        values = np.atleast_3d(picture.convert("L") if picture.mode == "1" else picture)
-        values = values.clip(max=1) if picture.mode == "1" else values
-    if kind.role not in ("masks", "label_map") or values.shape[-1] == 1:
+        if picture.format == "JPEG" and kind.role in RUN_ROLES:
+            raise BadSample("lossy mask", "JPEG has blurred its ids; export it as PNG")
+        values = np.atleast_3d(np.asarray(picture) != 0 if picture.mode == "1" else picture)
+        values = values.view(np.uint8) if picture.mode == "1" else values
+    if kind.role not in RUN_ROLES or values.shape[-1] == 1:
         return values
     if values.shape[-1] == 2 or (values[..., 1:3] == values[..., :1]).all():
         return values[..., :1]

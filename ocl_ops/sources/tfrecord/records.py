@@ -53,7 +53,8 @@ def read_records(span: Span) -> Iterator[tuple[int, bytes]]:
         for number in count(span.number):
             if offset == span.stop or (length := _read_length(stream, span.file, offset)) is None:
                 return
-            data, footer = stream.read(length), stream.read(_FOOTER.size)
+            fits = not stream.seekable() or offset + length < span.file.size
+            data, footer = (stream.read(length), stream.read(_FOOTER.size)) if fits else (b"", b"")
             if len(footer) < _FOOTER.size:
                 cause = f"the file is cut off in record {number}, before its checksum"
                 raise damaged(span.file, offset, cause)

@@ -1,0 +1,1 @@
+"""Tars in which the files that share a name up to its first dot are one sample."""

@@ -1,0 +1,77 @@
+"""From a piece of a tar to its samples. This is the part that runs in tasks."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import BinaryIO
+
+from ocl_ops.errors import BadSample, SourceError
+from ocl_ops.fields.kinds import KEY
+from ocl_ops.fields.types import Sample
+from ocl_ops.sources.containers.fitting import Fitting
+from ocl_ops.sources.containers.streams import Container
+from ocl_ops.sources.webdataset.members import Decoder, parse_suffix, unpacked
+from ocl_ops.sources.webdataset.shards import Group, Piece, open_groups
+
+# A field's name, its member's type and bytes, and the member's place for messages.
+Part = tuple[str, str, bytes, str]
+
+
+def read_parts(stream: BinaryIO, file: Container, group: Group) -> Iterator[Part]:
+    """Where members would fill one field, the others keep their extensions: `jpg` and `png`."""
+    names: dict[str, str] = {}
+    for text in sorted(group.members, key=lambda text: (parse_suffix(text).bare, text.lower())):
+        name = parse_suffix(text).name
+        names[text] = text if name in names.values() else name
+    for text, member in group.members.items():
+        suffix, where = parse_suffix(text), f"{file}, member {member.name}"
+        if member.fault:
+            raise BadSample(member.fault, member.link, where)
+        stream.seek(member.offset)
+        try:
+            yield names[text], suffix.type, unpacked(stream.read(member.size), suffix), where
+        except BadSample as bad:
+            raise BadSample(bad.cause, bad.detail, where) from bad
+
+
+def decode_parts(decoder: Decoder, key: str, parts: Iterable[Part]) -> Sample:
+    sample = {KEY: key}
+    for part in parts:
+        try:
+            fields = decoder(*part)
+        except BadSample as bad:
+            raise BadSample(bad.cause, bad.detail, part[-1]) from bad
+        for name, value in fields.items():
+            if value is not None:
+                sample[f"{part[0]}.{name}" if name in sample else name] = value
+    return sample
+
+
+@dataclass(frozen=True)
+class Scanner:
+    decoder: Decoder
+    fitting: Fitting
+
+    def __call__(self, piece: Piece) -> Iterator[Callable[[Counter[str]], Sample]]:
+        with open_groups(piece, Counter()) as (stream, groups):
+            for number, group in islice(enumerate(groups, piece.number), piece.first, piece.last):
+                yield partial(self._load, stream, piece, number, group)
+
+    def _load(
+        self, stream: BinaryIO, piece: Piece, number: int, group: Group, repairs: Counter[str]
+    ) -> Sample:
+        where = f"{piece.file}, sample {group.key}"
+        sample = decode_parts(self.decoder, group.key, read_parts(stream, piece.file, group))
+        if piece.repeated[number - piece.number - piece.first]:
+            if self.fitting.picture and self.fitting.picture not in sample:
+                raise SourceError(
+                    f"{where} has no image, and another sample has its key, so they seem to be "
+                    "one that was cut in two. Put all of a sample's members in one tar."
+                )
+            sample[KEY] = f"{piece.file.name}/{number:06}/{group.key}"
+            repairs["key that several samples have, given its file and number"] += 1
+        if piece.labelled and "label" not in sample:
+            raise BadSample("missing label", "other samples in its tar have one", where)
+        return self.fitting(sample, repairs, where)

@@ -1,0 +1,425 @@
+"""Tars written by `tarfile` and `webdataset`, real ones, and shards laid out as OCLF's are."""
+
+import gzip
+import io
+import json
+import pickle
+import subprocess
+import sys
+import tarfile
+import tracemalloc
+import zipfile
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+import webdataset
+from helpers import assert_same, by_key, file_bytes, photo
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+import ocl_ops
+from ocl_ops import augment, limits, ops, recipes
+from ocl_ops.engine.files import Folder
+from ocl_ops.errors import BadSample, OperatorError, SourceError
+from ocl_ops.sources.containers.finding import containers_in
+from ocl_ops.sources.containers.streams import Container, inflate
+from ocl_ops.sources.webdataset import shards
+from ocl_ops.sources.webdataset.members import Decoder
+from ocl_ops.sources.webdataset.tar import is_webdataset, read_members
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+PIXELS = photo(12, 16)
+PNG = file_bytes(PIXELS, "PNG")
+DECODE = Decoder({}, allow_pickle=False)
+
+
+def tar_bytes(members, format=tarfile.PAX_FORMAT):
+    """From (name, bytes), or (name, type, link's target)."""
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w", format=format) as tar:
+        for name, data, *link in members:
+            info = tarfile.TarInfo(name)
+            if link:
+                info.type, info.linkname, data = data, link[0], b""
+            info.size = len(data)
+            tar.addfile(info, io.BytesIO(data))
+    return buffer.getvalue()
+
+
+def write_tar(path, members):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(tar_bytes(members))
+    return path
+
+
+def npy(array):
+    np.save(buffer := io.BytesIO(), array)
+    return buffer.getvalue()
+
+
+def npz(**arrays):
+    np.savez(buffer := io.BytesIO(), **arrays)
+    return buffer.getvalue()
+
+
+def write_shards(folder, samples, extra=lambda key: {}):
+    """Each array as `<key>.<field>.npy.gz`, and the last sample in a shard of its own."""
+    for number, keys in enumerate([list(samples)[:-1], list(samples)[-1:]]):
+        members = []
+        for key in keys:
+            members += [
+                (f"{key}.{n}.npy.gz", gzip.compress(npy(v), 1)) for n, v in samples[key].items()
+            ]
+            members += [(f"{key}.{suffix}", data) for suffix, data in extra(key).items()]
+        write_tar(folder / f"shard-{number:06}.tar", members)
+    return str(folder / "shard-{000000..000001}.tar")
+
+
+def members_of(data):
+    file = Container(Folder.at("."), "shard.tar", len(data))
+    return list(read_members(io.BytesIO(data), file))
+
+
+def one_batch(store, **settings):
+    [batch] = ocl_ops.Stream(store, batch_size=len(store), **settings)
+    return {
+        key: {name: value[row] for name, value in batch.items()}
+        for row, key in enumerate(batch["__key__"])
+    }
+
+
+def causes(store):
+    return Counter(bad["cause"] for bad in store.report["set_aside"])
+
+
+def test_a_real_gzipped_tar_equals_the_webdataset_package(shared):
+    path = str(shared / "webdataset" / "sample.tgz")
+    found = by_key(ocl_ops.read_webdataset(path))
+    expected = list(webdataset.WebDataset(path, shardshuffle=False).decode("rgb8"))
+    assert len(found) == len(expected) > 50
+    for each in expected:
+        key = each["__key__"]
+        assert_same(found[key], {"__key__": key, "image": each["png"], "label": each["cls"]})
+
+
+def test_real_tars_whose_keys_repeat_lose_nothing(shared):
+    folder = shared / "webdataset" / "clip_retrieval"
+    found = by_key(ocl_ops.read_webdataset(folder))
+    assert len(found) == 11
+    assert {"416_264", "image1.tar/000000/123_456", "image3.tar/000000/123_456"} <= found.keys()
+
+
+def test_members_of_every_type_and_place(tmp_path):
+    ids, depth = PIXELS[..., 0] // 64, PIXELS[..., 1].astype(np.uint16) * 200
+    fields = {
+        "PNG": PNG,
+        "cls": b"7\n",
+        "txt": "\ufeff007 é".encode(),
+        "json": b'{"a": [1, null]}',
+        "tags.json": b'["x", "y"]',
+        "point.json": b"[1.5, 2]",
+        "seg.png": file_bytes(ids, "PNG"),
+        "depth.png": file_bytes(depth, "PNG"),
+        "more.npz": npz(a=np.arange(3, dtype=">i4"), b=np.array([b"p", b"q"])),
+        "matrix.npy": npy(np.asfortranarray(np.arange(6).reshape(2, 3))),
+        "video.mp4": b"raw",
+    }
+    keys = ["v1.0/a", "v1.0/b", f"{'long/' * 40}é"]
+    members = [(f"./{key}.{suffix}", data) for suffix, data in fields.items() for key in keys]
+    members += [("v1.0/._a.png", b"x"), ("LICENSE", b"x"), ("v1.0", tarfile.DIRTYPE, "")]
+    members += [("hard.png", tarfile.LNKTYPE, "./v1.0/a.PNG"), ("hard.cls", b"1")]
+    (tmp_path / "secret.png").write_bytes(PNG)
+    for key, *image in [
+        ("../up", PNG),
+        ("soft", tarfile.SYMTYPE, str(tmp_path / "secret.png")),
+        ("broken", PNG[:60]),
+    ]:
+        members += [(f"{key}.png", *image), (f"{key}.cls", b"1")]
+    members += [("unlabelled.png", PNG), ("blind.cls", b"1"), ("word.png", PNG), ("word.cls", b"a")]
+    members += [
+        ("small.png", PNG),
+        ("small.cls", b"1"),
+        ("small.seg.png", file_bytes(ids[1:], "PNG")),
+    ]
+    path = write_tar(tmp_path / "data" / "all.tar", members)
+    store = ocl_ops.write(ocl_ops.read_webdataset(path), tmp_path / "store")
+
+    found = by_key(store)
+    assert found.keys() == {*keys, "hard"}
+    for key in keys:
+        expected = {"__key__": key, "image": PIXELS, "label": 7, "txt": "007 é"}
+        expected |= {"json": '{"a": [1, null]}', "tags": ["x", "y"], "point": np.array([1.5, 2])}
+        expected |= {"seg": ids[..., None], "depth": depth[..., None], "video.mp4": b"raw"}
+        expected |= {"more.a": np.arange(3, dtype=np.int32), "more.b": ["p", "q"]}
+        assert_same(found[key], expected | {"matrix": np.arange(6).reshape(2, 3)})
+    assert_same(found["hard"]["image"], PIXELS)
+    assert set(causes(store)) == {
+        *("name that leaves the tar", "link that leaves the tar", "corrupt image"),
+        *("missing label", "missing image", "corrupt integer member", "mask of another size"),
+    }
+    flipped = one_batch(store, augment=augment.RandomFlip(1))[keys[0]]
+    assert_same(flipped["seg"].numpy(), ids[:, ::-1])
+
+
+@pytest.mark.parametrize("adjacent", [True, False])
+def test_one_large_tar_is_shared_out(tmp_path, adjacent):
+    members = [
+        (f"{number:03}.{suffix}", data)
+        for number in range(30)
+        for suffix, data in {"cls": b"%d" % number, "png": PNG, "bin": bytes(400_000)}.items()
+    ]
+    members.sort(key=lambda member: member[0][:3] if adjacent else member[0][3:])
+    path = write_tar(tmp_path / "big.tar", members)
+    [file] = containers_in(Folder.at(path))
+    assert len(shards.look_through(file, 4 << 20).pieces) == 3
+    labels = {key: each["label"] for key, each in by_key(ocl_ops.read_webdataset(path)).items()}
+    assert labels == {f"{number:03}": number for number in range(30)}
+
+
+def test_a_compressed_tar_too_large_to_hold(tmp_path, monkeypatch):
+    monkeypatch.setattr(shards, "_HELD_BYTES", 100)  # On the driver, which tries a few samples.
+    members = [("a.png", PNG), ("a.cls", b"1"), ("b.png", PNG), ("b.cls", b"2")]
+    (path := tmp_path / "a.tgz").write_bytes(gzip.compress(tar_bytes(members)))
+    assert ocl_ops.read_webdataset(path).schema().names == ["__key__", "image", "label"]
+    path.write_bytes(gzip.compress(tar_bytes(members[::2] + members[1::2])))
+    with pytest.raises(SourceError, match="not adjacent"):
+        ocl_ops.read_webdataset(path)
+
+
+def test_a_sample_cut_across_tars_is_an_error(tmp_path):
+    write_tar(tmp_path / "0.tar", [("a.png", PNG), ("a.txt", b"x"), ("b.png", PNG)])
+    write_tar(tmp_path / "1.tar", [("b.txt", b"y")])
+    with pytest.raises(SourceError, match=r"1\.tar, sample b has no image"):
+        by_key(ocl_ops.read_webdataset(tmp_path))
+
+
+class Touch:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+def test_pickles_are_refused_unless_allowed(tmp_path):
+    mark = tmp_path / "ran"
+    array = np.array([Touch(mark)], object)
+    hidden = {"x.npy": npy(array), "x.npz": npz(a=array), "x.pyd.gz": b"", "pt": b""}
+    for suffix, data in ({"x.pickle": pickle.dumps(Touch(mark))} | hidden).items():
+        path = write_tar(tmp_path / "a.tar", [("a.png", PNG), (f"a.{suffix}", data)])
+        with pytest.raises(SourceError, match=r"a\.tar.*pickled.*allow_pickle=True"):
+            ocl_ops.read_webdataset(path)
+    assert not mark.exists()
+
+    rows = np.array([np.ones((1, 4)), np.ones((2, 4))], object)
+    members = [("a.png", PNG), ("a.x.pyd", pickle.dumps({"n": 3})), ("a.y.npz", npz(rows=rows))]
+    found = by_key(ocl_ops.read_webdataset(write_tar(path, members), allow_pickle=True))["a"]
+    assert (found["x.n"], found["y.rows"].shape, *found["y.rows.lengths"]) == (3, (2, 2, 4), 1, 2)
+
+
+def test_sizes_past_the_limit_are_refused_in_bounded_memory(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_BYTES", 1 << 20)
+    bomb = gzip.compress(bytes(1 << 20)) * 2000
+    with zipfile.ZipFile(zipped := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("a.npy", npy(np.zeros(1 << 24, np.uint8)))
+    claim = npy(np.zeros(1, np.uint8)).replace(b"(1,), }           ", b"(999999999999,), }")
+    wide = file_bytes(Image.new("1", (14_000, 14_000)), "PNG")
+    tracemalloc.start()
+    with pytest.raises(BadSample, match="too large"):
+        inflate(bomb)
+    for type_, data, cause in [
+        ("npz", zipped.getvalue(), "too large"),
+        ("npy", claim, "takes 999999999999 bytes, not 1"),
+        ("image", wide, "too many pixels"),
+    ]:
+        with pytest.raises(BadSample, match=cause):
+            DECODE("x", type_, data, "")
+    assert tracemalloc.get_traced_memory()[1] < 12 << 20
+    tracemalloc.stop()
+
+    for settings, cause in [
+        ({"size": 1 << 40}, "over the limit"),
+        ({"type": tarfile.GNUTYPE_SPARSE}, "sparse"),
+        ({"type": tarfile.XHDTYPE, "size": 1 << 30}, "extended header"),
+    ]:
+        header = tarfile.TarInfo("a.png")
+        for name, value in settings.items():
+            setattr(header, name, value)
+        with pytest.raises(SourceError, match=cause):
+            members_of(header.tobuf(tarfile.GNU_FORMAT) + bytes(1024))
+
+
+names = st.lists(st.text("abé 語_", min_size=1, max_size=30), min_size=1, max_size=5).map("/".join)
+contents = st.lists(st.tuples(names, st.binary(max_size=1100)), min_size=1, max_size=5)
+
+
+@given(contents, st.sampled_from([tarfile.PAX_FORMAT, tarfile.GNU_FORMAT]), st.integers(1, 2))
+def test_headers_read_as_tarfile_wrote_them(members, format, copies):
+    data = tar_bytes(members, format) * copies
+    assert [(m.name, data[m.offset :][: m.size]) for m in members_of(data)] == members * copies
+
+
+def test_a_ustar_prefix_is_part_of_the_name():
+    name = "folder/" * 20 + "a.png"
+    assert members_of(tar_bytes([(name, b"")], tarfile.USTAR_FORMAT))[0].name == name
+
+
+@given(contents, st.data())
+def test_a_cut_tar_or_a_damaged_header_is_an_error_with_its_offset(members, draws):
+    data = tar_bytes(members)
+    found = members_of(data)
+    with pytest.raises(SourceError, match=r"shard\.tar, at offset \d+: .*cut off"):
+        members_of(data[: draws.draw(st.integers(0, found[-1].offset + found[-1].size))])
+    start = draws.draw(st.sampled_from(found)).offset - 512
+    damaged = bytearray(data)
+    damaged[start + draws.draw(st.integers(0, 147))] ^= draws.draw(st.integers(1, 255))
+    with pytest.raises(SourceError, match=f"offset {start}: a header fails its checksum"):
+        members_of(bytes(damaged))
+
+
+@given(st.permutations([f"x.y/{key}.{suffix}" for key in "abc" for suffix in ("a.png", "cls")]))
+def test_members_in_any_order_make_the_same_samples(order):
+    groups = shards.group_members(members_of(tar_bytes((name, b"") for name in order)), Counter())
+    assert sorted((key, sorted(members)) for key, members in groups) == [
+        (f"x.y/{key}", ["a.png", "cls"]) for key in "abc"
+    ]
+
+
+@given(st.sampled_from(["npy", "npz"]), st.integers(0, 10_000), st.integers(1, 255))
+def test_a_damaged_array_is_read_or_set_aside(type_, at, flip):
+    data = bytearray(npy(np.arange(3)) if type_ == "npy" else npz(a=np.arange(3)))
+    data[at % len(data)] ^= flip
+    try:
+        fields = DECODE("x", type_, bytes(data), "")
+    except BadSample as bad:
+        fields = {"cause": bad.cause}
+    assert len(fields) <= 1
+
+
+def test_recognition_loads_no_ray(tmp_path):
+    path = write_tar(tmp_path / "tars" / "a.tar", [("a.png", PNG)])
+    (tmp_path / "unnamed").write_bytes(gzip.compress(path.read_bytes()))
+    assert all(is_webdataset(Folder.at(p)) for p in (path, path.parent, tmp_path / "unnamed"))
+    (tmp_path / "a.png").write_bytes(PNG)
+    assert not any(is_webdataset(Folder.at(p)) for p in (tmp_path, tmp_path / "a.png"))
+    modules = "ocl_ops.sources.webdataset.tar, ocl_ops.sources.tfrecord.records"
+    subprocess.run(
+        [sys.executable, "-c", f"import sys, {modules}; assert 'ray' not in sys.modules"],
+        check=True,
+    )
+
+
+def planes(boxes, height=40, width=60):
+    masks = np.zeros((len(boxes), height, width, 1), np.uint8)
+    for mask, (left, top, right, bottom) in zip(masks, boxes, strict=True):
+        mask[top:bottom, left:right] = 1
+    return masks
+
+
+def directly(chain, sample):
+    for operator in chain:
+        sample = operator(sample)
+    return sample
+
+
+BOXES = np.array([[30, 10, 45, 20], [6, 20, 12, 35]])
+MASK_NAMES = ("instance_mask", "segmentation_mask")
+
+
+def test_oclfs_coco_shards(tmp_path):
+    xywh = np.float32([[30, 10, 15, 10], [6, 20, 6, 15]])
+    things = {"mask": planes(BOXES), "bbox": xywh, "category": np.uint8([3, 18])}
+    things["area"] = np.float32([150, 90])
+    labelled = {f"instance_{name}": value for name, value in things.items()}
+    labelled |= {f"stuff_{name}": value[:1] for name, value in things.items()}
+    jpeg = file_bytes(photo(40, 60), "JPEG")
+    files = {"image.jpg": jpeg, "caption.json": json.dumps(["a", "b"]).encode()}
+    ds = ocl_ops.read_webdataset(write_shards(tmp_path, {"9": {}, "25": labelled}, lambda _: files))
+
+    batch = one_batch(ocl_ops.write(ds, tmp_path / "plain"), augment=augment.RandomFlip(1))
+    assert batch["25"]["instance_bbox"].tolist() == [[15, 10, 30, 20], [48, 20, 54, 35]]
+    assert batch["25"]["stuff_bbox"].tolist() == [[15, 10, 30, 20]]
+    assert (batch["9"]["instance_valid"].tolist(), batch["9"]["caption"]) == ([0, 0], ["a", "b"])
+
+    chain = [
+        ops.InstanceMasksToDenseMasks(),
+        ops.AddSegmentationMaskFromInstanceMask(),
+        ops.AddEmptyMasks(MASK_NAMES),
+        ops.CanonicalizeBboxes(format="xywh"),
+        ops.AddEmptyBboxes(),
+        ops.DropEntries(["instance_category"]),
+    ]
+    expected = directly(chain, labelled | {"image": photo(40, 60)})
+    for done in (ocl_ops.apply(ds, chain), recipes.get("coco/benchmark").apply(ds)):
+        found = by_key(done)
+        assert found["9"]["instance_bbox"].shape == (0, 4)
+        for name in (*MASK_NAMES, "instance_bbox"):
+            assert_same(found["25"][name], expected[name])
+    with pytest.raises(OperatorError, match="already holds xyxy"):
+        by_key(ocl_ops.apply(ds, [*chain, ops.CanonicalizeBboxes()]))
+
+
+def test_boxes_that_their_masks_show_to_be_corners_stay(tmp_path):
+    sample = {"image": photo(40, 60), "instance_mask": planes(BOXES), "instance_bbox": BOXES}
+    found = by_key(ocl_ops.read_webdataset(write_shards(tmp_path, {"a": sample, "b": sample})))
+    assert found["a"]["instance_bbox"].tolist() == BOXES.tolist()
+
+
+def test_oclfs_voc_shards(tmp_path):
+    ids = (planes(BOXES) * np.uint8([1, 2])[:, None, None, None]).max(axis=0)
+    ids[0] = 255
+    classes = np.where(ids == 255, ids, ids * 7)
+    sample = {"image": photo(40, 60), "segmentation-instance": ids, "segmentation-class": classes}
+    yxyx = np.float32(BOXES[:, [1, 0, 3, 2]] / [40, 60, 40, 60])
+    files = {"objects.npz": npz(bbox=yxyx, label=np.array([6, 13])), "image-filename.txt": b"a.jpg"}
+    samples = {"0000000": sample, "0000001": sample}
+    labels = {"0000000": b"[]", "0000001": b"[6, 13]"}
+    paths = write_shards(tmp_path, samples, lambda key: files | {"labels.json": labels[key]})
+    ds = ocl_ops.read_webdataset(paths)
+
+    plain = one_batch(ocl_ops.write(ds, tmp_path / "plain"))["0000001"]
+    np.testing.assert_allclose(plain["objects.bbox"], BOXES, atol=1e-4)
+    assert plain["labels"].tolist() == [6, 13]
+    chain = [
+        ops.SimpleTransform({"segmentation-instance": ops.IntegerToOneHotMask()}),
+        ops.VOCInstanceMasksToDenseMasks(),
+        ops.RenameFields(
+            {"segmentation-instance": "instance_mask", "objects.bbox": "instance_bbox"}
+        ),
+        ops.AddSegmentationMaskFromInstanceMask(),
+        ops.AddEmptyMasks((*MASK_NAMES, "ignore_mask")),
+        ops.CanonicalizeBboxes(format="yxyx"),
+        ops.RescaleBboxes(),
+        ops.AddEmptyBboxes(),
+    ]
+    expected = directly(chain, sample | {"objects.bbox": yxyx})
+    for done in (ocl_ops.apply(ds, chain), recipes.get("voc/benchmark").apply(ds)):
+        found = by_key(done)["0000001"]
+        for name in (*MASK_NAMES, "ignore_mask", "instance_bbox"):
+            assert_same(found[name], expected[name])
+
+
+@pytest.mark.parametrize(
+    "name", ["movi-c/slot-attention-flow/eval", "clevr6/eval", "cater6/image/eval"]
+)
+def test_oclfs_rendered_shards_give_what_their_arrays_give(name, tmp_path):
+    from test_recipes import sources, streamed
+
+    samples = {each.pop("__key__"): each for each in sources(name)}
+    extra = {"metadata.json": b'{"num_frames": 10}', "instances.npz": npz(mass=np.ones(3))}
+    ds = ocl_ops.read_webdataset(write_shards(tmp_path, samples, lambda _: extra))
+    plain = one_batch(ocl_ops.write(ds, tmp_path / "plain"), augment=augment.RandomFlip(1))["1"]
+    masks = "segmentations" if "movi" in name else "mask"
+    assert_same(plain[masks].numpy(), samples["1"][masks][..., ::-1, 0])
+
+    recipe = recipes.get(name)
+    store = ocl_ops.write(recipe.apply(ds), tmp_path / "store")
+    expected = streamed(recipe, name, tmp_path / "reference")
+    assert len(store) == len(expected)
+    for batch in recipe.stream(store, batch_size=1):
+        for field, value in expected[batch["__key__"][0]].items():
+            assert torch.equal(batch[field][0], torch.as_tensor(value)), field
