@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ocl_ops.errors import BadSample
 from ocl_ops.fields.image import open_picture
 from ocl_ops.fields.kinds import RUN_ROLES, Kind
 from ocl_ops.fields.png import decode_png
