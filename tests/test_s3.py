@@ -1,7 +1,9 @@
 """Sources and stores on an S3 server that the tests start on loopback."""
 
 import os
+import tarfile
 import threading
+from functools import partial
 from urllib.parse import quote
 
 import pytest
@@ -12,8 +14,14 @@ from test_store_resuming import Notes
 import ocl_ops
 from ocl_ops import OclOpsError
 from ocl_ops.engine.laptop import free_port
+from ocl_ops.sources.coco.synthetic import generate_coco
+from ocl_ops.sources.images.synthetic import generate_images
+from ocl_ops.sources.tfrecord.synthetic import generate_tfrecords
+from ocl_ops.sources.video.synthetic import generate_davis
+from ocl_ops.sources.voc.synthetic import generate_voc
 from ocl_ops.store.manifest import Store
 from ocl_ops.store.parts import FORMATS
+from ocl_ops.store.resuming import Job
 from ocl_ops.store.verify import verify
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -106,6 +114,38 @@ def test_a_write_from_s3_to_s3_resumes_and_notices_a_changed_object(s3, tmp_path
     notes.interrupt(notes.dataset("new"), overwrite=True)
     assert Store.open(notes.out).manifest() == store.manifest()
     assert verify(notes.out) == []
+
+
+def generate_shards(folder, count):
+    pictures = generate_images(folder.with_name("pictures"), count).rglob("*.jpg")
+    folder.mkdir()
+    for index, picture in enumerate(pictures):
+        with tarfile.open(folder / f"shard-{index % 2}.tar", "a") as shard:
+            shard.add(picture, picture.name)
+
+
+@pytest.mark.parametrize(
+    ("reader", "generate"),
+    [
+        ("read_voc", generate_voc),
+        ("read_coco", generate_coco),
+        ("read_images", generate_images),
+        ("read_videos", generate_davis),
+        ("read_tfrecords", generate_tfrecords),
+        ("read_webdataset", generate_shards),
+    ],
+)
+def test_every_reader_gives_the_same_from_s3_and_can_resume(s3, tmp_path, reader, generate):
+    generate(source := tmp_path / "source", count=5)
+    features = {"train/image": ("float32", (100, 100, 3)), "train/label": "int64"}
+    options = {"features": features, "split": "train"} if reader == "read_tfrecords" else {}
+    read, address = partial(getattr(ocl_ops, reader), **options), s3.upload(source, reader)
+    expected = by_key(read(source))
+    assert len(expected) >= 4
+    assert_same(by_key(ocl_ops.write(read(address), tmp_path / "store")), expected)
+    first, second = (Job.of(read(address), "parquet").names for _ in range(2))
+    assert all(first)
+    assert first == second
 
 
 def test_a_server_that_goes_away_and_comes_back(s3, store, tmp_path):

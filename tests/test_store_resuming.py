@@ -268,6 +268,11 @@ def test_a_fingerprint_follows_the_code_and_not_the_process(tmp_path):
     assert len(set(found[1:])) == 1 + len(EDITS)
 
 
+def test_tasks_may_carry_megabytes(tmp_path):
+    ds = read_items("Large", [("x" * 2**21, 1)], lambda text, _: {KEY: text[0]}, {})
+    assert ds.count() == len(ocl_ops.write(ds, tmp_path)) == 1
+
+
 def test_what_cannot_be_pinned_down_has_no_fingerprint():
     lock = threading.Lock()
     assert fingerprint(lambda: np.zeros(1))

@@ -103,15 +103,10 @@ class Run:
         if stage:
             dataset = dataset.map_batches(stage, batch_format="pyarrow", batch_size=None)
         check_needs(dataset)
-        try:
-            with bounded_retries(dataset), plain_errors():
-                blocks = iter(dataset.iter_batches(batch_size=None, batch_format="pyarrow"))
-                with closing(cast(Any, blocks)):
-                    yield from blocks
-        except _CRASHES as error:
-            if getattr(error, "actor_init_failed", False):  # An exception, which Ray quotes.
-                raise
-            raise _crash_error(error, ray.get(ledger.end(self._id))) from error
+        with bounded_retries(dataset), plain_errors(lambda: ray.get(ledger.end(self._id))):
+            blocks = iter(dataset.iter_batches(batch_size=None, batch_format="pyarrow"))
+            with closing(cast(Any, blocks)):
+                yield from blocks
         ledger.end(self._id)
 
     def report(self) -> Report:
@@ -161,7 +156,7 @@ def _with_own_context(dataset: Dataset) -> Dataset:
 
 
 @contextmanager
-def plain_errors() -> Iterator[None]:
+def plain_errors(last_input: Callable[[], str] = str) -> Iterator[None]:
     """Raise our own errors from tasks as themselves, without Ray's pages of logging."""
     logger = logging.getLogger("ray.data")
     level = logger.level
@@ -178,5 +173,9 @@ def plain_errors() -> Iterator[None]:
         notes = getattr(error.cause, "__notes__", [])  # Ray adds advice on retrying.
         error.cause.__notes__ = [note for note in notes if note.startswith("Traceback")]
         raise error.cause from None
+    except _CRASHES as error:
+        if getattr(error, "actor_init_failed", False):  # An exception, which Ray quotes.
+            raise
+        raise _crash_error(error, last_input()) from error
     finally:
         logger.setLevel(level)

@@ -51,7 +51,6 @@ class Folder:
 
     fs: pafs.FileSystem
     path: str
-    scheme: str = ""  # Such as "s3://".
     query: str = ""  # Such as "?region=eu-west-1".
 
     @classmethod
@@ -72,10 +71,10 @@ class Folder:
             return cls.at(path)
         if isinstance(fs, pafs.S3FileSystem):
             fs = s3.patient(fs, path)
-        return cls(fs, path.rstrip("/"), scheme, query)
+        return cls(fs, path.rstrip("/"), query)
 
     def __str__(self) -> str:
-        return self.scheme + self.path
+        return f"{self.fs.type_name}://{self.path}" if self.is_remote else self.path
 
     @property
     def address(self) -> str:

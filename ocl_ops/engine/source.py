@@ -1,5 +1,6 @@
 """From a reader's list of things to read, to a Ray Dataset that reads them in tasks."""
 
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -61,7 +62,7 @@ class TaskSource(Datasource):
     ) -> list[ReadTask]:
         return [
             ReadTask(
-                read,
+                _named(read, self._name),
                 BlockMetadata(num_rows=rows, size_bytes=size, exec_stats=None, input_files=None),
                 self._schema,
                 per_task_row_limit,
@@ -70,6 +71,8 @@ class TaskSource(Datasource):
         ]
 
     def to_dataset(self, origin: Origin) -> Dataset:
+        # A task that carries its annotations is large by design.
+        warnings.filterwarnings("ignore", "The serialized size of your read function")
         return origin.attach(ray.data.read_datasource(self, override_num_blocks=len(self.tasks)))
 
 
@@ -114,6 +117,13 @@ def read_containers(
         for i, (chunk, size) in enumerate(_chunks(shuffled))
     ]
     return TaskSource(name, kinds, tasks, resumable=resumable).to_dataset(origin)
+
+
+def _named(function: Callable[[], Iterable[pa.Table]], name: str) -> Any:
+    """Ray asks for the name of a large task's function, and a partial has none."""
+    named: Any = partial(function)
+    named.__name__ = name
+    return named
 
 
 def _alone(load: Callable[[Item, Counter[str]], Sample], item: Item) -> list[Loader]:
