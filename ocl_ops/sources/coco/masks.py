@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -23,44 +24,45 @@ def read_masks(
     segmentations: Sequence[Any], size: Size, repairs: Counter[str]
 ) -> tuple[Runs, Array]:
     """Binary (K,H,W,1) uint8 masks, and (K,) bool: was there anything to draw?"""
-    stride = size[0] * (size[1] + 1)  # A blank column keeps the planes apart.
-    edges, drawn, traced = [np.empty(0, np.int64)], np.zeros(len(segmentations), bool), 0.0
+    rings: list[tuple[int, Array]] = []
+    counts: list[tuple[int, Array]] = []
     for plane, segmentation in enumerate(segmentations):
         for part in _parts(segmentation):
             if isinstance(part, Rle):
-                counts = _rle_counts(part, size)
+                counts.append((plane, _rle_counts(part, size)))
             elif len(ring := _ring(part, repairs)):
-                traced += _outline(ring)
-                _check_runs(traced)
-                (rle,) = coco_mask.frPyObjects([ring.ravel()], *size)
-                counts = decompress(rle["counts"])
-            else:
-                continue
-            edges.append(counts[: len(counts) // 2 * 2].cumsum() + plane * stride)
-            drawn[plane] = True
-    return _along_rows(_union(np.concatenate(edges)), len(segmentations), size), drawn
+                rings.append((plane, ring))
+    if rings:
+        planes, corners = zip(*rings, strict=True)
+        counts += zip(planes, _trace(corners, size), strict=True)
+    stride = size[0] * (size[1] + 1)  # A blank column keeps the planes apart.
+    edges = [own[: len(own) // 2 * 2].cumsum() + plane * stride for plane, own in counts]
+    drawn = np.zeros(len(segmentations), bool)
+    drawn[[plane for plane, _ in counts]] = True
+    union = _union(np.concatenate([np.empty(0, np.int64), *edges]))
+    return _along_rows(union, len(segmentations), size), drawn
 
 
-def decompress(text: bytes) -> Array:
-    """(N,) int64 counts from their compressed form.
+def decompress(texts: Sequence[bytes]) -> list[Array]:
+    """(N,) int64 counts from each compressed text, none of which is empty.
 
-    Each is a signed number in 5-bit digits, lowest first; a sixth bit says that more follow. From
-    the fourth on, the number is the difference from the count before last.
+    A count is a signed number in 5-bit digits, lowest first; a sixth bit says that more follow.
+    From the fourth on, the number is the difference from the count before last.
     """
-    codes = np.frombuffer(text, np.uint8) - np.int64(48)
-    if not len(codes):
-        return codes
+    codes = np.frombuffer(b"".join(texts), np.uint8) - np.int64(48)
+    ends = np.cumsum([len(text) for text in texts]) - 1
     lasts = np.flatnonzero(codes < 32)
-    widths = lasts + 1
-    widths[1:] -= lasts[:-1] + 1
-    if codes[-1] >= 32 or (codes >> 6).any() or widths.max() > 7:
+    firsts = np.append(0, lasts + 1)[:-1]
+    widths = lasts + 1 - firsts
+    if codes[ends].max() >= 32 or (codes >> 6).any() or widths.max() > 7:
         raise BadSample("corrupt mask", "its counts are not COCO's compressed RLE")
-    firsts = lasts + 1 - widths
     digits = codes & 31
     digits[lasts] -= (digits[lasts] & 16) * 2
-    counts = np.add.reduceat(digits << 5 * (np.arange(len(codes)) - firsts.repeat(widths)), firsts)
-    for chain in (counts[1::2], counts[2::2]):
-        chain.cumsum(out=chain)
+    numbers = np.add.reduceat(digits << 5 * (np.arange(len(codes)) - firsts.repeat(widths)), firsts)
+    stops = lasts.searchsorted(ends, side="right").tolist()
+    counts = [numbers[start:stop] for start, stop in pairwise([0, *stops])]
+    for own in counts:
+        own[1::2], own[2::2] = own[1::2].cumsum(), own[2::2].cumsum()
     return counts
 
 
@@ -74,7 +76,7 @@ def _parts(segmentation: Any) -> list[Any]:
 
 
 def _ring(written: list[Any], repairs: Counter[str]) -> Array:
-    """(N,2) float64 corners; none for a ring that encloses nothing."""
+    """(2N,) float64 x and y; none for a ring that encloses nothing."""
     try:
         numbers = np.array(written, np.float64).ravel()
     except (ValueError, TypeError) as error:
@@ -84,26 +86,32 @@ def _ring(written: list[Any], repairs: Counter[str]) -> Array:
         return numbers[:0]
     if len(numbers) % 2:
         repairs["polygon ring with an x but no y at its end, ended before it"] += 1
-    if not (farthest := np.abs(numbers).max()) <= MAX_COORDINATE:
+    return numbers[: len(numbers) // 2 * 2]
+
+
+def _trace(rings: Sequence[Array], size: Size) -> list[Array]:
+    """Each ring's RLE counts. pycocotools checks nothing, so its limits are checked first."""
+    corners = np.concatenate(rings).reshape(-1, 2)
+    if not (farthest := np.abs(corners).max()) <= MAX_COORDINATE:
         detail = f"a corner is at {farthest:g}, and the limit is {MAX_COORDINATE:,}"
         raise BadSample("polygon too large", detail)
-    return numbers[: len(numbers) // 2 * 2].reshape(-1, 2)
-
-
-def _outline(ring: Array) -> float:
-    length = float(np.abs(ring[1:] - ring[:-1]).sum())
-    if length > MAX_RING_OUTLINE:
-        detail = f"its outline is {length:,.0f} pixels long, and the limit is {MAX_RING_OUTLINE:,}"
+    bounds = np.cumsum([0, *(len(ring) // 2 for ring in rings)])
+    following = np.arange(1, len(corners) + 1)
+    following[bounds[1:] - 1] = bounds[:-1]
+    outlines = np.add.reduceat(np.abs(corners[following] - corners).ravel(), 2 * bounds[:-1])
+    if (longest := outlines.max()) > MAX_RING_OUTLINE:
+        detail = f"its outline is {longest:,.0f} pixels long, and the limit is {MAX_RING_OUTLINE:,}"
         raise BadSample("polygon too large", detail)
-    return length
+    _check_runs(outlines.sum())
+    return decompress([rle["counts"] for rle in coco_mask.frPyObjects(list(rings), *size)])
 
 
 def _rle_counts(rle: Rle, size: Size) -> Array:
     check_mask_size((*(rle.size or size), 1), (*size, 3), "")
     area = size[0] * size[1]
     # Python's integers cannot overflow into a sum that looks right.
-    counts = decompress(rle.counts.encode()).tolist() if isinstance(rle.counts, str) else rle.counts
-    assert counts
+    counts = rle.counts or [0]
+    counts = decompress([counts.encode()])[0].tolist() if isinstance(counts, str) else counts
     if min(counts) < 0:
         raise BadSample("corrupt mask", f"its RLE has the count {min(counts)}")
     if (total := sum(counts)) != area:
