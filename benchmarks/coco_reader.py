@@ -97,8 +97,8 @@ def race(source, scratch, counts, rounds):
             print(f"| {count:,} | {own:.2f} | {other:.2f} | {other / own:.2f} | ≥ 1 | {verdict} |")
 
 
-def measure_memory(source, scratch, seconds):
-    """The driver's peak RSS at train2017's size, while it indexes and then reads for a while."""
+def measure_memory(source, scratch, limit):
+    """The driver's peak RSS at train2017's size, from the JSON to a store without images."""
     import ocl_ops
 
     folder = scratch / "train"
@@ -113,15 +113,13 @@ def measure_memory(source, scratch, seconds):
     threading.Thread(target=watch, args=[psutil.Process()], daemon=True).start()
     started = time.perf_counter()
     ds = ocl_ops.read_coco(folder)
-    indexed, count = time.perf_counter(), 0
-    for block in ds.select_columns(["image_id"]).iter_batches(batch_size=None):
-        count += len(block["image_id"])
-        if time.perf_counter() - indexed > seconds:
-            break
+    indexed = time.perf_counter()
+    ds = ocl_ops.apply(ds, [ocl_ops.ops.DropEntries(["image"])])  # They would take 19 GB of disk.
+    store = ocl_ops.write(ds.limit(limit) if limit else ds, scratch / "store")
     done.set()
     size = (folder / "instances.json").stat().st_size
     print(f"{TRAIN2017[0]:,} images and {TRAIN2017[1]:,} objects, in {size / 1e6:.0f} MB of JSON.")
-    print(f"Indexed in {indexed - started:.1f} s; then {count:,} images were read.\n")
+    print(f"Indexed in {indexed - started:.1f} s; then {len(store):,} images were stored.\n")
     verdict = "met" if peak[0] < 2e9 else "MISSED"
     print("| | result | target | |\n|---|---|---|---|")
     print(f"| driver's peak RSS, GB | {peak[0] / 1e9:.2f} | < 2 | {verdict} |")
@@ -137,14 +135,14 @@ def main():
     parser.add_argument("--images", type=int, nargs="+", default=[50, 500, 5000])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--memory", action="store_true", help="measure the driver, not the speed")
-    parser.add_argument("--seconds", type=float, default=60, help="how long --memory reads for")
+    parser.add_argument("--limit", type=int, help="stop --memory after this many images")
     args = parser.parse_args()
     ocl_ops.start_ray(address="local")
     ray.data.DataContext.get_current().enable_progress_bars = False
     logging.getLogger("ray.data").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as scratch:
         if args.memory:
-            measure_memory(args.source, Path(scratch), args.seconds)
+            measure_memory(args.source, Path(scratch), args.limit)
         else:
             race(args.source, Path(scratch), args.images, args.rounds)
 

@@ -41,7 +41,7 @@ def coco_originals(source):
         (
             catalog.loader.folder.join(entry.file),
             entry.size,
-            [each for labels in entry.labels for each in json.loads(labels.text)],
+            [each for labels in entry.labels for each in json.loads(labels.text.unpack())],
         )
         for entry in catalog.entries[:5000]
     ]
@@ -62,4 +62,4 @@ def copy_coco(source, target, count, objects=None, place=shutil.copyfile):
             if not objects or len(annotations) < min(seen * share, objects):
                 annotations.append(each | {"id": len(annotations), "image_id": id_})
     document = {"images": images, "annotations": annotations, "categories": categories}
-    (target / "instances.json").write_text(json.dumps(document, separators=(",", ":")))
+    (target / "instances.json").write_text(json.dumps(document))

@@ -99,7 +99,7 @@ def test_a_clean_object(one):
     assert not result.repairs
 
 
-@pytest.mark.parametrize("crowd", [0, 1, True, "1", None])
+@pytest.mark.parametrize("crowd", [0, 1.0, True, "1", None])
 @pytest.mark.parametrize(
     "segmentation",
     [
@@ -236,7 +236,7 @@ def test_file_names_are_found_inside_the_folder_only(tmp_path):
     for name in ("../secret.jpg", "other/secret.jpg"):
         put(tmp_path / "other" / "secret.jpg")
         with pytest.raises(SourceError, match="None of the images"):
-            read(save(root / "beside.json", [], [image(1, name)]))
+            read(save(root / "instances_...json", [], [image(1, name)]))
 
 
 @pytest.mark.parametrize(
@@ -248,6 +248,7 @@ def test_file_names_are_found_inside_the_folder_only(tmp_path):
         ("{}/_annotations.coco.json", "{}"),
         ("{}/labels.json", "{}/data"),
         ("{}.json", "{}/images"),
+        ("annotations_trainval2017/annotations/instances_{}2017.json", "{}2017"),
     ],
 )
 def test_splits_in_the_usual_layouts(tmp_path, file, images):

@@ -25,7 +25,7 @@ class Annotation(Struct):
     category_id: Id = None
     bbox: list[float] | None = None
     area: float | None = None
-    iscrowd: bool | None = None
+    iscrowd: bool | float | None = None
     segmentation: Rle | list[float | list[float | list[float]] | Rle] | Literal[""] | None = None
     keypoints: list[float | list[float | None] | None] | None = None
     caption: str | int | float | None = None
@@ -67,4 +67,4 @@ def join_objects(known: list[Annotation], more: list[Annotation]) -> None:
 
 
 def _identity(each: Annotation) -> tuple[Any, ...]:
-    return id_text(each.category_id), *(each.bbox or [str(each.id)])
+    return id_text(each.category_id), tuple(each.bbox) if each.bbox else str(each.id)

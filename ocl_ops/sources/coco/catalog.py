@@ -1,6 +1,7 @@
 """Join a dataset's JSON files into one small entry per image. Nothing here needs Ray."""
 
 import posixpath
+import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -69,7 +70,9 @@ def _roles(documents: Sequence[Document]) -> list[Role]:
         ids = {category.id for category in document.categories}
         if document.pictures:
             return "panoptic"
-        if "stuff" in document.file.stem.lower() or ids == set(range(FIRST_STUFF, OTHER + 1)):
+        if "stuff" in re.findall("[a-z]+", document.file.stem.lower()) or ids == set(
+            range(FIRST_STUFF, OTHER + 1)
+        ):
             return "stuff"
         return "objects"
 
@@ -160,7 +163,7 @@ def _add_entries(
                     detail = f"{document.pictures[id_]!r} is not in {maps.folder}"
                     entry.fault = entry.fault or ("missing mask", detail)
             entry.labels.append(Labels(role, source, text, picture))
-            entry.bytes += len(text)
+            entry.bytes += text.size
 
 
 def _size(image: ImageRecord) -> Size | None:

@@ -4,9 +4,10 @@ import json
 import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
+import pyarrow as pa
 from msgspec import Raw, Struct
 
 from ocl_ops.errors import SourceError
@@ -15,8 +16,24 @@ from ocl_ops.sources.coco.layout import JsonFile
 Id = int | float | str | None
 
 MAX_JSON_BYTES = 16 << 30  # Objects365, the largest in common use, has about 6 GB.
-_STRING_OR_NAN = re.compile(rb'("(?:[^"\\]++|\\.)*+")|NaN|-?Infinity')
+_STRING_OR_NAN = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)|NaN|-?Infinity')
 _CONTENT = re.compile(rb"\d")
+_ZSTD = pa.Codec("zstd", 1)
+
+
+class Packed(NamedTuple):
+    """Compressed text. The driver holds all of it, and Ray holds a copy."""
+
+    data: bytes
+    size: int
+
+    @classmethod
+    def of(cls, text: bytes) -> "Packed":
+        return cls(_ZSTD.compress(text).to_pybytes(), len(text))
+
+    def unpack(self) -> bytes:
+        text: bytes = _ZSTD.decompress(self.data, self.size, asbytes=True)
+        return text
 
 
 class ImageRecord(Struct, gc=False):
@@ -66,7 +83,7 @@ class Document:
     file: JsonFile
     images: list[ImageRecord]
     categories: list[Category]
-    annotations: dict[str, bytes] = field(default_factory=dict)
+    annotations: dict[str, Packed] = field(default_factory=dict)
     pictures: dict[str, str] = field(default_factory=dict)
     used: Counter[str] = field(default_factory=Counter)
     points: dict[str, int] = field(default_factory=dict)
@@ -126,7 +143,8 @@ def _index(file: JsonFile, top: _Top, repairs: Counter[str]) -> Document:
             continue
         by_image[owner].append(text)
         _note(document, owner, outline)
-    document.annotations = {id_: msgspec.json.encode(texts) for id_, texts in by_image.items()}
+    for id_, texts in by_image.items():
+        document.annotations[id_] = Packed.of(msgspec.json.encode(texts))
     return document
 
 

@@ -1,5 +1,6 @@
 """Find a dataset's JSON files, and tell which of them belong together. None is parsed here."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ _GLIMPSE = 1 << 16
 _SIGNS = re.compile(rb'"(images|annotations)"\s*:\s*\[|"category_id"\s*:')
 _TASK = r"instances?|captions|(person_)?keypoints|stuff|panoptic|images?_info|annotations?|labels"
 _NOT_THE_SPLIT = re.compile(rf"^_?({_TASK})(_|$)|_({_TASK})$", re.IGNORECASE)
+_ANNOTATIONS = re.compile(r"(coco[_-])?annotations?(_trainval\d+)?", re.IGNORECASE)
 _PURPOSE = re.compile(r"train|val|test", re.IGNORECASE)
 # More JSON files than this are one per image, and more sub-folders are one per class or video.
 _MOST_FILES, _MOST_FOLDERS = 64, 32
@@ -31,18 +33,20 @@ class JsonFile:
 
     @property
     def stem(self) -> str:
-        return re.sub(r"([._]coco)?\.json$", "", self.name, flags=re.IGNORECASE)
+        return re.sub(r"([._]coco)?\.json$", "", self.name, flags=re.IGNORECASE).strip(".")
 
     @property
     def root(self) -> Folder:
         """The dataset's folder: the file's own, or the one above `annotations`."""
-        inside = "annotation" in base_name(self.folder).lower()
-        return parent(self.folder) if inside else self.folder
+        root = self.folder
+        while _ANNOTATIONS.fullmatch(base_name(root)) and "/" in root.path:
+            root = parent(root)
+        return root
 
     @property
     def split(self) -> str:
         """Such as val2017 for instances_val2017.json, or train for train/annotations.json."""
-        named, around = _NOT_THE_SPLIT.sub("", self.stem), base_name(self.root)
+        named, around = _NOT_THE_SPLIT.sub("", self.stem).strip("."), base_name(self.root)
         return around if not named or (is_split(around) and not purpose(named)) else named
 
 
@@ -78,7 +82,7 @@ def is_coco(location: Folder) -> bool:
 
 def find_files(annotations: PathLike | Sequence[PathLike], split: str | None) -> list[JsonFile]:
     """The files that the user named, or those of the folder that the user named."""
-    given = annotations if isinstance(annotations, list | tuple) else [annotations]
+    given = [annotations] if isinstance(annotations, str | os.PathLike) else annotations
     if not given:
         raise SettingError("The list of annotations is empty. Name at least one JSON file.")
     files = []
@@ -102,7 +106,7 @@ def _files_of(root: Folder) -> list[JsonFile]:
 
 
 def _files_near(root: Folder) -> list[JsonFile]:
-    places = [root, *(root / name for name in root.folders() if "annotation" in name.lower())]
+    places = [root, *(root / name for name in root.folders() if _ANNOTATIONS.fullmatch(name))]
     return [file for place in places for file in _files_in(place)]
 
 
@@ -119,18 +123,21 @@ def _looks_right(file: JsonFile) -> bool:
         head = opened.read(_GLIMPSE)
         opened.seek(max(opened.size() - _GLIMPSE, 0))
         ends = (head + opened.read()).replace(b"\0", b"")  # UTF-16 shows the same signs.
+    if not ends:  # A download that failed must not pass unseen.
+        return bool(_NOT_THE_SPLIT.search(file.stem))
     return ends.lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")[:1] == b"{" and bool(_SIGNS.search(ends))
 
 
 def _of_split(files: list[JsonFile], split: str | None, location: Folder) -> list[JsonFile]:
-    """A split can be given by its first letters: "val" finds val2017 or valid."""
+    """A split can be given by part of its name: "val" finds val2017 or valid."""
     if split is None:
         return files
     names = sorted({file.split for file in files})
     fitting = [name for name in names if name.lower() == split.lower()]
     fitting = fitting or [name for name in names if name.lower().startswith(split.lower())]
+    fitting = fitting or [name for name in names if split.lower() in name.lower()]
     if len(fitting) != 1:
-        cause = "several splits that begin with" if fitting else "no split"
+        cause = "several splits like" if fitting else "no split"
         raise SourceError(f"{location} has {cause} {split!r}. Choose from {fitting or names}.")
     return [file for file in files if file.split == fitting[0]]
 

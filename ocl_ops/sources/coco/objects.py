@@ -9,6 +9,7 @@ from ocl_ops.errors import BadSample
 from ocl_ops.fields.image import open_picture
 from ocl_ops.fields.runs import Runs
 from ocl_ops.fields.types import Array, Sample
+from ocl_ops.limits import check_bytes
 from ocl_ops.sources.boxes import repair_boxes
 from ocl_ops.sources.coco.annotation import Annotation
 from ocl_ops.sources.coco.categories import Categories
@@ -95,6 +96,7 @@ def _corners(
 
 def _keypoints(objects: Sequence[Annotation], categories: Categories) -> Array:
     """(K,P,3) float32 x, y and visibility. A point that is absent or null is all zeros."""
+    check_bytes(len(objects) * len(categories.point_names) * 12)
     points = np.zeros((len(objects), len(categories.point_names), 3), np.float32)
     for own, each in zip(points, objects, strict=True):
         if not each.keypoints:

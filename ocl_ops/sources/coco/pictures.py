@@ -37,6 +37,7 @@ class Finder:
 
     def images(self, file: JsonFile, names: Sequence[str], given: Folder | None) -> Found:
         split = file.split
+        others: Iterable[Folder]
         if given:
             usual, others = [given, given / split], []
         else:

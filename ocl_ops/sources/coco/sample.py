@@ -14,6 +14,7 @@ from ocl_ops.fields.runs import Runs
 from ocl_ops.fields.types import Sample, Size
 from ocl_ops.sources.coco.annotation import Annotation, join_objects, parse_annotations
 from ocl_ops.sources.coco.categories import Categories
+from ocl_ops.sources.coco.document import Packed
 from ocl_ops.sources.coco.masks import read_masks
 from ocl_ops.sources.coco.objects import (
     class_ids,
@@ -31,7 +32,7 @@ class Labels(NamedTuple):
 
     role: Role
     source: str
-    text: bytes
+    text: Packed
     picture: Folder | None
 
 
@@ -151,7 +152,7 @@ def _gather(labels: list[Labels]) -> tuple[dict[Role, list[Annotation]], list[st
     captions: list[str] = []
     for role, source, text, picture in labels:
         try:
-            annotations = parse_annotations(text)
+            annotations = parse_annotations(text.unpack())
         except BadSample as bad:
             raise BadSample(bad.cause, f"in {source}, {bad.detail}") from bad
         captions += [str(each.caption) for each in annotations if each.caption is not None]
