@@ -1,0 +1,1 @@
+"""Running a model over a Dataset, with results that batching does not change."""

@@ -1,0 +1,125 @@
+"""A user's model: where it comes from, and how it is called."""
+
+import pkgutil
+import sys
+import traceback
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from inspect import signature
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export.passes import move_to_device_pass
+
+from ocl_ops.engine.files import local_path
+from ocl_ops.errors import OclOpsError, SettingError
+
+Factory = Callable[[], Any]
+
+
+class ModelError(OclOpsError):
+    """A model that fails, or whose output does not fit its use."""
+
+
+class Model:
+    """What a factory makes, in eval mode on a device."""
+
+    def __init__(self, factory: Factory, device: torch.device) -> None:
+        with blaming_model("The model could not be loaded"):
+            made = factory()
+            if isinstance(made, torch.export.ExportedProgram):
+                made = move_to_device_pass(made, device).module()
+            if isinstance(made, torch.nn.Module):
+                made.to(device)
+                with suppress(NotImplementedError):  # An exported module's mode is fixed.
+                    made.eval()
+        if not callable(made):
+            raise ModelError(
+                f"model_factory returned a {type(made).__name__}, which cannot be called. Return "
+                "the model itself, with its weights loaded."
+            )
+        self.module, self.device = made, device
+        self.config = getattr(made, "config", None)  # Hugging Face's models have one.
+        self._mask_by_name = False
+        with suppress(ValueError):  # Compiled code has no signature.
+            self._mask_by_name = (
+                "pixel_mask" in signature(getattr(made, "forward", made)).parameters
+            )
+
+    def __call__(self, images: torch.Tensor, mask: torch.Tensor | None = None) -> Any:
+        with torch.inference_mode():
+            if mask is None:
+                return self.module(images)
+            if self._mask_by_name:
+                return self.module(images, pixel_mask=mask)
+            return self.module(images, mask)
+
+
+@contextmanager
+def blaming_model(what: str) -> Iterator[None]:
+    """Turn an exception in the user's code into one line, with its traceback as a note."""
+    try:
+        yield
+    except OclOpsError:
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split()).rstrip(".")
+        blame = ModelError(f"{what}: {type(error).__name__}: {cause}.")
+        blame.add_note(traceback.format_exc())
+        raise blame from None
+
+
+def as_factory(given: Any) -> Factory:
+    """A factory for a factory, a model, a saved program's path, or "module:name"."""
+    if isinstance(given, torch.nn.Module | torch.export.ExportedProgram):
+        return lambda: given
+    if isinstance(given, str | PathLike):
+        return _named_factory(str(given))
+    if not callable(given):
+        raise SettingError(
+            f"model_factory must be a function that returns the model, not {type(given).__name__}."
+        )
+    return given  # type: ignore[no-any-return]
+
+
+def _named_factory(given: str) -> Factory:
+    if (path := local_path(given, reading=True)).is_file() and path.suffix != ".py":
+        return partial(_saved_loader(path), path)
+    module, _, name = given.rpartition(":")
+    if module.endswith(".py") and (path := local_path(module, reading=True)).is_file():
+        return partial(_imported, str(path.parent), f"{path.stem}:{name}")
+    if module and not module.endswith(".py"):
+        return partial(_imported, str(Path.cwd()), given)
+    raise SettingError(
+        f"Cannot find the model {given!r}. Give 'package.module:function', 'file.py:function' or "
+        "the path of a file from torch.export.save."
+    )
+
+
+def _saved_loader(path: Path) -> Callable[[Path], Any]:
+    """Both formats are zip files, as a state dict is, and suffixes are used loosely."""
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        members = {name.rpartition("/")[2] for name in archive.namelist()}
+        if "constants.pkl" in members:
+            return partial(torch.jit.load, map_location="cpu")
+        if "archive_format" in members:
+            return _exported
+    raise SettingError(
+        f"{path} is not an exported program or TorchScript. Save the model with torch.export.save, "
+        "or name a function that builds it and loads its weights, as 'file.py:function'."
+    )
+
+
+def _exported(path: Path) -> Any:
+    with path.open("rb") as file:  # Given a name, torch insists on ".pt2".
+        return torch.export.load(file)
+
+
+def _imported(folder: str, name: str) -> Any:
+    sys.path.insert(0, folder)
+    found = pkgutil.resolve_name(name)
+    return found if isinstance(found, torch.nn.Module) else found()

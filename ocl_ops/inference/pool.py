@@ -1,0 +1,120 @@
+"""Share a Dataset out among actors, in a way that cannot starve its other steps."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import ceil
+
+import pyarrow as pa
+import ray
+import torch
+from ray.data import ActorPoolStrategy, Dataset
+
+from ocl_ops.engine.execution import Origin
+from ocl_ops.errors import SettingError, whole_number
+from ocl_ops.fields.kinds import Kinds
+from ocl_ops.inference.model import Factory
+from ocl_ops.inference.predictor import Predictor
+from ocl_ops.inference.settings import Settings
+
+# A task's images are sorted into batches together, and are redone if its actor dies.
+_CPU_TASK_BYTES, _GPU_TASK_BYTES, _MOST_TASK_ROWS = 16 << 20, 64 << 20, 1024
+_ROWS_IF_UNKNOWN = 128
+_RETRIES = 3
+# Torch gains little from more threads on one small batch, but each actor holds a model.
+_MOST_CPU_THREADS, _MOST_RENDER_THREADS = 4, 8
+
+
+@dataclass(frozen=True)
+class Pool:
+    """`size` actors, each with this share of a GPU and this many cores to itself."""
+
+    size: int
+    gpus: float
+    threads: int
+
+    @classmethod
+    def for_cluster(cls, actors: int | None, gpus: float | None, images: int | None) -> "Pool":
+        resources = ray.cluster_resources()  # type: ignore[no-untyped-call]
+        cpus, all_gpus = max(int(resources.get("CPU", 1)), 1), resources.get("GPU", 0)
+        gpus = min(all_gpus, 1) if gpus is None else gpus
+        if not 0 <= gpus <= min(all_gpus, 1):
+            raise SettingError(
+                f"gpus_per_actor must be from 0 to 1, and the cluster has {all_gpus:g} GPUs; "
+                f"{gpus!r} cannot work. Leave it out."
+            )
+        nodes = ray.nodes()  # type: ignore[no-untyped-call]
+        node_cpus = max(int(node["Resources"].get("CPU", 1)) for node in nodes if node["Alive"])
+        if gpus:
+            most = int(all_gpus) * int(1 / gpus)
+        else:
+            most = cpus // max(min(node_cpus // 4, _MOST_CPU_THREADS), 1)
+        if actors is None:
+            actors = min(most, images or most)
+        elif whole_number("actors", actors) > most and gpus:
+            raise SettingError(
+                f"{actors} actors do not fit on {all_gpus:g} GPUs. Lower actors or gpus_per_actor."
+            )
+        return cls(actors, gpus, max(min(cpus // actors, node_cpus), 1))
+
+    def rows_per_task(self, images: int | None, size: int | None) -> int:
+        """So that each actor gets as many tasks, of a source with this many bytes."""
+        if not images or not size:
+            return _ROWS_IF_UNKNOWN
+        task_bytes = _GPU_TASK_BYTES if self.gpus else _CPU_TASK_BYTES
+        rounds = ceil(max(size / task_bytes, images / _MOST_TASK_ROWS) / self.size)
+        return ceil(images / (rounds * self.size))
+
+    def run(
+        self, ds: Dataset, rows: int, factory: Factory, settings: Settings, known: Kinds
+    ) -> Dataset:
+        ds = ds.repartition(target_num_rows_per_block=rows, strict=True)
+        return ds.map_batches(
+            Predict,  # type: ignore[arg-type]
+            fn_constructor_args=(factory, settings, known, self.threads),
+            batch_format="pyarrow",
+            batch_size=rows,
+            # A second task in flight keeps a GPU fed, but could leave another actor idle.
+            compute=ActorPoolStrategy(
+                size=self.size, max_tasks_in_flight_per_actor=2 if self.gpus else 1
+            ),
+            num_cpus=0,  # Actors that held the CPUs would wait for ever for the reading tasks.
+            num_gpus=self.gpus,
+            max_task_retries=_RETRIES,
+        )
+
+
+def source_extent(ds: Dataset) -> tuple[int | None, int | None]:
+    """The rows and bytes that a Dataset starts from, where that is known without running it."""
+    # Dataset.count and size_bytes would run every step that follows the source.
+    known = [source.infer_metadata() for source in ds._logical_plan.sources()]
+    rows, sizes = [each.num_rows for each in known], [each.size_bytes for each in known]
+    count = Origin.of(ds).count if len(known) == 1 else None
+    return count or _total(rows), _total(sizes)
+
+
+def _total(numbers: list[int | None]) -> int | None:
+    return None if None in numbers else sum(filter(None, numbers))
+
+
+class Predict:
+    """The actor. Ray shows this name."""
+
+    def __init__(self, factory: Factory, settings: Settings, known: Kinds, threads: int) -> None:
+        self._factory, self._settings, self._known = factory, settings, known
+        self._threads = threads
+        self._predictor: Predictor | None = None
+
+    def __call__(self, table: pa.Table) -> Iterator[pa.Table]:
+        if len(table):
+            # An error in a constructor would reach the user as a dead actor.
+            self._predictor = self._predictor or self._start()
+            yield from self._predictor(table, self._known)
+
+    def _start(self) -> Predictor:
+        if not (ray.get_gpu_ids() and torch.cuda.is_available()):
+            torch.set_num_threads(self._threads)
+            return Predictor(self._factory, self._settings, torch.device("cpu"))
+        # With TF32's ten bits, a result would depend on the algorithm chosen for its batch.
+        torch.backends.cudnn.allow_tf32 = False
+        threads = min(self._threads, _MOST_RENDER_THREADS)
+        return Predictor(self._factory, self._settings, torch.device("cuda"), threads)

@@ -1,0 +1,132 @@
+"""Tables of images in, tables of predictions out: the work of one actor."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from ocl_ops.augment.geometry import Geometry
+from ocl_ops.augment.transforms import draw_geometry
+from ocl_ops.batching.plan import group_by_shape
+from ocl_ops.fields.arrow import Rows, recover_kinds, to_tables
+from ocl_ops.fields.image import EncodedImage
+from ocl_ops.fields.kinds import KEY, Kinds
+from ocl_ops.fields.layout import conform, present
+from ocl_ops.fields.types import Sample
+from ocl_ops.inference.model import Factory, Model
+from ocl_ops.inference.outputs import fields_of, labels_of, predicted_kinds
+from ocl_ops.inference.probing import measure_tiling
+from ocl_ops.inference.running import Batch, Piece, Runner
+from ocl_ops.inference.settings import Settings
+from ocl_ops.inference.tiling import Mosaic, Tile, Tiling
+
+# A GPU needs large batches to be busy. A CPU is slower once they outgrow its caches.
+_GPU_PIXELS, _CPU_PIXELS = 1 << 22, 1 << 18
+# Images share batches of tiles until they hold this much; their unfinished maps are in memory.
+_WINDOW_PIXELS = 1 << 23
+
+
+class Predictor:
+    """Holds the model. `threads` render batches for it."""
+
+    def __init__(
+        self, factory: Factory, settings: Settings, device: torch.device, threads: int = 1
+    ) -> None:
+        model = Model(factory, device)
+        self._settings, self._runner = settings, Runner(model, settings, threads)
+        self._kinds = predicted_kinds(settings, model.config)
+        self._max_pixels = settings.max_pixels
+        if settings.max_pixels is None and settings.batch_size is None:
+            self._max_pixels = _CPU_PIXELS if device.type == "cpu" else _GPU_PIXELS
+        self._tiling = None
+        if settings.tile:
+            given = settings.tile, settings.halo, settings.stride
+            self._tiling = measure_tiling(model, *given, blend=settings.blend)
+
+    def __call__(self, table: pa.Table, known: Kinds) -> Iterator[pa.Table]:
+        """A row for each of the table's, in an order that depends on nothing but the table.
+
+        Ray resumes a killed actor's task by skipping as many blocks as it had given.
+        """
+        kinds = recover_kinds(table, known)
+        carried = {KEY, "image_id", *self._settings.keep}
+        samples = {self._piece(sample): sample for sample in Rows(table)}
+        kinds = {name: kind for name, kind in kinds.items() if name in carried}
+
+        def row(piece: Piece, result: Any) -> tuple[Sample, Kinds]:
+            kept = {name: value for name, value in samples[piece].items() if name in carried}
+            fields = fields_of(result, piece.geometry, self._settings)
+            return conform(present(kept, kinds) | fields, kinds | self._kinds)
+
+        if self._tiling:
+            results = self._tiled(list(samples), self._tiling)
+        else:
+            results = self._runner(self._batches(list(samples)))
+        yield from to_tables(row(*each) for each in results)
+
+    def _piece(self, sample: Sample) -> Piece:
+        key, image = sample[KEY], sample["image"]
+        return Piece(key, image, draw_geometry(self._settings.augment, image.shape[:2], key))
+
+    def _batches(self, pieces: Sequence[Piece]) -> Iterator[Batch]:
+        """Largest first, so that later batches fit in memory that has been used."""
+        groups = defaultdict(list)
+        for piece in sorted(pieces, key=lambda piece: -prod(piece.geometry.size)):
+            groups[None if self._settings.padding else piece.geometry.size].append(piece)
+        for group in groups.values():
+            sizes = np.array([piece.geometry.size for piece in group])
+            for batch in group_by_shape(sizes, self._settings.batch_size, self._max_pixels):
+                yield [group[index] for index in batch]
+
+    def _tiled(self, images: Sequence[Piece], tiling: Tiling) -> Iterator[tuple[Piece, Any]]:
+        places: dict[Piece, tuple[Piece, Mosaic, Tile]] = {}
+
+        def cut(image: Piece) -> Iterator[Piece]:
+            mosaic, source = Mosaic(tiling, image.geometry.size), image.image
+            if len(mosaic.tiles) > 1:  # Decode it once, and not for each tile.
+                source = EncodedImage(source.decode().reshape(-1).data, "raw", *source.shape[:2])
+            for rows, columns in mosaic.tiles:
+                window = image.geometry.crop(
+                    rows.start, columns.start, (rows.length, columns.length)
+                )
+                piece = replace(image, image=source, geometry=window)
+                places[piece] = image, mosaic, (rows, columns)
+                yield piece
+
+        batches = (
+            batch
+            for window in _windows(images)
+            for batch in self._batches([piece for image in window for piece in cut(image)])
+        )
+        for piece, output in self._runner(batches):
+            image, mosaic, tile = places.pop(piece)
+            if self._labels_suffice(image, tiling):
+                same = Geometry.identity(output.shape[1:])
+                output = labels_of(output, same, self._settings.threshold)
+            if (whole := mosaic.add(tile, output)) is not None:
+                yield image, whole
+
+    def _labels_suffice(self, image: Piece, tiling: Tiling) -> bool:
+        """Whether tiles' scores can be dropped at once, since nothing will interpolate them."""
+        per_pixel = all(axis.stride == axis.cells for axis in (tiling.rows, tiling.columns))
+        untouched = per_pixel and not tiling.blend and not image.geometry.filters
+        return self._settings.output == "label_map" and untouched
+
+
+def _windows(images: Sequence[Piece]) -> Iterator[list[Piece]]:
+    """Runs of images, with equal sizes next to each other."""
+    window: list[Piece] = []
+    filled = 0
+    for image in sorted(images, key=lambda image: image.geometry.size):
+        pixels = max(prod(image.geometry.size), prod(image.image.shape[:2]))
+        if window and filled + pixels > _WINDOW_PIXELS:
+            yield window
+            window, filled = [], 0
+        window.append(image)
+        filled += pixels
+    yield window

@@ -1,0 +1,51 @@
+"""What `predict` was asked for, checked once on the driver."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from ocl_ops.augment.transforms import Augmentation
+from ocl_ops.batching.normalization import Normalization
+from ocl_ops.errors import SettingError, whole_number
+
+Output = Literal["dense", "label_map", "value", "detections"]
+MAPS = ("dense", "label_map")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`predict` describes each of these."""
+
+    output: Output
+    tile: int | None = None
+    halo: int | None = None
+    stride: int | None = None
+    blend: bool = False
+    padding: bool = False
+    augment: Sequence[Augmentation] = ()
+    normalize: Normalization | None = None
+    batch_size: int | None = None
+    max_pixels: int | None = None
+    threshold: float | None = None
+    keep: tuple[str, ...] = ()
+    class_names: tuple[tuple[int, str], ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.output not in get_args(Output):
+            raise SettingError(f"output must be one of {get_args(Output)}, not {self.output!r}.")
+        for name in ("tile", "halo", "stride", "batch_size", "max_pixels"):
+            if (value := getattr(self, name)) is not None:
+                whole_number(name, value, minimum=0 if name == "halo" else 1)
+        if self.tile is None and (self.blend or (self.halo, self.stride) != (None, None)):
+            raise SettingError("halo, stride and blend describe tiles. Pass tile= as well.")
+        if self.tile and self.padding:
+            raise SettingError("Tiles are never padded. Pass tile= or padding=True, not both.")
+        if self.tile and self.output not in MAPS:
+            raise SettingError(
+                f"Only {MAPS} outputs can be stitched from tiles, and {self.output!r} cannot. "
+                "Leave out tile=, and shrink large images with augment=[Resize(...)]."
+            )
+        if self.threshold is not None and self.output not in ("label_map", "detections"):
+            raise SettingError(
+                f"threshold has no meaning for output={self.output!r}. Leave it out."
+            )
