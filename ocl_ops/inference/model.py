@@ -1,5 +1,6 @@
 """A user's model: where it comes from, and how it is called."""
 
+import pickle
 import pkgutil
 import sys
 import traceback
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from ray import cloudpickle
 from torch.export.passes import move_to_device_pass
 
 from ocl_ops.engine.files import local_path
@@ -84,6 +86,16 @@ def as_factory(given: Any) -> Factory:
             f"model_factory must be a function that returns the model, not {type(given).__name__}."
         )
     return given  # type: ignore[no-any-return]
+
+
+def shipped(factory: Factory) -> Factory:
+    """The factory as bytes that it unpacks itself, so that trouble on either side is one line."""
+    with blaming_model("model_factory cannot be sent to the actors; give it as 'file.py:function'"):
+        return partial(_unpacked, cloudpickle.dumps(factory))  # type: ignore[no-untyped-call]
+
+
+def _unpacked(data: bytes) -> Any:
+    return pickle.loads(data)()
 
 
 def _named_factory(given: str) -> Factory:

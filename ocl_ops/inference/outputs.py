@@ -19,6 +19,7 @@ from ocl_ops.inference.settings import Settings
 PREDICTION = "prediction"
 # The most numbers to enlarge at once: 150 classes of a large image would take gigabytes.
 _CHUNK = 1 << 25
+_TOLERANCE = 1e-5  # Of the largest output. Rounding alone stays below a tenth of this.
 
 
 def predicted_kinds(settings: Settings, config: Any = None) -> Kinds:
@@ -52,6 +53,17 @@ def split_batch(raw: Any, output: str, sizes: Sequence[Size], config: Any) -> li
     if output == "value":
         return list(batch.cpu())
     return list(batch if batch.ndim == 4 else batch[:, None])
+
+
+def agree(first: Any, second: Any) -> bool:
+    """Whether two images' results differ by no more than rounding."""
+    if isinstance(first, Mapping):
+        return all(agree(first[name], second[name]) for name in first)
+    if first.shape != second.shape or not second.is_floating_point() or not second.numel():
+        return torch.equal(first, second)
+    share = max(_TOLERANCE, 4 * torch.finfo(second.dtype).eps)
+    limit = share * float(second.nan_to_num(0, 0, 0).abs().max())
+    return torch.allclose(first, second, rtol=0, atol=limit, equal_nan=True)
 
 
 def fields_of(result: Any, geometry: Geometry, settings: Settings) -> Sample:

@@ -1,5 +1,6 @@
 """Share a Dataset out among actors, in a way that cannot starve its other steps."""
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import ceil
@@ -9,7 +10,6 @@ import ray
 import torch
 from ray.data import ActorPoolStrategy, Dataset
 
-from ocl_ops.engine.execution import Origin
 from ocl_ops.errors import SettingError, whole_number
 from ocl_ops.fields.kinds import Kinds
 from ocl_ops.inference.model import Factory
@@ -68,32 +68,21 @@ class Pool:
         self, ds: Dataset, rows: int, factory: Factory, settings: Settings, known: Kinds
     ) -> Dataset:
         ds = ds.repartition(target_num_rows_per_block=rows, strict=True)
-        return ds.map_batches(
-            Predict,  # type: ignore[arg-type]
-            fn_constructor_args=(factory, settings, known, self.threads),
-            batch_format="pyarrow",
-            batch_size=rows,
-            # A second task in flight keeps a GPU fed, but could leave another actor idle.
-            compute=ActorPoolStrategy(
-                size=self.size, max_tasks_in_flight_per_actor=2 if self.gpus else 1
-            ),
-            num_cpus=0,  # Actors that held the CPUs would wait for ever for the reading tasks.
-            num_gpus=self.gpus,
-            max_task_retries=_RETRIES,
-        )
-
-
-def source_extent(ds: Dataset) -> tuple[int | None, int | None]:
-    """The rows and bytes that a Dataset starts from, where that is known without running it."""
-    # Dataset.count and size_bytes would run every step that follows the source.
-    known = [source.infer_metadata() for source in ds._logical_plan.sources()]
-    rows, sizes = [each.num_rows for each in known], [each.size_bytes for each in known]
-    count = Origin.of(ds).count if len(known) == 1 else None
-    return count or _total(rows), _total(sizes)
-
-
-def _total(numbers: list[int | None]) -> int | None:
-    return None if None in numbers else sum(filter(None, numbers))
+        with warnings.catch_warnings():  # Ray 2.61 has no other way to bound the retries.
+            warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
+            return ds.map_batches(
+                Predict,  # type: ignore[arg-type]
+                fn_constructor_args=(factory, settings, known, self.threads),
+                batch_format="pyarrow",
+                batch_size=rows,
+                # A second task in flight keeps a GPU fed, but could leave another actor idle.
+                compute=ActorPoolStrategy(
+                    size=self.size, max_tasks_in_flight_per_actor=2 if self.gpus else 1
+                ),
+                num_cpus=0,  # Actors that held the CPUs would wait for ever for the reading tasks.
+                num_gpus=self.gpus,
+                max_task_retries=_RETRIES,
+            )
 
 
 class Predict:

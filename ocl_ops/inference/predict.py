@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import pyarrow as pa
 from ray.data import Dataset
 
 from ocl_ops.augment.transforms import Augmentation
@@ -13,14 +12,14 @@ from ocl_ops.batching.normalization import Normalization
 from ocl_ops.engine.execution import Origin
 from ocl_ops.engine.files import PathLike
 from ocl_ops.engine.startup import start_ray
-from ocl_ops.errors import FieldError, SettingError
+from ocl_ops.errors import SettingError
 from ocl_ops.feeding.stream import _augmentations
-from ocl_ops.fields.arrow import kinds_of, normalize_table
-from ocl_ops.fields.kinds import KEY, PLAIN, Kinds, is_per_instance
-from ocl_ops.inference.model import Factory, as_factory
+from ocl_ops.fields.kinds import PLAIN, Kinds, is_per_instance
+from ocl_ops.inference.inputs import select_inputs, source_extent
+from ocl_ops.inference.model import Factory, as_factory, shipped
 from ocl_ops.inference.outputs import PREDICTION, predicted_kinds
-from ocl_ops.inference.pool import Pool, source_extent
-from ocl_ops.inference.settings import Output, Settings
+from ocl_ops.inference.pool import Pool
+from ocl_ops.inference.settings import UNIT_SCALE, Output, Settings
 from ocl_ops.ops.base import names_of
 from ocl_ops.store.manifest import Store
 from ocl_ops.store.reading import read
@@ -61,7 +60,7 @@ def predict(
         blend: Accept approximate tiles from a model that has no exact ones.
         augment: Steps such as `Resize`, applied before the model and undone on its outputs.
         normalize: (mean, std), such as `ocl_ops.IMAGENET`.
-        batch_size, max_pixels: Limits on a batch. Without either, pixels suit the device.
+        batch_size, max_pixels: Limits on a batch. By default, as many pixels as suit the device.
         threshold: Keep detections that score above it; or cut a one-channel label map there.
         keep: Fields of the source to carry over, such as "image". `image_id` always is.
         class_names: For the predicted ids: a mapping, or a list that starts at 0.
@@ -76,14 +75,14 @@ def predict(
         blend=blend,
         padding=padding,
         augment=_augmentations(augment),
-        normalize=Normalization.of((0, 1) if normalize is None else normalize),
+        normalize=UNIT_SCALE if normalize is None else Normalization.of(normalize),
         batch_size=batch_size,
         max_pixels=max_pixels,
         threshold=threshold,
         keep=names_of(keep),
         class_names=tuple(named),
     )
-    factory = as_factory(model_factory)
+    factory = shipped(as_factory(model_factory))
     ds = source if isinstance(source, Dataset) else read(source)
     origin = Origin.of(ds)
     _check_kept(settings, origin.kinds)
@@ -91,9 +90,9 @@ def predict(
 
     images, size = source_extent(ds)
     pool = Pool.for_cluster(actors, gpus_per_actor, images)
-    kept = {n: kind for n, kind in origin.kinds.items() if n in (KEY, "image_id", *settings.keep)}
+    kept = {n: kind for n, kind in origin.kinds.items() if n in settings.carried}
     ds = replace(origin, kinds=kept | predicted_kinds(settings)).attach(ds)
-    inputs = partial(_inputs, keep=settings.keep, known=origin.kinds)
+    inputs = partial(select_inputs, carried=settings.carried, known=origin.kinds)
     ds = ds.map_batches(inputs, batch_format="pyarrow", batch_size=None)
     return pool.run(ds, pool.rows_per_task(images, size), factory, settings, origin.kinds)
 
@@ -106,21 +105,3 @@ def _check_kept(settings: Settings, kinds: Kinds) -> None:
                 f"keep cannot carry {name!r} over, since it would be mixed up with the predicted "
                 "fields. Leave it out, and match the source's samples by key."
             )
-
-
-def _inputs(table: pa.Table, keep: tuple[str, ...], known: Kinds) -> pa.Table:
-    """The columns that the actors need, checked and compact."""
-    if not len(table):
-        return table
-    for name in keep:
-        if name not in table.column_names and name not in known:
-            raise SettingError(f"keep names {name!r}, but the source has {table.column_names}.")
-    wanted = [name for name in table.column_names if name in (KEY, "image", "image_id", *keep)]
-    table = normalize_table(table.select(wanted), known)
-    kind = kinds_of(table.schema).get("image")
-    if kind is None or kind.ndim != 3 or table["image"].null_count:
-        raise FieldError(
-            "predict needs an (H,W,3) 'image' in every sample. Drop the samples that have none, "
-            "and split videos into frames, with ocl_ops.apply."
-        )
-    return table

@@ -40,9 +40,8 @@ class Predictor:
         model = Model(factory, device)
         self._settings, self._runner = settings, Runner(model, settings, threads)
         self._kinds = predicted_kinds(settings, model.config)
-        self._max_pixels = settings.max_pixels
-        if settings.max_pixels is None and settings.batch_size is None:
-            self._max_pixels = _CPU_PIXELS if device.type == "cpu" else _GPU_PIXELS
+        suitable = _CPU_PIXELS if device.type == "cpu" else _GPU_PIXELS
+        self._max_pixels = settings.max_pixels or suitable
         self._tiling = None
         if settings.tile:
             given = settings.tile, settings.halo, settings.stride
@@ -54,7 +53,7 @@ class Predictor:
         Ray resumes a killed actor's task by skipping as many blocks as it had given.
         """
         kinds = recover_kinds(table, known)
-        carried = {KEY, "image_id", *self._settings.keep}
+        carried = self._settings.carried
         samples = {self._piece(sample): sample for sample in Rows(table)}
         kinds = {name: kind for name, kind in kinds.items() if name in carried}
 
@@ -105,17 +104,13 @@ class Predictor:
         )
         for piece, output in self._runner(batches):
             image, mosaic, tile = places.pop(piece)
-            if self._labels_suffice(image, tiling):
-                same = Geometry.identity(output.shape[1:])
-                output = labels_of(output, same, self._settings.threshold)
+            # Labels take far less memory than scores, and suffice unless those get interpolated.
+            final = output.shape[1:] == piece.geometry.size and not image.geometry.filters
+            if self._settings.output == "label_map" and final and not tiling.blend:
+                unmoved = Geometry.identity(piece.geometry.size)
+                output = labels_of(output, unmoved, self._settings.threshold)
             if (whole := mosaic.add(tile, output)) is not None:
                 yield image, whole
-
-    def _labels_suffice(self, image: Piece, tiling: Tiling) -> bool:
-        """Whether tiles' scores can be dropped at once, since nothing will interpolate them."""
-        per_pixel = all(axis.stride == axis.cells for axis in (tiling.rows, tiling.columns))
-        untouched = per_pixel and not tiling.blend and not image.geometry.filters
-        return self._settings.output == "label_map" and untouched
 
 
 def _windows(images: Sequence[Piece]) -> Iterator[list[Piece]]:

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from ocl_ops.errors import SettingError
 from ocl_ops.inference.model import Model, ModelError, blaming_model
-from ocl_ops.inference.outputs import split_batch
+from ocl_ops.inference.outputs import agree, split_batch
 from ocl_ops.inference.tiling import Axis, Mosaic, Tiling
 
 # (3,H,W) -> (C,h,w), on the CPU.
@@ -23,7 +23,6 @@ Forward = Callable[[Tensor], Tensor]
 # Powers of two come first, being by far the most common.
 _STRIDES = [odd << power for odd in (1, 3, 5, 7) for power in range(9) if odd << power <= 256]
 _LEAD, _LENGTHS, _THICKNESSES = 256, (768, 1536, 3072, 6144), (64, 256)
-_TOLERANCE = 1e-5  # Of the largest output. Rounding alone stays below a tenth of this.
 _GLOBAL_LAYERS = (
     *(nn.GroupNorm, nn.InstanceNorm2d, nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool2d),
     nn.MultiheadAttention,
@@ -73,12 +72,7 @@ def _measure_axis(forward: Forward, halo: int | None, stride: int | None) -> Axi
     if halo is None:
         strip = _strip_beyond_reach(forward, thickness, stride or 1)
         stride, cells = _find_stride(forward, _spoiled(strip, slice(lead)), lead, stride)
-        edge = lead // stride * stride
-        far_edge = (strip.shape[2] - lead) // stride * stride
-        last = int(_spoiled_cells(forward, strip, slice(edge)).nonzero().max())
-        first = int(_spoiled_cells(forward, strip, slice(far_edge, None)).nonzero().min())
-        before, after = last + 1 - edge // stride * cells, far_edge // stride * cells - first
-        axis = Axis(stride, cells, max(before, 0), max(after, 0))
+        axis = _measure_reach(forward, strip, stride, cells)
     else:
         strip = _pattern(thickness, _round_up(2 * lead, stride or _LENGTHS[0]))
         stride, cells = _find_stride(forward, strip, lead, stride)
@@ -120,7 +114,7 @@ def _find_stride(forward: Forward, strip: Tensor, lead: int, given: int | None) 
         with suppress(ModelError):  # Some models take only multiples of their stride.
             moved = forward(strip[..., stride:])
             cells = whole.shape[2] - moved.shape[2]
-            if cells > 0 and _agree(moved[..., -compared:], whole[..., -compared:]):
+            if cells > 0 and agree(moved[..., -compared:], whole[..., -compared:]):
                 return stride, cells
     if given:
         raise _Inexact(
@@ -133,10 +127,28 @@ def _find_stride(forward: Forward, strip: Tensor, lead: int, given: int | None) 
     )
 
 
+def _measure_reach(forward: Forward, strip: Tensor, stride: int, cells: int) -> Axis:
+    """The most cells that see across a tile's edges. Rounding moves them on some sizes."""
+    periods, lead = strip.shape[2] // stride - 1, _LEAD // stride
+    before = after = 0
+    for remainder in _remainders(stride):
+        own = strip[..., : periods * stride + remainder]
+        with suppress(ModelError):
+            head = _spoiled_cells(forward, own, slice(lead * stride))
+            tail = _spoiled_cells(forward, own, slice((periods - lead) * stride, None))
+            before = max(before, int(head.nonzero().max()) + 1 - lead * cells)
+            after = max(after, (periods - lead) * cells - int(tail.nonzero().min()))
+    return Axis(stride, cells, before, after)
+
+
+def _remainders(stride: int) -> list[int]:
+    return sorted({0, 1 % stride, stride // 2, stride - 1})
+
+
 def _compare_with_whole(forward: Forward, axis: Axis, thickness: int, halo: int | None) -> None:
     """Run three tiles and their whole, with several remainders by the stride."""
     step = _round_up(thickness, axis.stride)
-    for remainder in sorted({0, 1 % axis.stride, axis.stride // 2, axis.stride - 1}):
+    for remainder in _remainders(axis.stride):
         tile = axis.overlap + step + remainder
         strip = _pattern(thickness, tile + 2 * step)
         try:
@@ -148,7 +160,7 @@ def _compare_with_whole(forward: Forward, axis: Axis, thickness: int, halo: int 
         with suppress(RuntimeError):  # Too small a halo can leave too few cells.
             for each in mosaic.tiles:
                 stitched = mosaic.add(each, forward(strip.narrow(2, each[1].start, each[1].length)))
-        if stitched is not None and _agree(stitched, whole):
+        if stitched is not None and agree(stitched, whole):
             continue
         if remainder:
             raise _Inexact(
@@ -182,7 +194,7 @@ def _fitting(tiling: Tiling) -> Tiling:
     if tiling.tile < axis.smallest_tile:
         raise SettingError(
             f"tile={tiling.tile} is too small, since this model's tiles overlap by {axis.overlap} "
-            f"pixels. Pass at least {axis.smallest_tile}; from {3 * axis.overlap}, little is wasted."
+            f"pixels. Pass at least {axis.smallest_tile}, and for speed {4 * axis.overlap}."
         )
     return tiling
 
@@ -206,14 +218,6 @@ def _spoiled(strip: Tensor, columns: slice) -> Tensor:
 def _spoiled_cells(forward: Forward, strip: Tensor, columns: slice) -> Tensor:
     """(w,) bool: the output's columns that depend on these."""
     return forward(_spoiled(strip, columns)).isnan().flatten(0, 1).any(0)
-
-
-def _agree(first: Tensor, second: Tensor) -> bool:
-    if first.shape != second.shape or not second.is_floating_point():
-        return torch.equal(first, second)
-    share = max(_TOLERANCE, 4 * torch.finfo(second.dtype).eps)
-    limit = share * float(second.nan_to_num(0, 0, 0).abs().max())
-    return torch.allclose(first, second, rtol=0, atol=limit, equal_nan=True)
 
 
 def _suspect(module: Any) -> str:

@@ -18,7 +18,7 @@ from ocl_ops.batching.render import Renderer
 from ocl_ops.fields.kinds import CANONICAL
 from ocl_ops.fields.types import Size
 from ocl_ops.inference.model import Model, ModelError, blaming_model
-from ocl_ops.inference.outputs import split_batch
+from ocl_ops.inference.outputs import agree, split_batch
 from ocl_ops.inference.settings import MAPS, Settings
 
 _THIN = 64
@@ -112,11 +112,7 @@ class Runner:
         strangers[middle] = images[middle]
         among_strangers = _snapshot(self._forward(strangers, sizes)[middle])
         results = self._forward(images, sizes)
-        try:
-            torch.testing.assert_close(
-                _snapshot(results[middle]), among_strangers, rtol=1e-5, atol=1e-5, equal_nan=True
-            )
-        except AssertionError:
+        if not agree(results[middle], among_strangers):
             self._most_pixels = 0
             return None
         self._known_independent = True
@@ -163,5 +159,5 @@ def _pixel_mask(sizes: list[Size], padded: Size, device: torch.device) -> Tensor
 
 def _snapshot(result: Any) -> Any:
     if isinstance(result, Tensor):
-        return result.to("cpu", copy=True)
+        return result.clone()
     return {name: _snapshot(value) for name, value in result.items()}

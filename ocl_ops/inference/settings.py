@@ -7,9 +7,11 @@ from typing import Literal, get_args
 from ocl_ops.augment.transforms import Augmentation
 from ocl_ops.batching.normalization import Normalization
 from ocl_ops.errors import SettingError, whole_number
+from ocl_ops.fields.kinds import KEY
 
 Output = Literal["dense", "label_map", "value", "detections"]
 MAPS = ("dense", "label_map")
+UNIT_SCALE = Normalization.of((0, 1))
 
 
 @dataclass(frozen=True)
@@ -23,12 +25,17 @@ class Settings:
     blend: bool = False
     padding: bool = False
     augment: Sequence[Augmentation] = ()
-    normalize: Normalization | None = None
+    normalize: Normalization = UNIT_SCALE
     batch_size: int | None = None
     max_pixels: int | None = None
     threshold: float | None = None
     keep: tuple[str, ...] = ()
     class_names: tuple[tuple[int, str], ...] = ()
+
+    @property
+    def carried(self) -> tuple[str, ...]:
+        """The source's fields that go into the result."""
+        return KEY, "image_id", *self.keep
 
     def __post_init__(self) -> None:
         if self.output not in get_args(Output):

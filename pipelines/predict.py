@@ -1,0 +1,66 @@
+#!/usr/bin/env python3
+"""Images -> a model on Ray's actors -> a store of predictions, COCO results or PNG masks."""
+
+from typing import get_args
+
+import ocl_ops
+from ocl_ops import augment
+from ocl_ops.cli.script import Job, pipeline_parser, run_script
+from ocl_ops.inference.example import edge_finder
+from ocl_ops.inference.export import export_coco, export_masks
+from ocl_ops.inference.settings import Output
+from ocl_ops.sources.images.synthetic import generate_images
+
+
+def main() -> None:
+    parser = pipeline_parser(__doc__, "a folder of images")
+    parser.set_defaults(batch_size=256)
+    add = parser.add_argument
+    add("--model", help="module:function, file.py:function or an exported program's file")
+    add("--output", choices=get_args(Output), help="default: dense, or label_map with --masks")
+    add("--tile", type=int, help="run larger images as tiles of this many pixels a side")
+    add("--blend", action="store_true", help="accept approximate tiles")
+    add("--padding", action="store_true", help="pad batches, and pass the model a pixel mask")
+    add("--resize", type=int, help="the short side to give the model")
+    add("--max-size", type=int, help="the most that the long side may be")
+    add("--imagenet", action="store_true", help="normalise by ImageNet's mean and std")
+    add("--threshold", type=float, help="the least score of a detection, or of a one-class mask")
+    add("--max-pixels", type=int, help="the most pixels in a batch")
+    add("--keep-images", action="store_true", help="store the images too, for `ocl-ops preview`")
+    add("--coco", help="a COCO results file to write")
+    add("--masks", help="a folder to write PNG masks to")
+    args = parser.parse_args()
+    job = Job("predict", args)
+    if args.model is None:
+        print("No --model was given, so this run uses an EXAMPLE model, which marks edges.")
+    labels = args.masks or args.model is None
+    output = args.output or ("detections" if args.coco else "label_map" if labels else "dense")
+    resized = args.resize is not None or args.max_size is not None
+
+    with job.source(generate_images) as source:
+        ds = ocl_ops.predict(
+            ocl_ops.read_images(source, labels=None),
+            args.model or edge_finder,
+            output=output,
+            tile=args.tile,
+            blend=args.blend,
+            padding=args.padding,
+            augment=augment.Resize(args.resize, max_size=args.max_size) if resized else None,
+            normalize=ocl_ops.IMAGENET if args.imagenet else None,
+            batch_size=args.batch_size,
+            max_pixels=args.max_pixels,
+            threshold=args.threshold,
+            keep=["image"] if args.keep_images or args.source is None else [],
+        )
+        store = ocl_ops.write(ds, job.out, **job.write_options)
+
+    print(f"Stored {output} predictions for {len(store):,} images in {store.path}.")
+    if args.coco:
+        print(f"Wrote {export_coco(store, args.coco):,} detections to {args.coco}.")
+    if args.masks:
+        count = export_masks(store, args.masks, overwrite=args.overwrite)
+        print(f"Wrote {count:,} masks to {args.masks}.")
+
+
+if __name__ == "__main__":
+    run_script(main)
