@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from ocl_ops.engine.apply import apply as apply
     from ocl_ops.engine.startup import start_ray as start_ray
     from ocl_ops.errors import OclOpsError as OclOpsError
+    from ocl_ops.feeding.ray_train import load_checkpoint as load_checkpoint
+    from ocl_ops.feeding.ray_train import save_checkpoint as save_checkpoint
     from ocl_ops.feeding.stream import Stream as Stream
     from ocl_ops.fields.kinds import Kind as Kind
     from ocl_ops.inference.predict import predict as predict
@@ -35,6 +37,7 @@ _HOMES = {
     "Stream": "feeding.stream",
     "apply": "engine.apply",
     "from_torch": "sources.torch_dataset",
+    "load_checkpoint": "feeding.ray_train",
     "plan_batches": "batching.plan",
     "predict": "inference.predict",
     "read": "store.reading",
@@ -45,6 +48,7 @@ _HOMES = {
     "read_voc": "sources.voc.reader",
     "read_webdataset": "sources.webdataset.reader",
     "samples": "store.reading",
+    "save_checkpoint": "feeding.ray_train",
     "start_ray": "engine.startup",
     "write": "store.writing",
 }

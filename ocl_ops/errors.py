@@ -59,3 +59,9 @@ def import_extra(module: str, extra: str) -> ModuleType:
         raise MissingExtraError(
             f"This needs {module} ({error}). In the ocl-ops folder, run: pip install '.[{extra}]'"
         ) from error
+
+
+def one_of(name: str, value: str, *choices: str) -> str:
+    if value not in choices:
+        raise SettingError(f"{name} must be one of {choices}, not {value!r}.")
+    return value

@@ -14,8 +14,9 @@ from torchvision.transforms.v2 import functional as F
 
 from ocl_ops import OclOpsError, augment
 from ocl_ops.augment import Geometry
+from ocl_ops.augment.draw import draw_geometry
 from ocl_ops.augment.geometry import Filter
-from ocl_ops.augment.transforms import INTERPOLATIONS, draw_geometry
+from ocl_ops.augment.settings import INTERPOLATIONS
 from ocl_ops.batching.render import Renderer
 from ocl_ops.fields.kinds import NAMED
 from ocl_ops.fields.layout import conform

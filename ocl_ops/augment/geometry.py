@@ -1,5 +1,6 @@
 """Geometry as data: a small value that says where every pixel edge of a sample goes."""
 
+import re
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -110,9 +111,40 @@ class Geometry(NamedTuple):
         moved: Array = np.minimum(np.maximum(boxes.take(order, 1) * scale + shift, low), high)
         return moved.astype(np.float32)
 
+    def scales(self) -> tuple[float, float]:
+        """What a step along x, and one along y, is multiplied by. A flip makes it negative."""
+        return _clipped_line(self.columns)[0], _clipped_line(self.rows)[0]
+
+    def move_points(self, points: Array, names: tuple[str, ...] = ()) -> Array:
+        """(...,P,3) pixel numbers x and y, and visibility. A point that is cut off becomes 0."""
+        scale, shift, low, high = np.array(
+            [_clipped_line(self.columns), _clipped_line(self.rows)]
+        ).T
+        centres = (points[..., :2] + 0.5) * scale + shift
+        moved = np.concatenate([centres - 0.5, points[..., 2:]], axis=-1).astype(np.float32)
+        hidden = points[..., 2] == 0
+        if self.hides_pixels:
+            hidden |= ((centres < low) | (centres > high)).any(axis=-1)
+        moved[hidden] = 0
+        return moved.take(_mirror_images(names), -2) if names and scale.prod() < 0 else moved
+
     def pixel_edges(self) -> tuple[Array, Array]:
         """Where nearest-exact sampling puts the source's (H+1,) row and (W+1,) column edges."""
         return _pixel_edges(self.rows), _pixel_edges(self.columns)
+
+
+@_remembered
+def _mirror_images(names: tuple[str, ...]) -> list[int]:
+    """For each name, the place of that with its side swapped: "left_eye", "LeftEye" or "eye_l"."""
+    sides = {"left": "right", "right": "left", "l": "r", "r": "l"}
+    words = [
+        [w.lower() for w in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W_]", n)] for n in names
+    ]
+    swapped = [[sides.get(word, word) for word in own] for own in words]
+    return [
+        words.index(other) if other != words[place] and other in words else place
+        for place, other in enumerate(swapped)
+    ]
 
 
 @_remembered

@@ -1,28 +1,19 @@
-"""The choices that make a sample's geometry. Arguments and results follow torchvision."""
+"""Resizing, cropping and flipping. Arguments and results follow torchvision."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
-from numbers import Number
 from random import Random
 from typing import Any
 
-from ocl_ops.augment.geometry import Filter, Geometry
+from ocl_ops.augment.draw import Augmentation
+from ocl_ops.augment.geometry import Geometry
+from ocl_ops.augment.settings import as_filter, check_probability, check_range, whole_numbers
 from ocl_ops.errors import SettingError, whole_number
 from ocl_ops.fields.types import Size
 
-INTERPOLATIONS = ("nearest", "nearest-exact", "bilinear", "bicubic")
 Sides = int | Sequence[int]
-
-
-class Augmentation(ABC):
-    """One step of a Stream's `augment`. It sees sizes only, never pixels."""
-
-    @abstractmethod
-    def __call__(self, geometry: Geometry, rng: Random) -> Geometry:
-        """Add this step to a sample's geometry, taking any random choice from `rng`."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +27,7 @@ class Resize(Augmentation):
     antialias: bool = True
 
     def __post_init__(self) -> None:
-        _filter(self.interpolation, self.antialias)
+        as_filter(self.interpolation, self.antialias)
         if self.max_size is not None or not self._sides:
             limit = whole_number("max_size", self.max_size)
             if len(self._sides) == 2 or any(side >= limit for side in self._sides):
@@ -44,7 +35,7 @@ class Resize(Augmentation):
 
     @cached_property
     def _sides(self) -> tuple[int, ...]:
-        return () if self.size is None else _numbers("size", self.size, counts=(1, 2))
+        return () if self.size is None else whole_numbers("size", self.size, counts=(1, 2))
 
     def output_size(self, size: Size) -> Size:
         if len(self._sides) == 2:
@@ -57,16 +48,16 @@ class Resize(Augmentation):
         return (short, long) if size[0] < size[1] else (long, short)
 
     def __call__(self, geometry: Geometry, rng: Random) -> Geometry:
-        filter_ = _filter(self.interpolation, self.antialias)
+        filter_ = as_filter(self.interpolation, self.antialias)
         return geometry.resize(self.output_size(geometry.size), filter_)
 
 
 @dataclass(frozen=True)
-class _FixedSize(Augmentation):
+class FixedSize(Augmentation):
     size: Sides
 
     def __post_init__(self) -> None:
-        sides = _numbers("size", self.size, counts=(1, 2))
+        sides = whole_numbers("size", self.size, counts=(1, 2))
         object.__setattr__(self, "size", (sides[0], sides[-1]))
 
     @property
@@ -76,7 +67,7 @@ class _FixedSize(Augmentation):
 
 
 @dataclass(frozen=True)
-class CenterCrop(_FixedSize):
+class CenterCrop(FixedSize):
     """Cut out the centre. An image that is too small is padded on both sides."""
 
     def __call__(self, geometry: Geometry, rng: Random) -> Geometry:
@@ -85,7 +76,7 @@ class CenterCrop(_FixedSize):
 
 
 @dataclass(frozen=True)
-class RandomCrop(_FixedSize):
+class RandomCrop(FixedSize):
     """Cut a window anywhere, after `padding`: all sides, (x, y), or left, top, right, bottom."""
 
     padding: Sides | None = None
@@ -94,7 +85,7 @@ class RandomCrop(_FixedSize):
     def __post_init__(self) -> None:
         super().__post_init__()
         given = 0 if self.padding is None else self.padding
-        margins = _numbers("padding", given, counts=(1, 2, 4), minimum=0)
+        margins = whole_numbers("padding", given, counts=(1, 2, 4), minimum=0)
         object.__setattr__(self, "padding", margins * (4 // len(margins)))
 
     def __call__(self, geometry: Geometry, rng: Random) -> Geometry:
@@ -112,7 +103,7 @@ class RandomCrop(_FixedSize):
 
 
 @dataclass(frozen=True)
-class RandomResizedCrop(_FixedSize):
+class RandomResizedCrop(FixedSize):
     """Cut out a random share (`scale`) of the area, of a random width / height, and resize it."""
 
     scale: tuple[float, float] = (0.08, 1.0)
@@ -122,10 +113,9 @@ class RandomResizedCrop(_FixedSize):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _filter(self.interpolation, self.antialias)
-        for name, pair in (("scale", self.scale), ("ratio", self.ratio)):
-            if not isinstance(pair, Sequence) or len(pair) != 2 or not 0 <= pair[0] <= pair[1]:
-                raise SettingError(f"{name} must be (low, high), not {pair!r}.")
+        as_filter(self.interpolation, self.antialias)
+        check_range("scale", self.scale)
+        check_range("ratio", self.ratio)
         if self.ratio[0] == 0:
             raise SettingError(f"ratio must be above 0, not {self.ratio!r}.")
 
@@ -146,7 +136,7 @@ class RandomResizedCrop(_FixedSize):
 
     def __call__(self, geometry: Geometry, rng: Random) -> Geometry:
         cropped = geometry.crop(*self.window(geometry.size, rng))
-        return cropped.resize(self._size, _filter(self.interpolation, self.antialias))
+        return cropped.resize(self._size, as_filter(self.interpolation, self.antialias))
 
 
 @dataclass(frozen=True)
@@ -158,36 +148,11 @@ class RandomFlip(Augmentation):
     vertical: bool = False
 
     def __post_init__(self) -> None:
-        if not 0 <= self.p <= 1:
-            raise SettingError(f"p must be between 0 and 1, not {self.p!r}.")
+        check_probability(self.p)
 
     def __call__(self, geometry: Geometry, rng: Random) -> Geometry:
         return geometry.flip(vertical=self.vertical) if rng.random() < self.p else geometry
 
 
-def draw_geometry(steps: Sequence[Augmentation], size: Size, seed: str) -> Geometry:
-    """The geometry that these steps give a sample of this size. It depends on nothing else."""
-    geometry = Geometry.identity(size)
-    if steps:
-        rng = Random(seed)
-        for step in steps:
-            geometry = step(geometry, rng)
-    return geometry
-
-
 def centred_start(have: int, want: int) -> int:
     return round((have - want) / 2) if have >= want else -((want - have) // 2)
-
-
-def _numbers(name: str, given: Any, *, counts: Sequence[int], minimum: int = 1) -> tuple[int, ...]:
-    numbers = (given,) if isinstance(given, Number | None) else tuple(given)
-    if len(numbers) not in counts:
-        raise SettingError(f"{name} takes {' or '.join(map(str, counts))} numbers, not {given!r}.")
-    return tuple(whole_number(name, number, minimum) for number in numbers)
-
-
-def _filter(interpolation: Any, antialias: bool) -> Filter:
-    name = getattr(interpolation, "value", interpolation)  # torchvision's InterpolationMode.
-    if name not in INTERPOLATIONS:
-        raise SettingError(f"interpolation must be one of {INTERPOLATIONS}, not {interpolation!r}.")
-    return Filter(name, bool(antialias))

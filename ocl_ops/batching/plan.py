@@ -23,11 +23,7 @@ def plan_batches(
     Returns:
         Lists of indices into `sizes`, in which each index stands once.
     """
-    if batch_size is None and max_pixels is None:
-        raise SettingError("Give batch_size, max_pixels or both.")
-    for name, limit in (("batch_size", batch_size), ("max_pixels", max_pixels)):
-        if limit is not None:
-            whole_number(name, limit)
+    check_limits(batch_size, max_pixels)
     sides = np.asarray(sizes)
     if sides.size == 0:
         return []
@@ -45,6 +41,14 @@ def plan_batches(
     return [batches[index].tolist() for index in rng.permutation(len(batches))]
 
 
+def check_limits(batch_size: int | None, max_pixels: int | None) -> None:
+    if batch_size is None and max_pixels is None:
+        raise SettingError("Give batch_size, max_pixels or both.")
+    for name, limit in (("batch_size", batch_size), ("max_pixels", max_pixels)):
+        if limit is not None:
+            whole_number(name, limit)
+
+
 def window_edges(rows: Array, loads: Array, batch_size: int) -> list[int]:
     """Row numbers, from 0 to the end, that cut consecutive groups of rows into even windows.
 
@@ -58,7 +62,7 @@ def window_edges(rows: Array, loads: Array, batch_size: int) -> list[int]:
 
 
 def group_by_shape(sizes: Array, batch_size: int | None, max_pixels: int | None) -> list[Array]:
-    """Split (N,2) int64 sizes in two, again and again, where the least padding results.
+    """Split (N,D) int64 sizes in two, again and again, where the least padding results.
 
     Equal sizes keep their order, so shuffle them first.
     """
@@ -81,8 +85,8 @@ def group_by_shape(sizes: Array, batch_size: int | None, max_pixels: int | None)
         cuts = []
         before = np.arange(1, len(members))
         after = before[::-1]
-        for axis in (0, 1):
-            order = np.lexsort((own[:, 1 - axis], own[:, axis]))
+        for axis in np.flatnonzero((own < largest).any(axis=0)):
+            order = np.lexsort((*own.T, own[:, axis]))
             head = np.maximum.accumulate(own[order]).prod(axis=1)[:-1]
             tail = np.maximum.accumulate(own[order[::-1]]).prod(axis=1)[-2::-1]
             head_room = capacity(head)

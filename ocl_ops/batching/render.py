@@ -1,31 +1,18 @@
 """Turn compact samples and their geometry into one padded batch of arrays."""
 
 from collections.abc import Collection, Mapping, Sequence
-from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from ocl_ops.augment.draw import Colour
 from ocl_ops.augment.geometry import Geometry
-from ocl_ops.batching.buffers import Buffers
+from ocl_ops.batching.budget import Padding
+from ocl_ops.batching.canvas import Column, Painter, Staging, holding
 from ocl_ops.batching.normalization import Normalization
-from ocl_ops.batching.pixels import draw_image
-from ocl_ops.fields.image import EncodedImage
-from ocl_ops.fields.kinds import SPATIAL_ROLES, TEXT_DTYPES, Kind, Kinds
-from ocl_ops.fields.run_kernels import paint
-from ocl_ops.fields.runs import as_bits
-from ocl_ops.fields.types import Array, Sample
-from ocl_ops.fields.video import EncodedVideo
+from ocl_ops.fields.kinds import SPATIAL_ROLES, TEXT_DTYPES, Kinds
+from ocl_ops.fields.types import Array, Sample, Size
 from ocl_ops.ragged.stacking import pad_stack
-
-
-class _Column(NamedTuple):
-    """One field of a batch. `kept` numbers the rows that each crop leaves, or is None for all."""
-
-    kind: Kind
-    values: Sequence[Any]
-    geometries: Sequence[Geometry]
-    kept: Sequence[Array | None]
 
 
 class Renderer:
@@ -44,55 +31,79 @@ class Renderer:
         *,
         optional: Collection[str] = (),
         normalize: Normalization | None = None,
-        pad_to_multiple: int = 1,
+        padding: Padding | None = None,
+        pixel_mask: bool = False,
     ) -> None:
         self._kinds, self._fields, self._optional = kinds, fields, optional
-        self._multiple, self._buffers = pad_to_multiple, Buffers()
+        self._padding, self._pixel_mask = padding or Padding(), pixel_mask
+        self._paint = Painter(normalize)
         self._instance_fields = [name for name, kind in kinds.items() if kind.per_instance]
         self._locators = instance_locators(kinds)
-        self._image_dtype = np.dtype(np.float32 if normalize else np.uint8)
-        self._levels = np.array([[1, 1, 1], [0, 0, 0]], np.float32)
-        if normalize:
-            mean, std = np.array(normalize)
-            self._levels[:] = 1 / (255 * std), -mean / std
 
     def __call__(
         self,
         samples: Sequence[Sample],
         geometries: Sequence[Geometry],
         own_geometries: Mapping[str, Sequence[Geometry]] | None = None,
+        colours: Sequence[Colour] | None = None,
+        staging: Staging = "none",
     ) -> dict[str, Any]:
         """Arrays with a leading axis of B, and lists for text; docs/streaming.md has the shapes.
 
-        `own_geometries` replaces `geometries` for the fields that it names.
+        `own_geometries` replaces `geometries` for the fields that it names. `colours`
+        are `image`'s. `staging` says what to leave for `batching.device` to finish.
         """
         placings = dict.fromkeys(self._kinds, geometries) | dict(own_geometries or {})
         values = {name: [sample.get(name) for sample in samples] for name in self._kinds}
         for name, kind in self._kinds.items():
+            pairs = zip(values[name], placings[name], strict=True)
             if kind.role == "boxes" and not kind.detached:
-                pairs = zip(values[name], placings[name], strict=True)
                 values[name] = [b if b is None else place.move_boxes(b) for b, place in pairs]
+            elif kind.role == "keypoints":
+                names = kind.point_names
+                values[name] = [p if p is None else at.move_points(p, names) for p, at in pairs]
         counts, kept = zip(
             *(self._instances(sample, b, values, placings) for b, sample in enumerate(samples)),
             strict=True,
         )
 
         batch: dict[str, Any] = {}
+        size, most = self._padding.canvas(_largest(geometries)), self._padding.rows(max(counts))
         for name in self._fields:
             kind = self._kinds[name]
-            rows = max(counts) if kind.per_instance else None
+            rows = most if kind.per_instance else None
             own_kept = kept if kind.per_instance else [None] * len(samples)
-            column = _Column(kind, values[name], placings[name], own_kept)
-            render = self._spatial if kind.role in SPATIAL_ROLES else _padded
-            batch[name] = render(column, rows)
+            column = Column(kind, values[name], placings[name], own_kept)
+            if kind.role in SPATIAL_ROLES:
+                follows = column.geometries is geometries
+                batch[name] = self._paint(
+                    column,
+                    size if follows else self._padding.round_up(_largest(column.geometries)),
+                    counts if self._packs(name) else rows,
+                    colours if colours and name == "image" else [()] * len(samples),
+                    staging,
+                )
+            else:
+                batch[name] = _padded(column, rows)
             if name in self._optional:
                 batch[f"{name}_present"] = np.array([name in sample for sample in samples])
-        batch["image_size"] = np.array([geometry.size for geometry in geometries], np.int64)
+
+        batch["image_size"] = sizes = np.array([each.size for each in geometries], np.int64)
+        if self._pixel_mask:
+            heights, widths = (_leading(sizes[:, axis], size[axis]) for axis in (0, 1))
+            batch["pixel_mask"] = heights[:, :, None] & widths[:, None]
         if any(self._kinds[name].per_instance for name in self._fields):
-            batch["instance_valid"] = _leading(counts)
-        if "image" in batch and batch["image"].ndim == 5:
-            batch["frame_valid"] = _leading([len(sample.get("image", ())) for sample in samples])
+            batch["instance_valid"] = _leading(counts, most)
+        if any(map(self._packs, self._fields)):
+            batch["instance_count"] = np.array(counts, np.int64)
+        if "image" in batch and len(batch["image"].shape) == 5:
+            lengths = [len(sample.get("image", ())) for sample in samples]
+            batch["frame_valid"] = _leading(lengths, max(lengths))
         return batch
+
+    def _packs(self, name: str) -> bool:
+        kind = self._kinds[name]
+        return self._padding.packed and kind.per_instance and kind.role == "masks"
 
     def _instances(
         self,
@@ -116,40 +127,6 @@ class Renderer:
         kept = np.flatnonzero(shows | ~_has_area(before))  # What had no area was not cut away.
         return len(kept), kept
 
-    def _spatial(self, column: _Column, rows: int | None) -> Array:
-        """(B,...,3,H,W) for images, (B,...,C,H,W) for dense maps and (B,...,H,W) for runs."""
-        kind = column.kind
-        present = [value.shape for value in column.values if value is not None]
-        largest = [max(lengths) for lengths in zip((0,) * kind.ndim, *present, strict=True)]
-        leading = largest[:-3] if rows is None else [rows, *largest[1:-3]]
-        channels = {"image": [3], "dense": largest[-1:]}.get(kind.role, [])
-        sides = zip(*(geometry.size for geometry in column.geometries), strict=True)
-        size = [-(-max(lengths) // self._multiple) * self._multiple for lengths in sides]
-        dtype = self._image_dtype if kind.role == "image" else _holding(kind)
-        batch = self._buffers.empty((len(column.values), *leading, *channels, *size), dtype)
-
-        draw = {"image": self._draw_frames, "dense": _draw_dense}.get(kind.role, _draw_runs)
-        for canvas, value, geometry, kept in zip(batch, *column[1:], strict=True):
-            if not isinstance(value, EncodedImage):
-                canvas.fill(kind.fill)  # Sample by sample, so that drawing finds it in the cache.
-            if value is not None:
-                draw(canvas, value, geometry, kept, kind.fill)
-        return batch
-
-    def _draw_frames(
-        self, canvas: Array, value: Any, geometry: Geometry, kept: Array | None, _fill: int
-    ) -> None:
-        if isinstance(value, EncodedImage):
-            draw_image(canvas, value.decode(), geometry, self._levels)
-            return
-        if isinstance(value, EncodedVideo):
-            for position, pixels in (value if kept is None else value[kept]).decode():
-                draw_image(canvas[position], pixels, geometry, self._levels)
-            return
-        frames = np.ascontiguousarray(value if kept is None else value[kept])
-        for frame in np.ndindex(frames.shape[:-3]):
-            draw_image(canvas[frame], frames[frame], geometry, self._levels)
-
 
 def instance_locators(kinds: Kinds) -> list[str]:
     """The fields that can tell whether a crop cuts an object away, best first."""
@@ -167,56 +144,26 @@ def _has_area(boxes: Array) -> Array:
     return positive
 
 
-def _leading(counts: Sequence[int]) -> Array:
-    """(B, the largest count) bool, true in each row's first `count` places."""
-    return np.arange(max(counts)) < np.array(counts)[:, None]
+def _largest(geometries: Sequence[Geometry]) -> Size:
+    heights, widths = zip(*(geometry.size for geometry in geometries), strict=True)
+    return max(heights), max(widths)
 
 
-def _draw_runs(canvas: Array, runs: Any, geometry: Geometry, kept: Array | None, fill: int) -> None:
-    geometry.check_source(runs.shape)
-    values = as_bits(runs.values.astype(canvas.dtype, copy=False))
-    background = as_bits(np.array([fill], canvas.dtype))[0]
-    count, leading = prod(canvas.shape[:-2]), runs.shape[:-3]
-    targets = np.arange(count)
-    if kept is not None or len(leading) > 1:
-        places = targets.reshape(canvas.shape[:-2])
-        rows = np.arange(leading[0]) if kept is None else kept
-        targets = np.full(leading, -1)
-        targets[rows] = places[tuple(map(slice, (len(rows), *leading[1:])))]
-    planes = as_bits(canvas).reshape(count, *canvas.shape[-2:])
-    paint(planes, targets.ravel(), runs.lengths, values, background, *geometry.pixel_edges())
+def _leading(counts: Sequence[int] | Array, length: int) -> Array:
+    """(B,length) bool, true in each row's first `count` places."""
+    return np.arange(length) < np.array(counts)[:, None]
 
 
-def _draw_dense(
-    canvas: Array, value: Any, geometry: Geometry, kept: Array | None, _fill: int
-) -> None:
-    (top, rows), (left, columns) = map(_sources, geometry.pixel_edges())
-    moved = np.moveaxis(
-        (value if kept is None else value[kept]).take(rows, -3).take(columns, -2), -1, -3
-    )
-    canvas[..., top:, left:][tuple(map(slice, moved.shape))] = moved
-
-
-def _sources(edges: Array) -> tuple[int, Array]:
-    """The first output pixel that shows the source, and the source pixel of each from there."""
-    pixels = np.repeat(np.arange(len(edges) - 1), np.abs(np.diff(edges)))
-    return int(edges.min()), pixels if edges[0] <= edges[-1] else pixels[::-1]
-
-
-def _padded(column: _Column, rows: int | None) -> Any:
+def _padded(column: Column, rows: int | None) -> Any:
     """Boxes and plain values, without the rows of objects that were cut away."""
     kind, pairs = column.kind, zip(column.values, column.kept, strict=True)
     if kind.dtype in TEXT_DTYPES:
         if not kind.ndim:
             return list(column.values)
         return [v and (list(v) if kept is None else [v[k] for k in kept]) for v, kept in pairs]
-    least = [0, 4] if kind.role == "boxes" else [0] * kind.ndim
-    absent = np.full(least if rows is None else [rows, *least[1:]], kind.fill, _holding(kind))
+    least = [0] * kind.ndim
+    if kind.role in ("boxes", "keypoints"):
+        least[-2:] = (0, 4) if kind.role == "boxes" else (len(kind.point_names), 3)
+    absent = np.full(least if rows is None else [rows, *least[1:]], kind.fill, holding(kind))
     values = [absent if v is None else v if kept is None else v[kept] for v, kept in pairs]
     return pad_stack([absent, *values], kind.fill)[1:]
-
-
-def _holding(kind: Kind) -> np.dtype[Any]:
-    """The field's dtype, widened if its padding value does not fit."""
-    dtype = np.dtype(kind.dtype)
-    return np.promote_types(dtype, np.min_scalar_type(kind.fill)) if kind.fill else dtype

@@ -1,256 +1,287 @@
-"""An epoch of padded batches from a store, rendered ahead in threads."""
+"""Epochs of padded batches, shared among ranks, that can stop and resume."""
 
-import os
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import islice
-from typing import Any
+import sys
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import asdict, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
-from ocl_ops.augment.geometry import Geometry
-from ocl_ops.augment.transforms import Augmentation, draw_geometry
+from ocl_ops.augment.draw import Augmentation, Step, steps_in
+from ocl_ops.batching.budget import Budget, Padding
+from ocl_ops.batching.canvas import Staging
+from ocl_ops.batching.device import Batch, as_device, deliver, to_tensors
 from ocl_ops.batching.normalization import Normalization
-from ocl_ops.batching.plan import group_by_shape
-from ocl_ops.batching.render import Renderer, instance_locators
 from ocl_ops.engine.files import PathLike
-from ocl_ops.errors import SettingError, whole_number
-from ocl_ops.feeding.windows import WINDOW_BYTES, Piece, plan_windows
-from ocl_ops.fields.arrow import Rows
-from ocl_ops.fields.kinds import KEY, SPATIAL_ROLES
-from ocl_ops.ops.base import names_of
+from ocl_ops.errors import SettingError, import_extra, one_of, whole_number
+from ocl_ops.feeding.ahead import run_ahead
+from ocl_ops.feeding.assembly import Assembler, Job
+from ocl_ops.feeding.ranks import Ranks, default_threads, own_device
+from ocl_ops.feeding.ray_train import TrainerDataset
+from ocl_ops.feeding.settings import Settings
+from ocl_ops.feeding.shares import Position, for_world, read_state, share_out, step_totals
+from ocl_ops.feeding.stored import StoredEpochs
+from ocl_ops.feeding.windows import WINDOW_BYTES
+from ocl_ops.fields.kinds import KEY, Kind, class_names_in, parse_kinds
+from ocl_ops.fields.types import Array, Sample, Size
 from ocl_ops.store.manifest import Store
 
-Batch = dict[str, Any]
-Placed = tuple[Rows, int, Geometry]
+if TYPE_CHECKING:
+    from ray.data import DataIterator, Dataset
 
-# Each thread holds a batch, and beyond this many the GIL leaves little to gain.
-_MOST_DEFAULT_THREADS = 16
+    from ocl_ops.feeding.live import LiveEpochs
+
+Rendering = Callable[[], tuple[Batch, int]]
 
 
-class Stream:
+class Stream(TrainerDataset):
     """Padded batches of torch tensors. Each loop over it is an epoch, with every sample once.
 
     Args:
-        source: A store. It is read in this process, so no cluster is needed.
-        batch_size: Samples in a batch; one batch an epoch may have fewer.
+        source: A store, which needs no cluster; a Ray Dataset; or a Ray Train shard of one.
+        batch_size: The most samples in a batch.
+        max_pixels: The most that count x frames x height x width may be, once padded.
+        max_mask_pixels: The same for the batch's mask planes.
         augment: Steps from `ocl_ops.augment`, drawn anew for each sample and epoch.
         field_augment: Field -> the steps to take for it instead, from the field's own size.
+        operators, kinds: As for `apply`, but run in every epoch, with new random draws.
         normalize: (mean, std), such as `ocl_ops.IMAGENET`, for float32 images; None for uint8.
         fields: The fields to put in a batch; by default, all.
-        shuffle: If False, every epoch has the same order: by window, then largest first.
+        shuffle: If False, every epoch has the same order, which starts with the largest batch.
         seed: With the epoch's number, fixes the order and the augmentations.
         pad_to_multiple: Rounds a batch's height and width up.
-        device: Where to move the tensors.
-        threads: By default, one more than the cores that the process may use, up to 16.
+        shapes: The only (height, width) pairs to pad to.
+        masks: "packed" gives (all objects,H,W) and `instance_count`, in place of (B,K,H,W).
+        pixel_mask: Adds (B,H,W) bool, false on padding.
+        device, rank, world_size: By default, those that Ray Train or torch.distributed give.
+        remainder: Where batches do not divide among ranks, "split" some, "drop" some, or let
+            the steps be "uneven".
+        decode_on: "threads" of this process; the "cluster"; or, for JPEGs, the "device".
+        threads: By default, one more than this rank's share of the cores, up to 16.
         window_bytes: About the most compact data to sort at once. Two windows are in memory.
     """
 
     def __init__(
         self,
-        source: PathLike | Store,
+        source: "PathLike | Store | Dataset | DataIterator",
         *,
-        batch_size: int,
-        augment: Augmentation | Iterable[Augmentation] | None = None,
+        batch_size: int | None = None,
+        max_pixels: int | None = None,
+        max_mask_pixels: int | None = None,
+        augment: Step | Iterable[Step] | None = None,
         field_augment: Mapping[str, Iterable[Augmentation]] | None = None,
+        operators: Callable[[Sample], Any] | Iterable[Callable[[Sample], Any]] = (),
+        kinds: Mapping[str, Kind | str] | None = None,
         normalize: Any = None,
         fields: str | Iterable[str] | None = None,
         shuffle: bool = True,
         seed: int = 0,
         pad_to_multiple: int = 1,
+        shapes: Sequence[Size] = (),
+        masks: str = "padded",
+        pixel_mask: bool = False,
         device: str | torch.device | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        remainder: str = "split",
+        decode_on: str = "threads",
         threads: int | None = None,
         window_bytes: int = WINDOW_BYTES,
     ) -> None:
-        self.store = Store.open(source)
-        self._batch_size = whole_number("batch_size", batch_size)
-        self._augment = _augmentations(augment)
-        self._shuffle, self._seed = shuffle, whole_number("seed", seed, minimum=0)
-        try:
-            self._device = None if device is None else torch.device(device)
-        except RuntimeError as error:
-            raise SettingError(f"device={device!r} is not one of torch's. Try 'cuda'.") from error
-        self._threads = None if threads is None else whole_number("threads", threads)
-        self._window_bytes = whole_number("window_bytes", window_bytes)
-        self._epoch = 0
-
-        wanted = _wanted_fields(self.store, fields)
-        self._sizing = _sizing_field(self.store, wanted)
-        columns = [*wanted, self._sizing, *_locating_fields(self.store, wanted)]
-        self._kinds = {name: self.store.kinds[name] for name in columns}
-        self._field_augment = _field_steps(self.store, wanted, self._augment, field_augment or {})
-        self._renderer = Renderer(
-            self._kinds,
-            wanted,
-            optional={name for name in wanted if self.store.counts[name] < len(self.store)},
-            normalize=None if normalize is None else Normalization.of(normalize),
-            pad_to_multiple=whole_number("pad_to_multiple", pad_to_multiple),
+        packed = one_of("masks", masks, "padded", "packed") == "packed"
+        self._settings = Settings(
+            Budget(
+                batch_size, max_pixels, max_mask_pixels, Padding(pad_to_multiple, shapes, packed)
+            ),
+            steps_in(augment),
+            {name: steps_in(own, only_moving=True) for name, own in (field_augment or {}).items()},
+            [operators] if callable(operators) else list(operators),
+            parse_kinds(kinds),
+            None if normalize is None else Normalization.of(normalize),
+            None if fields is None else [fields] if isinstance(fields, str) else list(fields),
+            bool(pixel_mask),
+            bool(shuffle),
+            whole_number("seed", seed, minimum=0),
+            whole_number("window_bytes", window_bytes),
+            one_of("remainder", remainder, "split", "drop", "uneven"),
         )
+        self._device = None if device is None else as_device(device)
+        self._ranks = Ranks.given(rank, world_size)
+        self._decode_on = one_of("decode_on", decode_on, "threads", "cluster", "device")
+        if decode_on == "device":
+            import_extra("torchcodec.decoders", "gpu")
+        self._threads = None if threads is None else whole_number("threads", threads)
+        self._epochs = self._open(source)
+        # The next loop starts at the first. The second is where the latest stopped, until then.
+        self._next: Position = Position(0)
+        self._latest: Position | None = None
+        self._start = self._next  # Of the running loop.
+        self._loop: Callable[[], Any] = _no_loop
+
+    @property
+    def store(self) -> Store:
+        if not isinstance(self._epochs, StoredEpochs):
+            raise AttributeError("This Stream reads a Dataset, not a store.")
+        return self._epochs.store
 
     @property
     def class_names(self) -> dict[int, str]:
-        return self.store.class_names
+        stored = isinstance(self._epochs, StoredEpochs)
+        return class_names_in(self.store.kinds if stored else self._epochs.kinds)  # type: ignore[union-attr]
+
+    @property
+    def normalize(self) -> Normalization | None:
+        return self._settings.normalize
+
+    @property
+    def epoch(self) -> int:
+        """That of the running loop or, between loops, of the next."""
+        return self._current().epoch
 
     def __len__(self) -> int:
-        """Batches in an epoch."""
-        return -(-len(self.store) // self._batch_size)
+        """The batches that the running loop or, between loops, the next one gives on this rank."""
+        if not isinstance(self._epochs, StoredEpochs):
+            raise TypeError("A Stream of a Dataset has no length. Write a store to have one.")
+        ranks = self._ranks or Ranks.found()
+        position, shares = self._shares(self._epochs, self._current(), ranks)
+        return len(shares[ranks.rank][position.step :])
+
+    def __bool__(self) -> bool:
+        return True
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next loop. Without this, loops count up from 0."""
-        self._epoch = whole_number("epoch", epoch, minimum=0)
+        """Choose the next loop's epoch. That of a loaded state goes on where the state stopped."""
+        if whole_number("epoch", epoch, minimum=0) != self._next.epoch:
+            self._next = Position(int(epoch))
+        if self._loop() is None:
+            self._latest = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain data that says which batches were handed over. Any rank's serves them all."""
+        position = asdict(self._latest or self._next)
+        return position | {"source": self._epochs.identity(), "settings": self._settings.describe()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Have the next loop give what was still to come, on however many ranks there are now."""
+        self._next = read_state(state, self.state_dict())
+        self._latest, self._loop = None, _no_loop
 
     def __iter__(self) -> Iterator[Batch]:
-        self._epoch += 1
-        return self._batches(self._epoch - 1)
+        ranks, start = self._ranks or Ranks.found(), self._next
+        if isinstance(self._epochs, StoredEpochs):
+            start, _ = self._shares(self._epochs, start, ranks)
+        elif start.step and (self._epochs.is_shard or start.world_size != ranks.world_size):
+            raise SettingError(
+                "Within an epoch, a Dataset resumes only on the same number of ranks, and a shard "
+                "not at all. Write a store, or go on with set_epoch(stream.epoch + 1)."
+            )
+        self._start, self._next = (
+            replace(start, world_size=ranks.world_size),
+            Position(start.epoch + 1),
+        )
+        self._latest = replace(self._start)
+        loop = self._batches(self._latest, ranks)
+        self._loop = weakref.ref(loop)
+        return loop
 
-    def _batches(self, epoch: int) -> Iterator[Batch]:
-        threads = self._threads or min(_usable_cores() + 1, _MOST_DEFAULT_THREADS)
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_loop": _no_loop, "_latest": self._latest and replace(self._latest)}
+
+    def _open(self, source: Any) -> "StoredEpochs | LiveEpochs":
+        data = sys.modules.get("ray.data")
+        if data and isinstance(source, data.Dataset | data.DataIterator):
+            from ocl_ops.feeding.live import LiveEpochs
+
+            if self._decode_on == "cluster":
+                raise SettingError(
+                    "decode_on='cluster' needs a store. Make one with ocl_ops.write."
+                )
+            return LiveEpochs(source, self._settings)
+        store = Store.open(source)
+        complete = {name for name, count in store.counts.items() if count == len(store)}
+        return StoredEpochs(store, Assembler(self._settings, store.kinds, complete, store.path))
+
+    def _current(self) -> Position:
+        return self._next if self._loop() is None else self._start
+
+    def _shares(
+        self, epochs: StoredEpochs, position: Position, ranks: Ranks
+    ) -> tuple[Position, list[Array]]:
+        edges, remainder = epochs.plan(position.epoch).edges, self._settings.remainder
+        position = for_world(edges, position, ranks.world_size, remainder)
+        return position, share_out(edges, position, remainder)
+
+    def _batches(self, position: Position, ranks: Ranks) -> Generator[Batch]:
+        device, threads = self._device or own_device(), self._threads or default_threads()
+        if device == torch.device("cuda"):  # Other threads do not know which one is current.
+            device = torch.device("cuda", torch.cuda.current_device())
+        staging: Staging = "pixels" if device.type == "cuda" else "none"
+        staging = "jpeg" if self._decode_on == "device" else staging
+
+        def finish(render: Rendering) -> Batch:
+            batch, total = render()
+            weight = len(batch[KEY]) * ranks.world_size / total
+            shares = {
+                "global_batch_size": np.array(total),
+                "loss_weight": np.array(weight, np.float32),
+            }
+            return to_tensors(batch | shares, device)
+
         pool = ThreadPoolExecutor(threads, thread_name_prefix="ocl-ops-stream")
         try:
-            jobs = (pool.submit(self._render, group, epoch) for group in self._groups(epoch, pool))
-            ahead = deque(islice(jobs, threads + 1))
-            while ahead:
-                ahead.extend(islice(jobs, 1))
-                yield self._to_device(ahead.popleft().result())
+            with closing(self._stretches(replace(position), ranks, staging, pool)) as stretches:
+                for stretch in stretches:
+                    calls = (partial(finish, render) for render in stretch)
+                    for batch in deliver(run_ahead(calls, pool, threads + 1), device):
+                        position.step += 1
+                        yield batch
         finally:
             pool.shutdown(cancel_futures=True)
+            if self._latest is position:
+                self._loop = _no_loop
+        if self._latest is position:
+            self._latest = None
 
-    def _groups(self, epoch: int, pool: ThreadPoolExecutor) -> Iterator[list[Placed]]:
-        """The samples of each batch. The next window loads during this one's last batches."""
-        rng = np.random.default_rng([self._seed, epoch]) if self._shuffle else None
-        windows = plan_windows(self.store, self._batch_size, self._window_bytes, rng)
+    def _stretches(
+        self, start: Position, ranks: Ranks, staging: Staging, pool: ThreadPoolExecutor
+    ) -> Generator[Iterable[Rendering]]:
+        """The batches still to come, in stretches across which no work may run ahead."""
+        epochs, epoch, taken = self._epochs, start.epoch, start.step
+        if not isinstance(epochs, StoredEpochs):
+            with closing(epochs.windows(epoch, ranks)) as windows:
+                for jobs in windows:
+                    yield (_rendering(job, epoch, staging) for job in jobs[taken:])
+                    taken = max(taken - len(jobs), 0)
+            return
+        _, shares = self._shares(epochs, start, ranks)
+        own = shares[ranks.rank]
+        errands = epochs.errands(epoch, own[taken:], step_totals(shares)[taken : len(own)])
+        if self._decode_on == "cluster":
+            from ocl_ops.feeding.cluster import rendered_on_cluster
 
-        def begin(pieces: list[Piece]) -> list[Future[list[Placed]]]:
-            return [pool.submit(self._load, piece, epoch) for piece in pieces]
-
-        loading = begin(windows[0])
-        for following in (*windows[1:], []):
-            groups = self._plan([placed for job in loading for placed in job.result()], rng)
-            loading = []
-            while groups:
-                # A few pieces after each batch, so that the batches keep coming meanwhile.
-                due = len(following) - 2 * (len(groups) - 1)
-                loading += begin(following[len(loading) : max(due, 0)])
-                yield groups.popleft()
-
-    def _load(self, piece: Piece, epoch: int) -> list[Placed]:
-        table = self.store.read_row_group(piece.file, piece.group, list(self._kinds))
-        rows = Rows(table)
-        read_key, read_frame = rows.columns[KEY], rows.columns[self._sizing]
-        placed = []
-        for row in range(piece.start, piece.stop):
-            geometry = self._draw(self._augment, read_frame(row), read_key(row), epoch)
-            placed.append((rows, row, geometry))
-        return placed
-
-    def _plan(self, window: list[Placed], rng: np.random.Generator | None) -> deque[list[Placed]]:
-        if rng:
-            window = [window[index] for index in rng.permutation(len(window))]
-        sizes = np.array([geometry.size for _, _, geometry in window])
-        batches = group_by_shape(sizes, self._batch_size, None)
-        if rng:
-            batches = [batches[index] for index in rng.permutation(len(batches))]
+            with closing(rendered_on_cluster(epochs, epoch, errands, staging)) as renderings:
+                yield renderings
         else:
-            batches.sort(key=lambda batch: -len(batch) * sizes[batch].max(axis=0).prod())
-        return deque([window[index] for index in batch] for batch in batches)
-
-    def _draw(self, steps: Sequence[Augmentation], frame: Any, key: str, epoch: int) -> Geometry:
-        try:
-            return draw_geometry(steps, frame.shape[-3:-1], f"{self._seed}/{epoch}/{key}")
-        except SettingError as error:
-            raise SettingError(f"Sample {key!r}: {error}") from None
-
-    def _render(self, group: list[Placed], epoch: int) -> Batch:
-        samples = [rows[row] for rows, row, _ in group]
-        own_geometries = {}
-        for name, steps in self._field_augment.items():
-            framing = name if self.store.kinds[name].role in SPATIAL_ROLES else self._sizing
-            own_geometries[name] = [
-                self._draw(steps, each.get(framing, each[self._sizing]), each[KEY], epoch)
-                for each in samples
-            ]
-        arrays = self._renderer(samples, [geometry for _, _, geometry in group], own_geometries)
-        return {
-            name: torch.from_numpy(value) if isinstance(value, np.ndarray) else value
-            for name, value in arrays.items()
-        }
-
-    def _to_device(self, batch: Batch) -> Batch:
-        if self._device is None:
-            return batch
-        return {
-            name: value.to(self._device) if isinstance(value, torch.Tensor) else value
-            for name, value in batch.items()
-        }
+            with closing(epochs.jobs(epoch, errands, pool)) as planned:
+                yield (_rendering(job, epoch, staging) for job in planned)
 
 
-def _augmentations(given: Any) -> Sequence[Augmentation]:
-    steps = [] if given is None else list(given) if isinstance(given, Iterable) else [given]
-    for step in steps:
-        if not isinstance(step, Augmentation):
-            raise SettingError(
-                f"augment takes steps from ocl_ops.augment, not {step!r}. Run other operators "
-                "with ocl_ops.apply, before writing the store."
-            )
-    return steps
-
-
-def _wanted_fields(store: Store, fields: str | Iterable[str] | None) -> list[str]:
-    # The renderer makes these two for every batch, from the geometry.
-    names = names_of(store.kinds if fields is None else fields)
-    wanted = [n for n in dict.fromkeys([KEY, *names]) if n not in ("image_size", "instance_valid")]
-    for name in wanted:
-        if name not in store.kinds:
-            raise SettingError(f"{store.path} has no field {name!r}. It has {list(store.kinds)}.")
-    return wanted
-
-
-def _field_steps(
-    store: Store, wanted: list[str], augment: Sequence[Augmentation], given: Mapping[str, Any]
-) -> dict[str, Sequence[Augmentation]]:
-    """The steps of each field that does not simply follow the image."""
-    steps = {name: _augmentations(own) for name, own in given.items()}
-    for name in _wanted_fields(store, steps)[1:]:
-        kind = store.kinds[name]
-        movable = kind.role in SPATIAL_ROLES or (kind.role == "boxes" and not kind.detached)
-        if name == "image" or (steps[name] and not movable):
-            raise SettingError(f"field_augment cannot move {name!r}. Leave it out, or give it [].")
-    for name in wanted:
-        if store.kinds[name].detached and name not in steps:
-            if augment:
-                raise SettingError(
-                    f"{name!r} is not in the image's frame, so `augment` cannot move the two "
-                    f"together. Leave it out of `fields`, or pass field_augment={{{name!r}: []}}."
-                )
-            steps[name] = []
-    return steps
-
-
-def _sizing_field(store: Store, wanted: list[str]) -> str:
-    frames = [name for name, kind in store.kinds.items() if kind.role in SPATIAL_ROLES]
-    whole = [
-        name
-        for name in frames
-        if store.counts[name] == len(store) and not store.kinds[name].detached
-    ]
-    if not whole:
-        raise SettingError(
-            f"{store.path} has no image or mask that every sample has, so it cannot be batched by "
-            "size. Keep the image, or read it with ocl_ops.samples."
+def _rendering(job: Job, epoch: int, staging: Staging) -> Rendering:
+    """Run a job's operators now, and leave the rest for a thread."""
+    assembler, draws = job.assembler, [each.draw for each in job.group]
+    if not assembler.settings.operators:
+        return lambda: (
+            assembler.render(assembler.select(job.group), draws, epoch, staging),
+            job.total,
         )
-    # Any of them gives the size, and masks are far less to read than images.
-    return min(whole, key=lambda name: (name not in wanted, store.kinds[name].role == "image"))
+    renderer, samples = assembler.operate(assembler.select(job.group), epoch)
+    return lambda: (renderer.render(samples, draws, epoch, staging), job.total)
 
 
-def _locating_fields(store: Store, wanted: list[str]) -> list[str]:
-    """What must be read to know which objects a crop cuts away."""
-    if not any(store.kinds[name].per_instance for name in wanted):
-        return []
-    locators = instance_locators(store.kinds)
-    return locators[:1] if locators and store.counts[locators[0]] == len(store) else locators
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def _no_loop() -> None:
+    return None

@@ -32,7 +32,16 @@ _IMAGE = pa.struct(
         ("orientation", pa.int32()),
     ]
 )
-_VIDEO = pa.struct([*_IMAGE, ("packets", pa.large_binary()), ("frames", pa.large_binary())])
+_VIDEO = pa.struct(
+    [
+        _SHAPE,
+        ("data", pa.large_binary()),
+        ("codec", pa.string()),
+        ("orientation", pa.int32()),
+        ("packets", pa.large_binary()),
+        ("frames", pa.large_binary()),
+    ]
+)
 _RUNS = pa.struct(
     [_SHAPE, ("dtype", pa.string()), ("lengths", pa.large_binary()), ("values", pa.large_binary())]
 )
@@ -105,6 +114,23 @@ class Rows:
         return map(self.__getitem__, range(self._length))
 
 
+def shape_columns(name: str, kind: Kind) -> list[str]:
+    """The least to read of a field for `shapes_in`; "a.b" is member b of the struct a."""
+    type_ = _type_of(kind)
+    if not pa.types.is_struct(type_):
+        return [name]
+    return [f"{name}.height", f"{name}.width"] if type_ == _IMAGE else [f"{name}.shape"]
+
+
+def shapes_in(column: pa.ChunkedArray) -> list[tuple[int, ...] | None]:
+    """The shape of each row of a field that lies on pixels, or None where it is absent."""
+    members = dict(zip(column.type.names, column.flatten(), strict=True))
+    if "shape" in members:
+        return [shape and tuple(shape) for shape in members["shape"].to_pylist()]
+    sides = zip(members["height"].to_pylist(), members["width"].to_pylist(), strict=True)
+    return [height and (height, width, 3) for height, width in sides]
+
+
 def recover_kinds(table: pa.Table, known: Kinds, declared: Collection[str] = ()) -> Kinds:
     """The table's kinds, with `known` for columns whose metadata one of Ray's own steps lost.
 
@@ -168,11 +194,11 @@ def _encode(values: Sequence[Any], kind: Kind) -> pa.Array:
 
 
 def _struct_row(value: Any, dtype: str) -> tuple[Any, ...]:
-    if isinstance(value, EncodedImage | EncodedVideo):
-        image = value.data, value.codec, value.height, value.width, value.orientation
-        if isinstance(value, EncodedImage):
-            return image
-        return *image, value.packets.tobytes(), value.frames.tobytes()
+    if isinstance(value, EncodedImage):
+        return value.data, value.codec, value.height, value.width, value.orientation
+    if isinstance(value, EncodedVideo):
+        index = value.packets.tobytes(), value.frames.tobytes()
+        return value.shape, value.data, value.codec, value.orientation, *index
     if isinstance(value, Runs):
         return value.shape, dtype, value.lengths.tobytes(), value.values.astype(dtype).tobytes()
     return value.shape, dtype, value.astype(dtype, copy=False).tobytes()
@@ -191,12 +217,12 @@ def _reader_without_nulls(column: pa.Array) -> Reader:
         data, codec, height, width, turn = _member_readers(column, _IMAGE)
         return lambda row: EncodedImage(data(row), codec(row), height(row), width(row), turn(row))
     if _is_struct(column.type, _VIDEO):
-        data, codec, height, width, turn, packets, frames = _member_readers(column, _VIDEO)
+        shape, data, codec, turn, packets, frames = _member_readers(column, _VIDEO)
         return lambda row: EncodedVideo(
             data(row),
             codec(row),
-            height(row),
-            width(row),
+            shape(row)[1],
+            shape(row)[2],
             turn(row),
             np.frombuffer(packets(row), np.int64).reshape(-1, 3),
             np.frombuffer(frames(row), np.int64),

@@ -128,6 +128,12 @@ def frame_axis(name: str, kind: Kind) -> int | None:
     return int(kind.per_instance) if kind.ndim > still else None
 
 
+def class_names_in(kinds: Mapping[str, Kind]) -> dict[int, str]:
+    """Names for the ids in `instance_category` or, without those, in any other field."""
+    candidates = (kinds.get("instance_category", PLAIN), *kinds.values())
+    return next((dict(kind.class_names) for kind in candidates if kind.class_names), {})
+
+
 def parse_kinds(declared: Mapping[str, Kind | str] | None) -> Kinds:
     """Turn a user's `kinds=` argument into Kinds."""
     kinds = {}

@@ -25,7 +25,7 @@ class Chain:
     """Operators in order. `declared` holds the kinds that the user gave."""
 
     def __init__(
-        self, operators: Iterable[Callable[[Sample], Any]], declared: Kinds, seed: int = 0
+        self, operators: Iterable[Callable[[Sample], Any]], declared: Kinds, seed: int | str = 0
     ) -> None:
         self._operators = [step for operator in operators for step in _unwrapped(operator)]
         self._declared, self._seed = declared, seed

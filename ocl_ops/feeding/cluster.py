@@ -1,0 +1,123 @@
+"""The parts of a Stream's work that other processes of a Ray cluster can do."""
+
+import pickle
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+import pyarrow as pa
+import ray
+from ray.data import Dataset, TaskPoolStrategy
+from ray.data._internal.logical.interfaces import LogicalPlan
+
+from ocl_ops.batching.canvas import Staging
+from ocl_ops.engine.execution import Run, plain_errors
+from ocl_ops.engine.startup import start_ray
+from ocl_ops.feeding.ranks import train_context
+from ocl_ops.feeding.stored import Errand, StoredEpochs
+from ocl_ops.fields.arrow import Rows, to_table
+
+T = TypeVar("T")
+
+# Compact batches go on in blocks of about this size, so that one window keeps many tasks busy.
+_BLOCK_BYTES = 8 << 20
+_TASKS_WITHOUT_CPUS = 2
+
+
+def rendered_on_cluster(
+    epochs: StoredEpochs, epoch: int, errands: Sequence[Errand], staging: Staging
+) -> Generator[Callable[[], Any]]:
+    """For each batch in turn, a call that gives it and its step total.
+
+    One stage reads and plans windows, and the next runs operators and renders.
+    """
+    if not errands:
+        return
+    start_ray()
+    shared = ray.put(epochs)
+
+    def plan(table: pa.Table) -> Iterator[pa.Table]:
+        with ThreadPoolExecutor(1) as pool:
+            for assembler, group, total in ray.get(shared).jobs(
+                epoch, list(_unpacked(table)), pool
+            ):
+                kinds = assembler.columns.kinds
+                samples = to_table(((each, kinds) for each in assembler.select(group)), kinds)
+                yield _packed((samples, [each.draw for each in group], total))
+
+    def render(table: pa.Table) -> Iterator[pa.Table]:
+        assembler = ray.get(shared).assembler
+        for rows, draws, total in _unpacked(table):
+            renderer, samples = assembler.operate(list(Rows(rows)), epoch)
+            yield _packed((renderer.render(samples, draws, epoch, staging), total))
+
+    ds = ray.data.from_arrow([_packed(errand) for errand in errands])
+    ds.context.target_max_block_size = _BLOCK_BYTES
+    # Its own resources keep this stage from being fused with the next. It mostly waits for files.
+    ds = ds.map_batches(
+        plan,
+        batch_format="pyarrow",
+        batch_size=None,
+        num_cpus=0,
+        compute=TaskPoolStrategy(_TASKS_WITHOUT_CPUS),
+    )
+    for table in run_with(ds, render).tables():
+        yield from (partial(pickle.loads, cell.as_buffer()) for cell in table["value"])
+
+
+def run_with(dataset: Dataset, stage: Callable[[pa.Table], Any]) -> Run:
+    """A run of the Dataset and one more stage, which goes on even if no CPU is free."""
+    dataset = dataset.map_batches(stage, batch_format="pyarrow", batch_size=None)
+    return Run(_without_cpus(dataset) if ranks_hold_every_cpu() else dataset)
+
+
+def call_in_tasks(function: Callable[..., T], calls: Sequence[tuple[Any, ...]]) -> list[T]:
+    """The result of each call. The function, with all that it refers to, travels once."""
+    task = ray.remote(num_cpus=0 if ranks_hold_every_cpu() else 1)(lambda work, call: work(*call))
+    shared, results = ray.put(function), []
+    at_once = 2 * max(int(ray.cluster_resources().get("CPU", 0)), 1)
+    with plain_errors():
+        for first in range(0, len(calls), at_once):
+            results += ray.get(
+                [task.remote(shared, call) for call in calls[first : first + at_once]]
+            )
+    return results
+
+
+def ranks_hold_every_cpu() -> bool:
+    """Whether Ray Train's workers have left no CPU on which a task could ever start."""
+    group = ray.util.get_current_placement_group() if train_context() else None
+    held = sum(bundle.get("CPU", 0) for bundle in group.bundle_specs) if group else 0
+    return bool(held and ray.cluster_resources().get("CPU", 0) - held < 1)
+
+
+def _without_cpus(dataset: Dataset) -> Dataset:
+    """The Dataset with stages that ask for no CPU, and run only a few tasks at once."""
+
+    def lighten(stage: Any) -> Any:
+        if not hasattr(stage, "ray_remote_args") or not hasattr(stage, "compute"):
+            return stage
+        is_tasks = isinstance(stage.compute, TaskPoolStrategy | None)
+        compute = TaskPoolStrategy(_TASKS_WITHOUT_CPUS) if is_tasks else stage.compute
+        return replace(
+            stage, ray_remote_args=stage.ray_remote_args | {"num_cpus": 0}, compute=compute
+        )
+
+    plan = LogicalPlan(dataset._logical_plan.dag._apply_transform(lighten), dataset.context)
+    return Dataset._from_parent(dataset, plan)
+
+
+def _packed(value: Any) -> pa.Table:
+    """Between tasks of one job only. Stores never hold pickles."""
+    data = pickle.dumps(value, protocol=5)
+    offsets = pa.array([0, len(data)], pa.int64()).buffers()[1]
+    return pa.table(
+        [pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, pa.py_buffer(data)])],
+        ["value"],
+    )
+
+
+def _unpacked(table: pa.Table) -> Iterator[Any]:
+    return (pickle.loads(cell.as_buffer()) for cell in table["value"])

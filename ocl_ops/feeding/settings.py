@@ -1,0 +1,62 @@
+"""Everything that decides what a Stream's batches hold."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, is_dataclass
+from functools import partial
+from typing import Any
+
+from ocl_ops.augment.draw import Step
+from ocl_ops.batching.budget import Budget
+from ocl_ops.batching.normalization import Normalization
+from ocl_ops.fields.kinds import Kinds
+from ocl_ops.fields.types import Sample
+
+
+@dataclass(frozen=True)
+class Settings:
+    """As Stream's arguments, checked. Threads, devices and ranks change no batch."""
+
+    budget: Budget
+    augment: Sequence[Step]
+    field_augment: Mapping[str, Sequence[Step]]
+    operators: Sequence[Callable[[Sample], Any]]
+    kinds: Kinds
+    normalize: Normalization | None
+    fields: Sequence[str] | None
+    pixel_mask: bool
+    shuffle: bool
+    seed: int
+    window_bytes: int
+    remainder: str
+
+    def describe(self) -> dict[str, str]:
+        """Argument -> text that is the same in every process, for comparing with a saved state."""
+        padding = self.budget.padding
+        given = (
+            vars(self.budget)
+            | vars(self)
+            | {
+                "pad_to_multiple": padding.multiple,
+                "shapes": padding.shapes,
+                "masks": "packed" if padding.packed else "padded",
+            }
+        )
+        return {name: _text(v) for name, v in given.items() if name not in ("budget", "padding")}
+
+
+def _text(value: Any) -> str:
+    """Like `repr`, without addresses, and without the order of a set."""
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(sorted(f"{key}: {_text(item)}" for key, item in value.items())) + "}"
+    if isinstance(value, list | tuple | range):
+        return f"[{', '.join(map(_text, value))}]"
+    if isinstance(value, set | frozenset):
+        return f"<{len(value)} items>"
+    if isinstance(value, partial):
+        return _text([value.func, value.args, value.keywords])
+    if is_dataclass(value) and not isinstance(value, type):
+        settings = (f"{name}={_text(getattr(value, name))}" for name in value.__dataclass_fields__)
+        return f"{type(value).__name__}({', '.join(settings)})"
+    if callable(value) or isinstance(value, Step):
+        return str(getattr(value, "__name__", type(value).__name__))
+    return str(value)

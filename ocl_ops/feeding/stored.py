@@ -1,0 +1,146 @@
+"""An epoch of a store: where its batches begin and end, and the samples of any of them."""
+
+import sys
+import zlib
+from collections.abc import Generator, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from ocl_ops.feeding.assembly import Assembler, Job, Placed, padded_pixels
+from ocl_ops.feeding.windows import Piece, plan_windows
+from ocl_ops.fields.types import Array
+from ocl_ops.store.manifest import Store
+
+# Past this many samples their sizes are not kept between epochs, and Ray, if it runs, counts them.
+LARGE_STORE = 1_000_000
+_REMOTE_READS = 32
+
+
+class Window(NamedTuple):
+    """`start` is its place in the epoch's order, and `number` seeds its plan."""
+
+    number: int
+    pieces: list[Piece]
+    start: int
+
+
+class Plan(NamedTuple):
+    """`edges` are the (batches + 1,) places at which the epoch's order is cut."""
+
+    epoch: int
+    windows: list[Window]
+    edges: Array
+
+
+class Errand(NamedTuple):
+    """Some batches of one window: each one's start, stop and step total."""
+
+    window: Window
+    batches: list[list[int]]
+
+
+class StoredEpochs:
+    def __init__(self, store: Store, assembler: Assembler) -> None:
+        self.store, self.assembler = store, assembler
+        self._plan: Plan | None = None
+        self._sizes: dict[tuple[str, int], pa.Table] = {}
+
+    def __reduce__(self) -> tuple[type, tuple[Store, Assembler]]:
+        return StoredEpochs, (self.store, self.assembler)
+
+    def identity(self) -> str:
+        """The same for a copy of the store, wherever it is."""
+        contents = repr([(part.bytes, part.crc32) for part in self.store.parts])
+        return f"{len(self.store)} samples, checksum {zlib.crc32(contents.encode()):08x}"
+
+    def plan(self, epoch: int) -> Plan:
+        if self._plan is None or self._plan.epoch != epoch:
+            self._plan = self._make_plan(epoch)
+        return self._plan
+
+    def errands(self, epoch: int, batches: Array, totals: Array) -> list[Errand]:
+        """(n,2) batches and their step totals, by window. Other windows are never read."""
+        windows = self.plan(epoch).windows
+        homes = np.searchsorted([w.start for w in windows], batches[:, 0], side="right") - 1
+        rows = zip(homes.tolist(), np.column_stack([batches, totals]).tolist(), strict=True)
+        by_home = groupby(rows, key=lambda row: row[0])
+        return [Errand(windows[home], [batch for _, batch in own]) for home, own in by_home]
+
+    def jobs(self, epoch: int, errands: Sequence[Errand], pool: Executor) -> Generator[Job]:
+        """Each errand's batches. The next one's window loads meanwhile."""
+        remote = self.store.is_remote
+        waiters = ThreadPoolExecutor(_REMOTE_READS, thread_name_prefix="ocl-ops-read")
+
+        def begin(pieces: list[Piece]) -> list[Future[list[Placed]]]:
+            return [(waiters if remote else pool).submit(self._load, p, epoch) for p in pieces]
+
+        try:
+            loading = begin(errands[0].window.pieces) if errands else []
+            for index, (window, batches) in enumerate(errands):
+                following = [p for e in errands[index + 1 : index + 2] for p in e.window.pieces]
+                samples = [placed for job in loading for placed in job.result()]
+                order = np.concatenate(self.assembler.plan(samples, epoch, window.number))
+                loading = []
+                for done, (start, stop, total) in enumerate(batches, start=1):
+                    # From a disk, a few pieces after each of the last batches, to save memory.
+                    due = len(following) - (0 if remote else 2 * (len(batches) - done))
+                    loading += begin(following[len(loading) : max(due, 0)])
+                    chosen = order[start - window.start : stop - window.start]
+                    yield Job(self.assembler, [samples[i] for i in chosen], total)
+                del samples
+        finally:
+            waiters.shutdown(cancel_futures=True)
+
+    def _load(self, piece: Piece, epoch: int) -> list[Placed]:
+        table = self.store.read_row_group(
+            piece.file, piece.group, list(self.assembler.columns.kinds)
+        )
+        return self.assembler.place(table[piece.start : piece.stop], epoch)
+
+    def _make_plan(self, epoch: int) -> Plan:
+        settings, count = self.assembler.settings, len(self.store)
+        rng = np.random.default_rng([settings.seed, epoch]) if settings.shuffle else None
+        whole = settings.budget.batch_size or 1
+        numbered = list(enumerate(plan_windows(self.store, whole, settings.window_bytes, rng)))
+        if settings.shuffle and settings.budget.fills_batches:
+            edges = np.append(np.arange(0, count, whole), count)
+        else:
+            counted = self._count_all(numbered, epoch)
+            if not settings.shuffle:  # So that the very first batch is the largest.
+                numbered.sort(key=lambda window: -counted[window[0]][1])
+            edges = np.cumsum(np.concatenate([[0], *(counted[n][0] for n, _ in numbered)]))
+        windows, start = [], 0
+        for number, pieces in numbered:
+            windows.append(Window(number, pieces, start))
+            start += sum(piece.stop - piece.start for piece in pieces)
+        return Plan(epoch, windows, edges)
+
+    def _count_all(
+        self, windows: list[tuple[int, list[Piece]]], epoch: int
+    ) -> list[tuple[Array, int]]:
+        ray = sys.modules.get("ray")
+        if len(self.store) > LARGE_STORE and ray and ray.is_initialized():
+            from ocl_ops.feeding.cluster import call_in_tasks
+
+            return call_in_tasks(self._count, [(*window, epoch) for window in windows])
+        return [self._count(*window, epoch) for window in windows]
+
+    def _count(self, number: int, pieces: list[Piece], epoch: int) -> tuple[Array, int]:
+        """The sizes of a window's batches, and the pixels in its first. No image is read."""
+        with ThreadPoolExecutor(_REMOTE_READS if self.store.is_remote else 1) as pool:
+            tables = list(pool.map(self._read_sizes, pieces))
+        window = [placed for table in tables for placed in self.assembler.place(table, epoch)]
+        batches = self.assembler.plan(window, epoch, number)
+        return np.array(list(map(len, batches))), padded_pixels([window[i] for i in batches[0]])
+
+    def _read_sizes(self, piece: Piece) -> pa.Table:
+        table = self._sizes.get(piece[:2])
+        if table is None:
+            table = self.store.read_row_group(*piece[:2], self.assembler.columns.for_planning)
+            if len(self.store) <= LARGE_STORE:
+                self._sizes[piece[:2]] = table
+        return table[piece.start : piece.stop]

@@ -1,0 +1,248 @@
+"""The promises of training: each sample once, equal steps, and exact resuming."""
+
+import json
+import pickle
+import shutil
+from collections import Counter
+from itertools import islice
+
+import numpy as np
+import pytest
+import ray
+from helpers import assert_same, photo
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+import ocl_ops
+from ocl_ops import Stream, augment
+from ocl_ops.errors import SettingError, SourceError
+from ocl_ops.feeding import stored
+from ocl_ops.feeding.shares import Position, for_world, share_out
+from ocl_ops.store.manifest import Store
+
+COUNT = 70
+KEYS = [f"{n:02}" for n in range(COUNT)]
+STEPS = [augment.RandomShortestSize([8, 12, 16]), augment.RandomFlip(), augment.ColorJitter(0.3)]
+BUDGETS = st.fixed_dictionaries(
+    {"window_bytes": st.sampled_from([20_000, 60_000, 10**9]), "shuffle": st.booleans()},
+    optional={"batch_size": st.integers(3, 9), "max_pixels": st.integers(1500, 4000)},
+).filter(lambda options: len(options) > 2)
+
+
+def rows():
+    sides = np.random.default_rng(0).integers(10, 40, (COUNT, 2)).tolist()
+    return [
+        {"__key__": key, "image": photo(*size, int(key)), "label": int(key)}
+        for key, size in zip(KEYS, sides, strict=True)
+    ]
+
+
+@pytest.fixture(scope="module")
+def dataset(cluster):
+    return ocl_ops.apply(ray.data.from_items(rows(), override_num_blocks=10), []).materialize()
+
+
+@pytest.fixture(scope="module")
+def tiny(dataset, tmp_path_factory):
+    return ocl_ops.write(dataset, tmp_path_factory.mktemp("tiny"))
+
+
+def keys(batches):
+    return [key for batch in batches for key in batch["__key__"]]
+
+
+def pictures(batches):
+    return {
+        key: batch["image"][b, :, :h, :w].numpy()
+        for batch in batches
+        for b, (key, (h, w)) in enumerate(zip(batch["__key__"], batch["image_size"], strict=True))
+    }
+
+
+def team(source, world, state=None, **options):
+    streams = [Stream(source, rank=r, world_size=world, threads=1, **options) for r in range(world)]
+    for stream in streams if state else ():
+        stream.load_state_dict(json.loads(json.dumps(state)))
+    return streams
+
+
+@given(
+    st.lists(st.integers(1, 9), min_size=1, max_size=60),
+    st.lists(st.tuples(st.integers(1, 9), st.integers(0, 6)), min_size=1, max_size=5),
+)
+def test_any_batches_on_any_succession_of_ranks_come_once_in_equal_steps(sizes, legs):
+    edges, position, seen = np.cumsum([0, *sizes]), Position(0), []
+    for number, (world, steps) in enumerate(legs):
+        position = for_world(edges, position, world, "split")
+        try:
+            shares = share_out(edges, position, "split")
+        except SettingError:  # Right only if no cutting of what is left gives equal steps.
+            left = np.setdiff1d(np.arange(edges[-1]), seen)
+            pieces = np.count_nonzero(np.isin(left, edges) | ~np.isin(left - 1, left))
+            assert -(-pieces // world) * world > len(left)
+            return
+        assert len({len(share) for share in shares}) == 1
+        stop = len(shares[0]) if number == len(legs) - 1 else position.step + steps
+        for start, end in np.concatenate([share[position.step : stop] for share in shares]):
+            assert start < end <= edges[np.searchsorted(edges, start, side="right")]
+            seen += range(start, end)
+        position.step = min(stop, len(shares[0]))
+    assert sorted(seen) == list(range(edges[-1]))
+
+
+@settings(max_examples=25)
+@given(BUDGETS, st.integers(1, 5))
+def test_ranks_share_an_epoch_evenly_and_within_the_budget(tiny, options, world):
+    streams = team(tiny, world, augment=STEPS, pad_to_multiple=4, **options)
+    lengths = [len(stream) for stream in streams]
+    epochs = [list(stream) for stream in streams]
+    assert lengths == [len(batches) for batches in epochs] == [lengths[0]] * world
+    assert sorted(key for batches in epochs for key in keys(batches)) == KEYS
+    for step in zip(*epochs, strict=True):
+        # Averaging the ranks' weighted mean losses, as DDP does, gives the mean over all samples.
+        weighted = [batch["label"].double().mean() * batch["loss_weight"] for batch in step]
+        assert np.mean(weighted) == pytest.approx(np.mean(list(map(int, keys(step)))))
+        for batch in step:
+            count, _, height, width = batch["image"].shape
+            assert batch["global_batch_size"] == len(keys(step))
+            assert count <= options.get("batch_size", COUNT)
+            assert count * height * width <= options.get("max_pixels", np.inf) or count == 1
+
+
+@settings(max_examples=20)
+@given(BUDGETS, st.integers(1, 3), st.integers(0, 8))
+def test_the_same_ranks_resume_bit_for_bit(tiny, options, world, taken):
+    first = team(tiny, world, augment=STEPS, **options)
+    for stream in first:
+        stream.set_epoch(3)
+    loops = [iter(stream) for stream in first]
+    assume(taken <= len(first[0]))
+    for loop in loops:
+        list(islice(loop, taken))
+    state = first[-1].state_dict()
+    assert state == first[0].state_dict()
+    assert len(json.dumps(state)) < 1000
+    second = team(tiny, world, state, augment=STEPS, **options)
+    for loop, stream, resumed in zip(loops, first, second, strict=True):
+        resumed.set_epoch(3)
+        assert len(resumed) == len(rest := list(loop))
+        assert_same(list(resumed), rest)
+        assert stream.epoch == resumed.epoch == 4
+    assert_same(list(second[0]), list(first[0]))
+
+
+@settings(max_examples=20)
+@given(BUDGETS, st.lists(st.integers(1, 3), min_size=2, max_size=3))
+def test_other_ranks_get_the_rest_with_the_same_augmentations(tiny, options, worlds):
+    state, batches = None, []
+    for number, world in enumerate(worlds, start=1):
+        streams = team(tiny, world, state, augment=STEPS, **options)
+        assert len({len(stream) for stream in streams}) == 1
+        taken = None if number == len(worlds) else min(2, len(streams[0]) // 3)
+        batches += [batch for stream in streams for batch in islice(stream, taken)]
+        state = streams[0].state_dict()
+    assert sorted(keys(batches)) == KEYS
+    assert_same(pictures(batches), pictures(Stream(tiny, batch_size=1, augment=STEPS)))
+
+
+def test_a_state_from_after_the_loop_starts_the_next_epoch(tiny):
+    stream, resumed = Stream(tiny, batch_size=8), Stream(tiny, batch_size=8)
+    list(stream)
+    resumed.load_state_dict(stream.state_dict())
+    assert_same(list(pickle.loads(pickle.dumps(resumed))), list(stream))
+
+
+def test_resuming_reads_no_window_that_was_used_up(tiny, monkeypatch):
+    options = {"batch_size": 5, "window_bytes": 20_000}
+    first, reads, read = Stream(tiny, **options), [], Store.read_row_group
+    list(islice(first, len(first) - 1))
+    [resumed] = team(tiny, 1, first.state_dict(), **options)
+    monkeypatch.setattr(Store, "read_row_group", lambda *call: reads.append(call) or read(*call))
+    assert len(keys(resumed)) == 5
+    assert len(reads) <= 3 < sum(len(part.row_groups) for part in tiny.parts)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"batch_size": 5}, "batch_size was 4 and is now 5"),
+        ({"seed": 1}, "seed was 0"),
+        ({"augment": augment.RandomFlip(0.2)}, r"augment was \[\] and is now .*p=0.2"),
+        ({"max_pixels": 900}, "max_pixels was None"),
+    ],
+)
+def test_a_state_of_other_settings_is_refused(tiny, change, named):
+    with pytest.raises(SettingError, match=named):
+        team(tiny, 1, Stream(tiny, batch_size=4).state_dict(), **{"batch_size": 4} | change)
+
+
+def test_a_state_fits_a_copy_of_its_store_and_no_other(tiny, store, tmp_path):
+    state = Stream(tiny, batch_size=4).state_dict()
+    team(shutil.copytree(tiny.path, tmp_path / "copy"), 2, state, batch_size=4)
+    with pytest.raises(SettingError, match="the store was 70 samples"):
+        team(store, 1, state, batch_size=4)
+    with pytest.raises(SettingError, match="not a Stream's state"):
+        team(tiny, 1, {"model": 1}, batch_size=4)
+
+
+def test_too_few_samples_are_an_error_with_remedies(tiny):
+    for world, batch_size in ((71, 8), (3, 1)):
+        with pytest.raises(SettingError, match=f"70 samples .* {world} ranks .*remainder="):
+            iter(Stream(tiny, batch_size=batch_size, rank=0, world_size=world))
+    assert [len(list(s)) for s in team(tiny, 3, batch_size=1, remainder="drop")] == [23] * 3
+    assert [len(list(s)) for s in team(tiny, 3, batch_size=1, remainder="uneven")] == [24, 23, 23]
+
+
+def test_evaluation_starts_with_the_largest_batch_of_all_windows(tiny):
+    stream = Stream(tiny, batch_size=4, shuffle=False, window_bytes=30_000)
+    sizes = [batch["image"].numel() for batch in stream]
+    assert sizes[0] == max(sizes)
+
+
+def test_a_large_store_is_counted_in_tasks(tiny, monkeypatch):
+    options = {"max_pixels": 2000, "augment": STEPS, "window_bytes": 40_000}
+    expected = list(Stream(tiny, **options))
+    monkeypatch.setattr(stored, "LARGE_STORE", 10)
+    assert_same(list(Stream(tiny, **options)), expected)
+
+
+def test_operators_draw_anew_each_epoch_and_the_cluster_gives_the_same_batches(tiny):
+    def noisy(sample):
+        sample["image"][0, 0] = np.random.randint(0, 255, 3)
+        return sample | {"noise": np.random.rand(2)}
+
+    options = {"batch_size": 6, "augment": STEPS, "operators": [noisy], "window_bytes": 60_000}
+    local, remote = (
+        Stream(tiny, rank=1, world_size=2, normalize=ocl_ops.IMAGENET, decode_on=place, **options)
+        for place in ("threads", "cluster")
+    )
+    np.random.seed(5)
+    epochs = [list(local), list(local)]
+    assert np.random.rand() == np.random.RandomState(5).rand()  # The user's draws are untouched.
+    assert len({row[0].item() for e in epochs for b in e for row in b["noise"]}) == len(
+        keys(epochs[0]) + keys(epochs[1])
+    )
+    assert_same(list(remote), epochs[0])
+    assert_same(next(iter(remote)), epochs[1][0])
+    for wrong in (lambda s: None, lambda s: s | {"image": s["image"][1:]}):
+        with pytest.raises(SettingError, match="one sample whose 'image' keeps its size"):
+            list(Stream(tiny, batch_size=6, operators=wrong))
+
+
+@pytest.mark.parametrize("budget", [{"batch_size": 4}, {"max_pixels": 1500}])
+def test_a_live_dataset_keeps_the_promises(dataset, tiny, budget):
+    options = budget | {"augment": STEPS, "window_bytes": 30_000}
+    streams = team(dataset, 3, **options)
+    epochs = [list(stream) for stream in streams]
+    assert len({len(batches) for batches in epochs}) == 1
+    batches = [batch for batches in epochs for batch in batches]
+    assert Counter(keys(batches)) == Counter(KEYS)
+    assert_same(pictures(batches), pictures(Stream(tiny, **options)))
+
+    loop = iter(streams[1])
+    head = list(islice(loop, 3))
+    resumed = team(dataset, 3, streams[1].state_dict(), **options)[1]
+    assert_same(list(resumed), list(loop))
+    assert keys(head) != keys(epochs[1][:3])
+    with pytest.raises(SourceError, match="no samples"):
+        list(Stream(dataset.limit(0), **options))
