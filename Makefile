@@ -18,7 +18,7 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 
 bench: .venv/.installed-dev
-	$(BIN)/python benchmarks/voc.py $(ARGS)
+	$(BIN)/python benchmarks/streams.py $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -5,18 +5,22 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ocl_ops import augment as augment
+    from ocl_ops import models as models
     from ocl_ops import ops as ops
     from ocl_ops import ragged as ragged
     from ocl_ops import recipes as recipes
     from ocl_ops.batching.normalization import IMAGENET as IMAGENET
     from ocl_ops.batching.plan import plan_batches as plan_batches
     from ocl_ops.engine.apply import apply as apply
+    from ocl_ops.engine.resize import resize as resize
     from ocl_ops.engine.startup import start_ray as start_ray
     from ocl_ops.errors import OclOpsError as OclOpsError
     from ocl_ops.feeding.ray_train import load_checkpoint as load_checkpoint
     from ocl_ops.feeding.ray_train import save_checkpoint as save_checkpoint
     from ocl_ops.feeding.stream import Stream as Stream
     from ocl_ops.fields.kinds import Kind as Kind
+    from ocl_ops.inference.export import export_coco as export_coco
+    from ocl_ops.inference.export import export_masks as export_masks
     from ocl_ops.inference.predict import predict as predict
     from ocl_ops.sources.coco.reader import read_coco as read_coco
     from ocl_ops.sources.images.reader import read_images as read_images
@@ -36,6 +40,8 @@ _HOMES = {
     "OclOpsError": "errors",
     "Stream": "feeding.stream",
     "apply": "engine.apply",
+    "export_coco": "inference.export",
+    "export_masks": "inference.export",
     "from_torch": "sources.torch_dataset",
     "load_checkpoint": "feeding.ray_train",
     "plan_batches": "batching.plan",
@@ -47,12 +53,13 @@ _HOMES = {
     "read_videos": "sources.video.reader",
     "read_voc": "sources.voc.reader",
     "read_webdataset": "sources.webdataset.reader",
+    "resize": "engine.resize",
     "samples": "store.reading",
     "save_checkpoint": "feeding.ray_train",
     "start_ray": "engine.startup",
     "write": "store.writing",
 }
-_MODULES = ("augment", "ops", "ragged", "recipes")
+_MODULES = ("augment", "models", "ops", "ragged", "recipes")
 
 
 def __getattr__(name: str) -> Any:

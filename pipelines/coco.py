@@ -32,7 +32,7 @@ def main() -> None:
         augment=[augment.RandomFlip()],
         normalize=ocl_ops.IMAGENET,
     )
-    job.show(stream, ocl_ops.IMAGENET)
+    job.show(stream)
 
 
 if __name__ == "__main__":

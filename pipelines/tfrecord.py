@@ -21,7 +21,7 @@ def main() -> None:
         store = ocl_ops.write(ds, job.out, **job.write_options)
 
     stream = ocl_ops.Stream(store, batch_size=args.batch_size, normalize=ocl_ops.IMAGENET)
-    job.show(stream, ocl_ops.IMAGENET)
+    job.show(stream)
 
 
 if __name__ == "__main__":

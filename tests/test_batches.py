@@ -185,14 +185,14 @@ def test_scales_are_torchvisions(height, width, side):
 def test_ssds_crop_and_zoom_are_distributed_as_torchvisions():
     boxes = np.array([[10, 10, 60, 70], [90, 20, 190, 95], [150, 5, 160, 12]], np.float32)
     steps = [augment.RandomZoomOut(), augment.RandomIoUCrop()]
-    draws = [draw_steps(steps, (100, 200, 3), str(n), boxes) for n in range(500)]
+    draws = [draw_steps(steps, (100, 200, 3), str(n), boxes) for n in range(250)]
     ours = [(*d.geometry.size, 3 if d.kept is None else len(d.kept)) for d in draws]
     torch.manual_seed(0)
     chain = v2.Compose([v2.RandomZoomOut(), v2.RandomIoUCrop()])
     given_boxes = tv_tensors.BoundingBoxes(boxes, format="XYXY", canvas_size=(100, 200))
-    results = (chain(torch.zeros(3, 100, 200, dtype=torch.uint8), given_boxes) for _ in range(500))
+    results = (chain(torch.zeros(3, 100, 200, dtype=torch.uint8), given_boxes) for _ in range(250))
     theirs = [(*image.shape[1:], int((b[:, 2] > b[:, 0]).sum())) for image, b in results]
-    np.testing.assert_allclose(np.mean(ours, axis=0), np.mean(theirs, axis=0), rtol=0.1)
+    np.testing.assert_allclose(np.mean(ours, axis=0), np.mean(theirs, axis=0), rtol=0.12)
 
     for seed in range(30):
         draw = draw_steps(

@@ -125,7 +125,8 @@ def test_the_same_ranks_resume_bit_for_bit(tiny, options, world, taken):
     second = team(tiny, world, state, augment=STEPS, **options)
     for loop, stream, resumed in zip(loops, first, second, strict=True):
         resumed.set_epoch(3)
-        assert len(resumed) == len(rest := list(loop))
+        rest = list(loop)
+        assert len(resumed) == len(rest)
         assert_same(list(resumed), rest)
         assert stream.epoch == resumed.epoch == 4
     assert_same(list(second[0]), list(first[0]))

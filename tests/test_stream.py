@@ -36,7 +36,7 @@ def test_batches_hold_what_the_files_hold(source_and_store):
     stream, seen = Stream(store, batch_size=7), []
     for batch in stream:
         for b, key in enumerate(batch["__key__"]):
-            own = {name: np.asarray(value[b]) for name, value in batch.items()}
+            own = {name: np.asarray(value[b]) for name, value in batch.items() if np.ndim(value)}
             expected = reference_sample(root, key)
             (h, w, _), k = expected["image"].shape, len(expected["boxes"])
             assert own["image_size"].tolist() == [h, w]
@@ -116,6 +116,8 @@ def test_dtypes_and_zero_padding_after_normalising(store):
     assert {name: str(value.dtype) for name, value in batch.items() if name != "__key__"} == {
         "image": "torch.float32",
         "image_size": "torch.int64",
+        "global_batch_size": "torch.int64",
+        "loss_weight": "torch.float32",
         "class_map": "torch.uint8",
         "instance_bbox": "torch.float32",
         "instance_category": "torch.int64",
@@ -208,6 +210,7 @@ def test_fields_choose_what_is_rendered(store):
         Stream(store, fields=["instance_category"], **options),
     )
     names = ("__key__", "instance_category", "image_size", "instance_valid")
+    names += ("global_batch_size", "loss_weight")
     assert_same(part, {name: whole[name] for name in names})
 
 

@@ -1,8 +1,7 @@
-"""A picture of one batch, with its boxes, masks and padding."""
+"""A contact sheet of batches, with their boxes, masks, names and padding."""
 
 import colorsys
-import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,61 +9,146 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from ocl_ops.batching.normalization import Normalization
+from ocl_ops.fields.kinds import IGNORE
+from ocl_ops.fields.types import Array
 
-_MOST_TILES, _TILE_SIDE, _GAP, _CAPTION = 16, 400, 8, 18
-_MASK_OPACITY = 0.5
+Batch = Mapping[str, Any]
+
+_WIDTH, _TILE_SIDE, _GAP, _LINE = 1240, 300, 8, 20
+_MOST_SAMPLES, _MOST_FRAMES = 16, 4
+_MASK_OPACITY, _LEAST_SCORE = 0.5, 0.3
+# The first of these that a sample has is painted over its image.
+_MAPS = (
+    "prediction",
+    "instance_mask",
+    "segmentation_mask",
+    "mask",
+    "class_map",
+    "segmentations",
+    "flow",
+)
+_FONT = ImageFont.load_default(13)
 
 
 def save_preview(
-    batch: Mapping[str, Any], path: Path, class_names: Mapping[int, str], normalize: Any = None
+    batches: Sequence[Batch], path: Path, class_names: Mapping[int, str], normalize: Any = None
 ) -> None:
-    """Draw up to 16 images of a batch. `normalize` is what its Stream was given."""
-    count = min(len(batch["__key__"]), _MOST_TILES)
-    tiles = [_tile(batch, index, class_names, normalize) for index in range(count)]
-    columns = math.ceil(math.sqrt(count))
-    width, height = tiles[0].width + _GAP, tiles[0].height + _GAP + _CAPTION
-    size = columns * width + _GAP, math.ceil(count / columns) * height + _GAP
-    sheet = Image.new("RGB", size, "white")
-    draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(13)
-    for index, tile in enumerate(tiles):
-        x, y = _GAP + index % columns * width, _GAP + index // columns * height
-        sheet.paste(tile, (x, y))
-        draw.text((x, y + tile.height + 2), batch["__key__"][index], "black", font)
+    """Draw up to 16 samples of each batch. `normalize` is what their Stream was given."""
+    texts, tiles, y = [], [], _GAP
+    for number, batch in enumerate(batches, start=1):
+        shape = " x ".join(map(str, batch["image"].shape))
+        texts.append(((_GAP, y), f"Batch {number}: {shape}, {padding_share(batch):.1%} padding"))
+        x, y, height = _GAP, y + _LINE, 0
+        for caption, own in _stills(batch, class_names):
+            tile = _tile(own, class_names, normalize)
+            if x + tile.width + _GAP > _WIDTH:
+                x, y = _GAP, y + height
+            tiles.append((tile, (x, y)))
+            while _FONT.getlength(caption) > tile.width:
+                caption = caption[1:]
+            texts.append(((x, y + tile.height + 1), caption))
+            x, height = x + tile.width + _GAP, tile.height + _LINE
+        y += height + _GAP
+    sheet = Image.new("RGB", (_WIDTH, y), "white")
+    for tile, corner in tiles:
+        sheet.paste(tile, corner)
+    for corner, text in texts:
+        ImageDraw.Draw(sheet).text(corner, text, "black", _FONT)
     sheet.save(path)
 
 
-def _tile(
-    batch: Mapping[str, Any], index: int, class_names: Mapping[int, str], normalize: Any
-) -> Image.Image:
-    def own(name: str) -> Any:
-        return batch[name][index].numpy(force=True)
+def valid_pixels(batch: Batch) -> int:
+    frames = batch["frame_valid"].sum(dim=1) if "frame_valid" in batch else 1
+    return int((batch["image_size"].prod(dim=1) * frames).sum())
 
-    pixels = own("image").transpose(1, 2, 0).astype(np.float32)
+
+def padding_share(batch: Batch) -> float:
+    return float(1 - 3 * valid_pixels(batch) / batch["image"].numel())
+
+
+def _stills(batch: Batch, class_names: Mapping[int, str]) -> Iterator[tuple[str, dict[str, Array]]]:
+    """A caption and the arrays of each image, or of a few frames of each clip."""
+    for index, key in enumerate(batch["__key__"][:_MOST_SAMPLES]):
+        own = {n: v[index].numpy(force=True) for n, v in batch.items() if getattr(v, "ndim", 0)}
+        if "label" in own and not own["label"].ndim:
+            key = f"{key}: {class_names.get(int(own['label']), own['label'])}"
+        if "frame_valid" not in own:
+            yield key, own
+            continue
+        length = len(own["frame_valid"])
+        for time in np.unique(np.linspace(0, length - 1, _MOST_FRAMES).round().astype(int)):
+            frame = dict(own)
+            for name in ("image", *_MAPS):
+                if name in own and own[name].ndim > (2 if name == "class_map" else 3):
+                    frame[name] = own[name].take(time, int(name == "instance_mask"))
+            frame["image_size"] = own["image_size"] * own["frame_valid"][time]
+            yield f"{key}, frame {time}", frame
+
+
+def _tile(own: dict[str, Array], class_names: Mapping[int, str], normalize: Any) -> Image.Image:
+    shape = own["image"].shape[1:]
+    scale = _TILE_SIDE / max(shape)
+    size = max(round(shape[1] * scale), 1), max(round(shape[0] * scale), 1)
+    rows, columns = (
+        ((np.arange(n) + 0.5) * m / n).astype(int) for n, m in zip(size[::-1], shape, strict=True)
+    )
+
+    source = own["image"].transpose(1, 2, 0)
     if normalize is not None:
-        mean, std = Normalization.of(normalize)
-        pixels = (pixels * std + mean) * 255
+        mean, std = np.float32(Normalization.of(normalize))
+        source = ((source * std + mean) * 255).round().clip(0, 255).astype(np.uint8)
+    pixels = np.array(Image.fromarray(source).resize(size), np.float32)
+    shown = own.get("instance_valid", np.zeros(0, bool))
+    objects = np.flatnonzero(shown & (own.get("instance_score", 1) >= _LEAST_SCORE))
+    for name in (name for name in _MAPS if name in own and own[name].shape[-2:] == shape):
+        if _paint(pixels, name, own[name][..., rows, :][..., columns], objects):
+            break
     y, x = np.indices(pixels.shape[:2], sparse=True)
-    padding = (y >= own("image_size")[0]) | (x >= own("image_size")[1])
-    pixels[padding] = np.where((x + y) // 6 % 2, 70, 110)[padding, None]
+    padding = (rows[:, None] >= own["image_size"][0]) | (columns >= own["image_size"][1])
+    pixels[padding] = np.where((x + y) // 5 % 2, 70, 120)[padding, None]
 
-    objects = range(int(own("instance_valid").sum()) if "instance_valid" in batch else 0)
-    for k in objects if "instance_mask" in batch else []:
-        covered = own("instance_mask")[k] != 0
-        pixels[covered] += _MASK_OPACITY * (_colour(k) - pixels[covered])
-
-    scale = _TILE_SIDE / max(padding.shape)
-    size = max(round(padding.shape[1] * scale), 1), max(round(padding.shape[0] * scale), 1)
-    tile = Image.fromarray(pixels.round().clip(0, 255).astype(np.uint8)).resize(size)
-    draw, font = ImageDraw.Draw(tile), ImageFont.load_default(13)
-    for k in objects if "instance_bbox" in batch else []:
-        box = (own("instance_bbox")[k] * scale).tolist()
-        draw.rectangle(box, outline=_colour(k), width=2)
-        if "instance_category" in batch:
-            category = int(own("instance_category")[k])
-            name, corner = class_names.get(category, str(category)), (box[0] + 2, box[1])
-            draw.rectangle(draw.textbbox(corner, name, font, stroke_width=2), _colour(k))
-            draw.text(corner, name, "black", font)
+    tile = Image.fromarray(pixels.round().clip(0, 255).astype(np.uint8))
+    for k in objects:
+        _outline(ImageDraw.Draw(tile), own, int(k), scale, class_names)
     return tile
+
+
+def _paint(pixels: Array, name: str, values: Array, objects: Array) -> bool:
+    """Tint (h,w,3) pixels by a label map, planes, class scores or flow. False if it shows nothing."""
+    if name == "flow":
+        turn, length = np.arctan2(values[1], values[0]) / (2 * np.pi) % 1, np.hypot(*values)
+        hsv = np.stack([turn, length / max(length.max(), 1e-6), np.ones_like(turn)], axis=-1)
+        colours = Image.frombytes("HSV", turn.shape[::-1], (hsv * 255).astype(np.uint8).tobytes())
+        pixels += _MASK_OPACITY * (np.array(colours.convert("RGB")) - pixels)
+        return True
+    if name == "prediction" and values.ndim == 3:
+        values = values.argmax(axis=0) if len(values) > 1 else values[0] > values.mean()
+    if values.ndim == 2:
+        regions = [(int(id_), values == id_) for id_ in np.setdiff1d(values, (0, IGNORE))]
+    else:
+        planes = objects if name == "instance_mask" else range(len(values))
+        regions = [(int(k), values[k] != 0) for k in planes]
+    for number, covered in regions:
+        pixels[covered] += _MASK_OPACITY * (_colour(number) - pixels[covered])
+    return any(covered.any() for _, covered in regions)
+
+
+def _outline(
+    draw: ImageDraw.ImageDraw, own: dict[str, Array], k: int, scale: float, names: Mapping[int, str]
+) -> None:
+    for x, y, visibility in own["instance_keypoints"][k] if "instance_keypoints" in own else ():
+        if visibility:
+            draw.circle(((x + 0.5) * scale, (y + 0.5) * scale), 2, _colour(k), "black")
+    if "instance_bbox" not in own:
+        return
+    box = (np.sort(own["instance_bbox"][k].reshape(2, 2), axis=0) * scale).ravel().tolist()
+    draw.rectangle(box, outline=_colour(k), width=2)
+    if "instance_category" in own:
+        category, corner = int(own["instance_category"][k]), (box[0] + 2, box[1])
+        name = names.get(category, str(category))
+        name += f" {own['instance_score'][k]:.2f}" if "instance_score" in own else ""
+        draw.rectangle(draw.textbbox(corner, name, _FONT, stroke_width=2), _colour(k))
+        draw.text(corner, name, "black", _FONT)
 
 
 def _colour(number: int) -> tuple[int, ...]:

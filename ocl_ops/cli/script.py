@@ -1,35 +1,23 @@
-"""The parts that pipeline scripts share: exit codes, a timed epoch, and their summaries."""
+"""The parts that pipeline scripts share: their options, a timed epoch, and their summaries."""
 
 import argparse
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
-from ocl_ops.cli.preview import save_preview
+from ocl_ops.cli.exits import run_script as run_script
+from ocl_ops.cli.preview import save_preview, valid_pixels
 from ocl_ops.engine.files import Folder, PathLike, local_path
 from ocl_ops.engine.progress import progress_bar
-from ocl_ops.errors import OclOpsError, SettingError, whole_number
+from ocl_ops.errors import SettingError, whole_number
 from ocl_ops.sources.voc.layout import find_layout
 from ocl_ops.store.manifest import MANIFEST, Store
 
 if TYPE_CHECKING:
     from ocl_ops.feeding.stream import Stream
-
-
-def run_script(main: Callable[[], None]) -> NoReturn:
-    """Exit with 0, or with 1 and one line for a mistake that the user can mend."""
-    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]  # For job logs.
-    try:
-        main()
-    except (OclOpsError, OSError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
-    sys.exit(0)
 
 
 def pipeline_parser(description: str | None, source: str) -> argparse.ArgumentParser:
@@ -69,17 +57,20 @@ class Job:
 
     @property
     def write_options(self) -> dict[str, Any]:
+        return self.options_for(self.out)
+
+    def options_for(self, store: str) -> dict[str, Any]:
         """For `write`. A script replaces its own earlier output without asking."""
-        folder = Folder.at(self.out)
+        folder = Folder.at(store)
         own = folder.is_file(MANIFEST) and Store.open(folder).made_by == self._script
         overwrite = self._args.overwrite or own
         return {"overwrite": overwrite, "max_bad": self._args.max_bad, "made_by": self._script}
 
-    def show(self, stream: "Stream", normalize: Any = None) -> None:
+    def show(self, stream: "Stream") -> None:
         """Describe the store, draw a batch and time an epoch."""
         print(describe_store(stream.store))
         self.picture.parent.mkdir(parents=True, exist_ok=True)
-        save_preview(next(iter(stream)), self.picture, stream.class_names, normalize)
+        save_preview([next(iter(stream))], self.picture, stream.class_names, stream.normalize)
         print(time_epoch(stream))
         print(f"One batch is drawn in {self.picture}.")
 
@@ -95,7 +86,7 @@ def check_outside_images(out: Path, source: PathLike) -> None:
 
 def describe_store(store: Store) -> str:
     return (
-        f"Stored {len(store):,} images with {store.instances:,} objects in {store.path} "
+        f"Stored {len(store):,} {_noun(store)} with {store.instances:,} objects in {store.path} "
         f"({store.bytes / 1e6:,.1f} MB, {len(store.class_names)} classes, "
         f"{len(store.report['set_aside']):,} set aside)."
     )
@@ -103,17 +94,22 @@ def describe_store(store: Store) -> str:
 
 def time_epoch(stream: "Stream") -> str:
     """Stream one epoch, and say how many images came, how fast, and with how much padding."""
-    images = batches = valid_pixels = all_pixels = 0
-    started = time.perf_counter()
-    with progress_bar("Streaming", len(stream.store), "images") as bar:
+    images = batches = shown = all_pixels = 0
+    started, noun = time.perf_counter(), _noun(stream.store)
+    with progress_bar("Streaming", len(stream.store), noun) as bar:
         for batch in stream:
-            count, _, height, width = batch["image"].shape
+            count = len(batch["image"])
             images, batches = images + count, batches + 1
-            valid_pixels += int(batch["image_size"].prod(dim=1).sum())
-            all_pixels += count * height * width
+            shown += valid_pixels(batch)
+            all_pixels += batch["image"].numel() // 3
             bar.update(count)
     rate = images / (time.perf_counter() - started)
     return (
-        f"Streamed {images:,} images in {batches:,} batches at {rate:,.0f} images/s, "
-        f"with {1 - valid_pixels / all_pixels:.1%} padding."
+        f"Streamed {images:,} {noun} in {batches:,} batches at {rate:,.0f} {noun}/s, "
+        f"with {1 - shown / all_pixels:.1%} padding."
     )
+
+
+def _noun(store: Store) -> str:
+    axes = store.kinds["image"].ndim if "image" in store.kinds else 0
+    return {3: "images", 4: "clips"}.get(axes, "samples")

@@ -1,0 +1,1 @@
+"""One module for each of `ocl-ops`' commands, with a `run(args)`."""

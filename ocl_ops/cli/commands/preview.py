@@ -1,0 +1,27 @@
+"""`ocl-ops preview`: draw what a Stream gives."""
+
+import argparse
+from itertools import islice
+
+from PIL import Image
+
+from ocl_ops.cli.commands.streaming import open_stream
+from ocl_ops.cli.preview import save_preview
+from ocl_ops.engine.files import local_path
+from ocl_ops.errors import SettingError, whole_number
+
+
+def run(args: argparse.Namespace) -> None:
+    path, count = local_path(args.output), whole_number("--batches", args.batches)
+    if path.suffix.lower() not in Image.registered_extensions():
+        raise SettingError(f"{path} has no picture's suffix. End its name in .png.")
+    stream = open_stream(args)
+    batches = list(islice(stream, count))
+    if "image" not in batches[0]:
+        raise SettingError(
+            f"{args.store} has no field 'image' to draw on. Rename a picture field to that, or "
+            "for predictions pass keep='image'."
+        )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    save_preview(batches, path, stream.class_names, stream.normalize)
+    print(f"Drew {len(batches)} batches in {path}.")

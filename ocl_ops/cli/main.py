@@ -1,0 +1,89 @@
+"""The `ocl-ops` command. This module only parses, so that --help loads nothing heavy."""
+
+import argparse
+import json
+from importlib import import_module
+from typing import Any, NoReturn
+
+from ocl_ops.cli.exits import run_script
+
+FORMATS = ("voc", "coco", "images", "tfrecord", "webdataset", "video", "store")
+_EXIT_CODES = """exit codes:
+  0  done                       3  a store cannot be opened or written
+  1  the source cannot be read  4  --verify found damage
+  2  a wrong argument           130  interrupted"""
+
+
+def main() -> NoReturn:
+    args = build_parser().parse_args()
+    command = import_module(f"ocl_ops.cli.commands.{args.command}")
+    run_script(lambda: command.run(args), coded=True)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="ocl-ops",
+        description="Ragged vision data, from source files to padded batches.",
+        epilog=_EXIT_CODES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, description: str) -> Any:
+        return commands.add_parser(name, help=description, description=description).add_argument
+
+    add = command("prepare", "read a dataset, and write it as a store")
+    add("source", help="a folder or file; a path or an object-store URL")
+    add("store", help="a new or empty folder")
+    add("--format", choices=FORMATS, help="the source's; by default it is recognised")
+    add("--split", help="such as train; default: everything")
+    add("--recipe", help="run a recipe's operators, such as voc/dinosaur/eval")
+    add("--max-bad", type=float, help="unreadable samples to allow: a count, or a share below 1")
+    add("--overwrite", action="store_true", help="replace an existing store")
+    add("--store-format", choices=("parquet", "arrow"), default="parquet")
+    add("--resize", type=int, metavar="SIDE", help="store raw pixels with this short side")
+    add("--images", help="coco: the images' folder, if it is not found")
+    add("--labels", help="images, video: folders, none, names as a,b,c, or a regular expression")
+    add("--label-maps", help="images: a folder of class maps with the same names")
+    add("--flow", help="images: a folder of flow files with the same names")
+    add("--features", type=json.loads, help="tfrecord: the layout, as JSON")
+    add("--allow-pickle", action="store_true", default=None, help="webdataset: trust its pickles")
+    add("--clip-length", type=int, help="video: cut into clips of this many frames")
+    add("--stride", type=int, help="video: keep every n-th frame")
+
+    add = command("inspect", "show what a store holds")
+    add("store")
+    add("--batch-size", type=int, default=16, help="for the padding to expect; default: 16")
+    add("--json", action="store_true", help="print the same for scripts")
+    add("--verify", action="store_true", help="also check every file against its checksum")
+
+    add = command("preview", "draw a contact sheet of a store's batches")
+    _add_stream_options(add, batch_size=8)
+    add("-o", "--output", default="preview.png", metavar="PNG", help="default: preview.png")
+    add("--batches", type=int, default=2, help="default: 2")
+
+    add = command("bench", "time a Stream of a store, stage by stage")
+    _add_stream_options(add, batch_size=32)
+    add("--seconds", type=float, default=10, help="how long to stream; default: 10")
+    add("--step-ms", type=float, help="your model's time for one batch, to see which side waits")
+    add("--device", help="such as cuda")
+    add("--threads", type=int)
+    add("--json", action="store_true", help="print the same for scripts")
+    return parser
+
+
+def _add_stream_options(add: Any, batch_size: int) -> None:
+    add("store")
+    add("--batch-size", type=int, default=batch_size, help=f"default: {batch_size}")
+    add("--max-pixels", type=int, help="a budget for each padded batch")
+    add("--resize", type=int, metavar="SIDE", help="resize the short side")
+    add(
+        "--crop",
+        type=int,
+        metavar="SIDE",
+        help="cut out a square: central, or random with --augment",
+    )
+    add("--augment", action="store_true", help="crop, flip and recolour at random")
+    add("--frames", type=int, default=8, help="of each video; default: 8")
+    add("--recipe", help="use a recipe's settings in place of the last four")
+    add("--seed", type=int, default=0)

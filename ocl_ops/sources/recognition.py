@@ -1,0 +1,86 @@
+"""Tell a source's format from its files."""
+
+from posixpath import dirname, splitext
+
+from ocl_ops.engine.files import Folder
+from ocl_ops.errors import SourceError
+from ocl_ops.sources.coco.layout import is_coco
+from ocl_ops.sources.files import IMAGE_SUFFIXES, is_system_file
+from ocl_ops.sources.tfrecord.records import is_tfrecord
+from ocl_ops.sources.video.layout import VIDEO_SUFFIXES, is_davis
+from ocl_ops.sources.webdataset.tar import is_webdataset
+
+_VOC_FOLDERS = {"segmentationobject", "segmentationclass"}
+_JSON_FILES_TRIED = 20
+
+
+def recognise(location: Folder) -> str:
+    """One of "voc", "coco", "tfrecord", "webdataset", "video" and "images".
+
+    A folder is plain images only if nothing in it looks like their labels, which would be lost.
+    """
+    if not location.exists():
+        return _by_name(location)
+    if location.is_file():
+        names = [location.path.rpartition("/")[2]]
+    else:
+        names = [name for name in location.files(recursive=True) if not is_system_file(name)]
+    images, videos = (_with_suffix(names, each) for each in (IMAGE_SUFFIXES, VIDEO_SUFFIXES))
+    voc_masks = any(_VOC_FOLDERS.intersection(name.lower().split("/")[:-1]) for name in images)
+    stems = {_stem(name) for name in (*images, *videos)}
+    xml = _with_suffix(names, (".xml",))
+    found = {
+        "voc": voc_masks or any(not stems or _stem(name) in stems for name in xml),
+        "coco": is_coco(location),
+    }
+    formats = [name for name, fits in found.items() if fits]
+    if len(formats) > 1:
+        raise SourceError(f"{location} holds both VOC and COCO labels. Choose with --format.")
+    if formats:
+        return formats[0]
+    if is_tfrecord(location):
+        return "tfrecord"
+    if is_webdataset(location):
+        return "webdataset"
+    if is_davis(location) or (videos and len(videos) >= len(images)):
+        return "video"
+    if not images or location.is_file():
+        raise SourceError(
+            f"{location} is not a dataset of a known format. Expected VOC, COCO, TFRecord, "
+            "WebDataset, videos, or a folder of images; unpack a zip file first."
+        )
+    if videos:
+        raise SourceError(f"{location} holds both images and videos. Choose with --format.")
+    _check_no_labels(location, names, stems)
+    return "images"
+
+
+def _by_name(location: Folder) -> str:
+    """A glob or a brace range exists under no name of its own."""
+    name = location.path.rpartition("/")[2].lower()
+    if any(sign in location.path for sign in "*?[{"):
+        return "webdataset" if name.endswith((".tar", ".tgz", ".tar.gz")) else "tfrecord"
+    raise SourceError(f"{location} does not exist. Check the path.")
+
+
+def _check_no_labels(folder: Folder, names: list[str], stems: set[str]) -> None:
+    for name in _with_suffix(names, (".json",))[:_JSON_FILES_TRIED]:
+        if _stem(name) not in stems and is_coco(folder / name):
+            raise SourceError(
+                f"{folder} has a COCO dataset further down, in {dirname(name)}. Name its folder or "
+                f"its file, {folder / name}; or pass --format images to leave the labels out."
+            )
+    sidecars = [n for n in _with_suffix(names, (".txt", ".json", ".xml")) if _stem(n) in stems]
+    if sidecars:
+        raise SourceError(
+            f"{folder} has labels in a format that is not read here, such as {sidecars[0]}. Export "
+            "them as COCO or VOC, or pass --format images to leave them out."
+        )
+
+
+def _with_suffix(names: list[str], suffixes: tuple[str, ...]) -> list[str]:
+    return [name for name in names if name.lower().endswith(suffixes)]
+
+
+def _stem(name: str) -> str:
+    return splitext(name.rpartition("/")[2])[0]
