@@ -11,6 +11,7 @@ import io
 import os
 import time
 import zlib
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from random import Random
@@ -61,6 +62,9 @@ def with_our_check(data):
     return tuple(simplejpeg.decode_jpeg_header(data)[:2])
 
 
+DECODERS = (with_pillow, with_our_check)
+
+
 class Peer(IterableDataset):
     def __init__(self, package, folder, decode):
         self.package, self.folder, self.decode = package, folder, decode
@@ -104,23 +108,24 @@ def main():
     parser.add_argument("--sizes", type=int, nargs="+", default=[200, 10_000])
     parser.add_argument("--repeats", type=int, default=2)
     args = parser.parse_args()
+    # The DataLoaders get a process from before Ray's threads, which a fork can hang on.
+    peers = ProcessPoolExecutor(1)
+    peers.submit(int).result()
     ocl_ops.start_ray()
     files = list(photographs())
     print(f"Samples/s on {CORES} cores, best of {args.repeats}.\n")
-    print(
-        "| package | samples | ocl-ops | with Pillow | ratio | target 1.0 | with our check | ratio |"
-    )
+    print("| package | samples | ocl-ops | with Pillow | ratio | target 1 | our check | ratio |")
     print("|---|---|---|---|---|---|---|---|")
     for count in args.sizes:
         with TemporaryDirectory() as scratch:
             folder = Path(scratch) / "shards"
             write_both(folder, count, CORES * max(count // (1000 * CORES), 1), files)
             for package in ("tfrecord", "webdataset"):
-                sides = [partial(ours, package, folder)]
-                sides += [
-                    partial(theirs, package, folder, d) for d in (with_pillow, with_our_check)
+                others = [partial(theirs, package, folder, how) for how in DECODERS]
+                runs = [
+                    [timed(partial(ours, package, folder)), *peers.map(timed, others)]
+                    for _ in range(args.repeats)
                 ]
-                runs = [[timed(side) for side in sides] for _ in range(args.repeats)]
                 first = runs[0][0][1]
                 assert len(first) == count
                 assert all(digest == first for run in runs for _, digest in run)

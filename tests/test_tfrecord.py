@@ -144,6 +144,16 @@ def test_detection_records_as_people_write_them(tmp_path):
     ]
 
 
+def test_features_that_first_appear_late_are_kept(tmp_path):
+    mask, boxes = file_bytes(PIXELS[..., 0], "PNG"), [[0, 0, 0, 1], [0, 0, 1, 1]]
+    late = detection(boxes, "ab", object__mask=[mask] * 2, object__area=[0.0, 8.0], note=b"x")
+    path = write(tmp_path / "a.record", [{"image/encoded": PNG}] * 40 + [late])
+    store = ocl_ops.write(ocl_ops.read_tfrecords(path), tmp_path / "store")
+    last = in_order(store)[-1]
+    assert (last["instance_mask"].shape, *last["instance_area"]) == ((1, 20, 40, 1), 8)
+    assert (last["note"], store.class_names[last["instance_category"][0]]) == (["x"], "b")
+
+
 def test_label_maps(tmp_path):
     write(tmp_path / "a.record", [detection([[0, 0, 1, 1]], ["cat"], object__class__label=[7])])
 

@@ -158,7 +158,7 @@ def test_members_of_every_type_and_place(tmp_path):
         assert_same(found[key], expected | {"matrix": np.arange(6).reshape(2, 3)})
     assert_same(found["hard"]["image"], PIXELS)
     assert set(causes(store)) == {
-        *("name that leaves the tar", "link that leaves the tar", "corrupt image"),
+        *("name that leaves the tar", "link to no earlier member", "corrupt image"),
         *("missing label", "missing image", "corrupt integer member", "mask of another size"),
     }
     flipped = one_batch(store, augment=augment.RandomFlip(1))[keys[0]]
@@ -195,6 +195,13 @@ def test_a_sample_cut_across_tars_is_an_error(tmp_path):
     write_tar(tmp_path / "1.tar", [("b.txt", b"y")])
     with pytest.raises(SourceError, match=r"1\.tar, sample b has no image"):
         by_key(ocl_ops.read_webdataset(tmp_path))
+
+
+def test_a_mask_does_not_stand_in_for_its_image(tmp_path):
+    mask = file_bytes(Image.fromarray(PIXELS[..., 0] > 128), "PNG")
+    members = [("a.jpg", file_bytes(PIXELS, "JPEG")), ("a.png", mask), ("b.png", mask)]
+    [sample] = ocl_ops.samples(ocl_ops.read_webdataset(write_tar(tmp_path / "a.tar", members)))
+    assert_same(sample["png"], np.uint8(PIXELS[..., :1] > 128))
 
 
 class Touch:

@@ -25,7 +25,8 @@ def find_containers(
     """The files that paths, globs and brace ranges name; of a folder, those that belong."""
     given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     places = (place for path in given for place in _places(os.fspath(path)))
-    found = {str(file): file for place in places for file in _files_at(place, belongs, what)}
+    named = (file for place in places for file in _files_at(place, belongs, what))
+    found = {file.root.join(file.name): file for file in named}
     if not found:
         raise SettingError(f"No paths were given. Name at least one {what} file.")
     files = list(found.values())

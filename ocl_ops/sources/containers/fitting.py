@@ -83,7 +83,10 @@ class Fitting:
 
     def __call__(self, sample: Sample, repairs: Counter[str], where: str) -> Sample:
         """Raises BadSample for a sample that is unlike the others."""
-        values, kinds = self._fit(_renamed(sample, self.moved), repairs, where)
+        sample = _renamed(sample, self.moved)
+        if self.picture in sample and all(map(self._is_as_stored, sample, sample.values())):
+            return self._framed(sample, repairs, where)
+        values, kinds = self._fit(sample, repairs, where)
         for name, kind in kinds.items():
             known = self.kinds.get(name, kind)
             if known == kind:
@@ -95,6 +98,16 @@ class Fitting:
                 detail = f"{name!r} is {layouts[0]} here, and {layouts[1]} elsewhere"
                 raise BadSample("field of another layout", detail, where)
         return present(values, kinds)
+
+    def _is_as_stored(self, name: str, value: Any) -> bool:
+        """Whether a field needs no checking, as the image and label of most datasets do not."""
+        kind = self.kinds.get(name)
+        if kind is None or kind.per_instance:
+            return False
+        if name == self.picture:
+            return isinstance(value, EncodedImage) and kind.ndim == 3
+        dtype = getattr(value, "dtype", type(value).__name__)
+        return not kind.ndim and not getattr(value, "ndim", 0) and str(dtype) == kind.dtype
 
     def _fit(self, sample: Sample, repairs: Counter[str], where: str) -> tuple[Sample, Kinds]:
         for name, scale in self.scales.items():
@@ -116,7 +129,7 @@ class Fitting:
         image = sample[self.picture] if self.picture else None
         if isinstance(image, EncodedImage) and self.picture:
             labels = (v for v in sample.values() if isinstance(v, Runs | np.ndarray) and v.ndim > 2)
-            drawn = next((v.shape[-3:-1] for v in labels if v.shape[-1] == 1), None)
+            drawn: Any = next((v.shape[-3:-1] for v in labels if v.shape[-1] == 1), None)
             image = sample[self.picture] = settle_image(image, drawn, repairs)
         size = None if image is None else image.shape[-3:-1]
         rows = [name for name, kind in self.kinds.items() if is_per_instance(name, kind)]
@@ -131,8 +144,9 @@ class Fitting:
                 sample[name] = convert_boxes(boxes.reshape(-1, 4), written, "xyxy", size)
         if size and "instance_bbox" in sample:
             sample["instance_bbox"], kept = repair_boxes(sample["instance_bbox"], size, repairs)
-            if not kept.all():
-                sample |= {name: _kept_rows(sample[name], kept) for name in rows if name in sample}
+            for name in [] if kept.all() else sample:
+                if name in rows or is_per_instance(name):
+                    sample[name] = _kept_rows(sample[name], kept)
         return sample
 
 
@@ -220,7 +234,7 @@ def _no_rows(kind: Kind, size: tuple[int, ...]) -> Any:
 
 
 def _kept_rows(value: Any, kept: Array) -> Any:
-    if len(value) != len(kept):
+    if np.isscalar(value) or not getattr(value, "ndim", 1) or len(value) != len(kept):
         return value  # `conform` will say so.
     if isinstance(value, list):
         return [item for item, keep in zip(value, kept, strict=True) if keep]

@@ -19,7 +19,7 @@ _OVERSHOOT = 32
 
 def looks_like_picture(name: str, value: Any) -> bool:
     """Whether a value is, or can become, (H,W,3) or (T,H,W,3) uint8."""
-    shape = getattr(value, "shape", ())
+    shape: Any = getattr(value, "shape", ())
     if isinstance(value, Runs) or len(shape) < 2:
         return False
     if not isinstance(value, np.ndarray):
@@ -45,7 +45,8 @@ def guess_kind(name: str, value: Any, picture: tuple[int, ...]) -> Kind:
         return CANONICAL[name]
     if isinstance(value, Runs):
         return NAMED["label_map"]
-    shape, size = getattr(value, "shape", ()), picture[-3:-1]
+    shape: Any = getattr(value, "shape", ())
+    size = picture[-3:-1]
     if "box" in name and shape[-1:] == (4,):  # In a format that only the user knows.
         return DETACHED
     if len(shape) < 2:

@@ -25,8 +25,7 @@ def decode_map(data: bytes, kind: Kind) -> Array:
         picture = open_picture(data, "corrupt mask", load=True)
         if picture.format == "JPEG" and kind.role in RUN_ROLES:
             raise BadSample("lossy mask", "JPEG has blurred its ids; export it as PNG")
-        values = np.atleast_3d(np.asarray(picture) != 0 if picture.mode == "1" else picture)
-        values = values.view(np.uint8) if picture.mode == "1" else values
+        values = np.atleast_3d(np.asarray(picture, np.uint8 if picture.mode == "1" else None))
     if kind.role not in RUN_ROLES or values.shape[-1] == 1:
         return values
     if values.shape[-1] == 2 or (values[..., 1:3] == values[..., :1]).all():

@@ -31,7 +31,7 @@ class Container:
     size: int
 
     def __str__(self) -> str:
-        return self.root.join(self.name)
+        return str(self.root / self.name)
 
     def open(self, is_plain: Callable[[bytes], bool]) -> BinaryIO:
         """The unpacked bytes, seekable unless compressed. `is_plain` judges the first 512."""

@@ -53,7 +53,7 @@ class Detection:
     @classmethod
     def of(cls, files: Sequence[Container], examples: Sequence[Example]) -> "Detection":
         """`files` are those of all splits, so that a class has one id in each."""
-        others = _other_features(examples)
+        others = _other_features(examples, set().union(*examples) - set(_USED))
         with_boxes = any(name.startswith(_OBJECT) for example in examples for name in example)
         with_boxes |= not {"label", "class_map"} & {feature.name for feature in others}
         pairs = _pairs(examples)
@@ -66,7 +66,7 @@ class Detection:
             items += [(id_, text, "") for id_, text in enumerate(unnumbered, first)]
         names = {id_: shown or name for id_, name, shown in items}
         ids = {text: id_ for id_, *texts in items for text in texts if text}
-        return cls(names, ids, others, with_boxes)  # type: ignore[arg-type]
+        return cls(names, ids, others, with_boxes)
 
     @property
     def kinds(self) -> Kinds:
@@ -86,21 +86,20 @@ class Detection:
             else:
                 repairs["image/height or image/width wrong, taken from the image"] += 1
         sample = {"image": image}
-        for feature in self.others:
+        late = set(example).difference(_USED, (feature.source for feature in self.others))
+        for feature in (*self.others, *_other_features([example], late, listed=True)):
             if feature.source in example:
                 sample |= feature.read(example, repairs, where)
-        if not self.with_boxes:
+        if not self.with_boxes and _CORNERS[0] not in example:
             return sample
         boxes = _boxes(example, image, repairs)
         # Writers leave a list empty where they have nothing to say about any of the objects.
-        sample = {
-            name: value
-            for name, value in sample.items()
-            if not (name.startswith("instance_") and len(boxes) and not np.size(value))
-        }
+        for name in [name for name in sample if name.startswith("instance_")]:
+            if sample[name] is None or (len(boxes) and not len(sample[name])):
+                del sample[name]
         sample["instance_bbox"] = boxes
         sample.setdefault("instance_category", self._categories(example, len(boxes), repairs))
-        if any(feature.name == "instance_mask" for feature in self.others):
+        if "instance_mask" in (*sample, *(feature.name for feature in self.others)):
             masks = sample.get("instance_mask")
             sample["instance_has_mask"] = np.full(len(boxes), masks is not None)
             sample["instance_mask"] = (
@@ -135,9 +134,12 @@ def _boxes(example: Example, image: EncodedImage, repairs: Counter[str]) -> Arra
     return boxes * (image.width, image.height, image.width, image.height)
 
 
-def _other_features(examples: Sequence[Example]) -> list[Feature]:
+def _other_features(
+    examples: Sequence[Example], sources: set[str], *, listed: bool = False
+) -> list[Feature]:
+    """With `listed`, none is taken for a single value: one record is too few to tell."""
     known, features = {feature.source: feature for feature in _KNOWN}, []
-    for source in sorted({name for example in examples for name in example} - set(_USED)):
+    for source in sorted(sources):
         having = [(each[source], each) for each in examples if source in each]
         lengths = {len(values) for values, _ in having}
         if source in known and (known[source].shape or lengths == {1}):
@@ -152,7 +154,7 @@ def _other_features(examples: Sequence[Example]) -> list[Feature]:
                     feature = replace(feature, kind=DETACHED if name[-2:] in (".x", ".y") else None)
                 elif all(len(v) in (0, len(each.get(_CORNERS[0], []))) for v, each in having):
                     feature = replace(feature, name=name.replace("object.", "instance_", 1))
-            elif lengths != {1}:
+            elif listed or lengths != {1}:
                 feature = replace(feature, shape=(-1,))
             features.append(feature)
     return features

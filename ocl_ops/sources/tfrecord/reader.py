@@ -42,7 +42,8 @@ def read_tfrecords(
     tried = list(_first_records(files))
     examples = first_good((record for _, _, record in tried), Example, where)
     layout, declared = _layout(every_split, files, features, examples)
-    samples = first_good(tried, lambda each: load(layout, None, *each, Counter()), where)
+    loaders = (partial(load, layout, None, *each) for each in tried)
+    samples = first_good(loaders, lambda loader: loader(Counter()), where)
     fitting = Fitting.of(samples, declared, where)
 
     sizes = piece_bytes(files)

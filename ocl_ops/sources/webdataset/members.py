@@ -106,7 +106,8 @@ class Decoder:
         if (needed := prod(shape) * dtype.itemsize) != len(data) - offset or not dtype.itemsize:
             raise ValueError(f"{dtype} {shape} takes {needed} bytes, not {len(data) - offset}")
         check_bytes(prod(length or 1 for length in shape))
-        array = np.frombuffer(data, dtype, offset=offset).reshape(shape, order="CF"[fortran])
+        array = np.frombuffer(data, dtype, offset=offset)
+        array = array.reshape(shape, order="F" if fortran else "C")
         return array.astype(dtype.newbyteorder("="), copy=False)
 
     def _arrays(self, data: bytes, where: str) -> Sample:

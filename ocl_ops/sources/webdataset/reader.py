@@ -143,7 +143,8 @@ def _pieces(shards: Sequence[Shard]) -> list[tuple[Piece, int]]:
     twice = np.isin(keys, ordered[1:][ordered[1:] == ordered[:-1]])
     pieces = []
     for shard, repeated in zip(shards, np.split(twice, ends[:-1]), strict=True):
-        labelled = any(parse_suffix(suffix).name == "label" for suffix in shard.examples)
+        suffixes = map(parse_suffix, shard.examples)
+        labelled = any((each.name, each.type) == ("label", "integer") for each in suffixes)
         for piece, size, end in shard.pieces:
             own = repeated[piece.number + piece.first : end].tobytes()
             pieces.append((replace(piece, labelled=labelled, repeated=own), size))

@@ -1,7 +1,7 @@
 """From a piece of a tar to its samples. This is the part that runs in tasks."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -19,12 +19,17 @@ from ocl_ops.sources.webdataset.shards import Group, Piece, open_groups
 Part = tuple[str, str, bytes, str]
 
 
-def read_parts(stream: BinaryIO, file: Container, group: Group) -> Iterator[Part]:
-    """Where members would fill one field, the others keep their extensions: `jpg` and `png`."""
+def read_parts(
+    stream: BinaryIO, file: Container, group: Group, known: Collection[str] = ()
+) -> Iterator[Part]:
+    """Where members would fill one field, the others keep their extensions: `jpg` and `png`.
+
+    So does one that is a `known` field's name, or a mask would stand in for its missing image.
+    """
     names: dict[str, str] = {}
     for text in sorted(group.members, key=lambda text: (parse_suffix(text).bare, text.lower())):
         name = parse_suffix(text).name
-        names[text] = text if name in names.values() else name
+        names[text] = text if text in known or name in names.values() else name
     for text, member in group.members.items():
         suffix, where = parse_suffix(text), f"{file}, member {member.name}"
         if member.fault:
@@ -63,7 +68,8 @@ class Scanner:
         self, stream: BinaryIO, piece: Piece, number: int, group: Group, repairs: Counter[str]
     ) -> Sample:
         where = f"{piece.file}, sample {group.key}"
-        sample = decode_parts(self.decoder, group.key, read_parts(stream, piece.file, group))
+        parts = read_parts(stream, piece.file, group, self.decoder.kinds)
+        sample = decode_parts(self.decoder, group.key, parts)
         if piece.repeated[number - piece.number - piece.first]:
             if self.fitting.picture and self.fitting.picture not in sample:
                 raise SourceError(

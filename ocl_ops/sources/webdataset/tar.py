@@ -118,7 +118,7 @@ def _member(block: bytes, extended: dict[bytes, bytes], place: Member) -> Member
     if type_ in _LINKS:
         link = extended.get(b"linkpath", _cut(block[157:257])).decode(errors="backslashreplace")
         folder = posixpath.dirname(name) if type_ == b"2" else ""  # A hard link starts at the top.
-        link, fault = posixpath.normpath(posixpath.join(folder, link)), "link that leaves the tar"
+        link, fault = posixpath.normpath(posixpath.join(folder, link)), "link to no earlier member"
     elif type_ not in _FILES:
         fault = "member that is not a file"
     if ".." in name and ".." in re.split(r"[/\\]", name):
