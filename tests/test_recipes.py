@@ -185,7 +185,7 @@ def streamed(recipe, name, folder):
         recipe.apply(ray.data.from_items(sources(name), override_num_blocks=1)), folder
     )
     return {
-        batch.pop("__key__")[0]: {k: v[0].numpy() for k, v in batch.items()}
+        batch.pop("__key__")[0]: {k: v[0].numpy() for k, v in batch.items() if v.ndim}
         for batch in recipe.stream(store, batch_size=1)
     }
 

@@ -80,5 +80,7 @@ def steps_in(given: Any, *, only_moving: bool = False) -> Sequence[Step]:
                 "with ocl_ops.apply, before writing the store, or pass them as `operators`."
             )
         if only_moving and not isinstance(step, Augmentation):
-            raise SettingError(f"{step!r} acts on the whole sample, so it belongs in `augment`.")
+            raise SettingError(
+                f"{step!r} does more than move pixels, so it suits only a Stream's `augment`."
+            )
     return steps

@@ -114,7 +114,7 @@ def _tile(own: dict[str, Array], class_names: Mapping[int, str], normalize: Any)
 
 
 def _paint(pixels: Array, name: str, values: Array, objects: Array) -> bool:
-    """Tint (h,w,3) pixels by a label map, planes, class scores or flow. False if it shows nothing."""
+    """Tint (h,w,3) pixels by a label map, planes, class scores or flow. False if it is blank."""
     if name == "flow":
         turn, length = np.arctan2(values[1], values[0]) / (2 * np.pi) % 1, np.hypot(*values)
         hsv = np.stack([turn, length / max(length.max(), 1e-6), np.ones_like(turn)], axis=-1)

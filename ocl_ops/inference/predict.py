@@ -7,13 +7,13 @@ from typing import Any
 
 from ray.data import Dataset
 
+from ocl_ops.augment.draw import steps_in
 from ocl_ops.augment.transforms import Augmentation
 from ocl_ops.batching.normalization import Normalization
 from ocl_ops.engine.execution import Origin
 from ocl_ops.engine.files import PathLike
 from ocl_ops.engine.startup import start_ray
 from ocl_ops.errors import SettingError
-from ocl_ops.feeding.stream import _augmentations
 from ocl_ops.fields.kinds import PLAIN, Kinds, is_per_instance
 from ocl_ops.inference.inputs import select_inputs, source_extent
 from ocl_ops.inference.model import Factory, as_factory, shipped
@@ -74,7 +74,7 @@ def predict(
         stride=stride,
         blend=blend,
         padding=padding,
-        augment=_augmentations(augment),
+        augment=steps_in(augment, only_moving=True),
         normalize=UNIT_SCALE if normalize is None else Normalization.of(normalize),
         batch_size=batch_size,
         max_pixels=max_pixels,

@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from ocl_ops.augment.draw import draw_geometry
 from ocl_ops.augment.geometry import Geometry
-from ocl_ops.augment.transforms import draw_geometry
 from ocl_ops.batching.plan import group_by_shape
 from ocl_ops.fields.arrow import Rows, recover_kinds, to_tables
 from ocl_ops.fields.image import EncodedImage

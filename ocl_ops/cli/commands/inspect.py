@@ -146,7 +146,8 @@ def _lines(facts: Mapping[str, Any]) -> Iterator[str]:
             f", in {field['samples']:,} samples" if field["samples"] < facts["samples"] else ""
         )
         each = ", per object" if field["per_instance"] else ""
-        yield f"  {name:{width}}  {field['kind']}, {field['dtype']}, {field['axes']} axes{each}{lacking}"
+        layout = f"{field['kind']}, {field['dtype']}, {field['axes']}-D"
+        yield f"  {name:{width}}  {layout}{each}{lacking}"
     classes = sorted(facts["classes"], key=lambda each: -(each["count"] or 0))
     rows = [(f"{each['id']} {each['name'] or ''}", each["count"]) for each in classes]
     yield from _section("Classes", _bars(rows))
