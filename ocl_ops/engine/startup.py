@@ -6,6 +6,7 @@ Ray has no public switch for either promise, so this is the one module that reac
 import logging
 import os
 import site
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from inspect import signature
@@ -23,6 +24,8 @@ _PRIVATE_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # Even with the statistics off, a head reports that they are off.
     "RAY_USAGE_STATS_REPORT_URL": f"http://{_LOOPBACK}:9/",
+    # Otherwise Ray Train's ranks would listen at the address of the machine's name.
+    **({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}),
 }
 
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from ocl_ops.engine.files import Folder, PathLike
 from ocl_ops.errors import SettingError, StoreError
-from ocl_ops.fields.kinds import PLAIN, Kind, Kinds
+from ocl_ops.fields.kinds import Kind, Kinds, class_names_in
 from ocl_ops.store.parts import Part, read_row_group
 
 # pyarrow passes over names that start with "_", so it reads the folder as one table.
@@ -65,8 +65,7 @@ class Store:
     @property
     def class_names(self) -> dict[int, str]:
         """Names for the ids in `instance_category` or, without those, in any other field."""
-        kinds = (self.kinds.get("instance_category", PLAIN), *self.kinds.values())
-        return next((dict(kind.class_names) for kind in kinds if kind.class_names), {})
+        return class_names_in(self.kinds)
 
     def read_row_group(
         self, file: str, group: int, columns: Sequence[str] | None = None
