@@ -9,9 +9,10 @@ import io
 import logging
 import multiprocessing
 import os
+import resource
 import statistics
+import sys
 import tempfile
-import threading
 import time
 import warnings
 import zlib
@@ -20,7 +21,6 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 import numpy as np
-import psutil
 import simplejpeg
 from pycocotools.coco import COCO
 from streams import CORES
@@ -104,25 +104,20 @@ def measure_memory(source, scratch, limit):
     folder = scratch / "train"
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as other:
         other.submit(copy_coco, source.resolve(), folder, *TRAIN2017, os.symlink).result()
-    peak, done = [0], threading.Event()
-
-    def watch(process):
-        while not done.wait(0.01):
-            peak[0] = max(peak[0], process.memory_info().rss)
-
-    threading.Thread(target=watch, args=[psutil.Process()], daemon=True).start()
     started = time.perf_counter()
     ds = ocl_ops.read_coco(folder)
     indexed = time.perf_counter()
     ds = ocl_ops.apply(ds, [ocl_ops.ops.DropEntries(["image"])])  # They would take 19 GB of disk.
     store = ocl_ops.write(ds.limit(limit) if limit else ds, scratch / "store")
-    done.set()
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
     size = (folder / "instances.json").stat().st_size
     print(f"{TRAIN2017[0]:,} images and {TRAIN2017[1]:,} objects, in {size / 1e6:.0f} MB of JSON.")
     print(f"Indexed in {indexed - started:.1f} s; then {len(store):,} images were stored.\n")
-    verdict = "met" if peak[0] < 2e9 else "MISSED"
+    verdict = "met" if peak < 2e9 else "MISSED"
     print("| | result | target | |\n|---|---|---|---|")
-    print(f"| driver's peak RSS, GB | {peak[0] / 1e9:.2f} | < 2 | {verdict} |")
+    print(f"| driver's peak RSS, GB | {peak / 1e9:.2f} | < 2 | {verdict} |")
 
 
 def main():

@@ -29,7 +29,7 @@ class JsonFile:
         return cls(parent(file), base_name(file))
 
     def __str__(self) -> str:
-        return self.folder.join(self.name)
+        return str(self.folder / self.name)
 
     @property
     def stem(self) -> str:

@@ -98,7 +98,7 @@ class SampleLoader:
             return self._load(entry, repairs)
         except BadSample as bad:
             raise BadSample(
-                bad.cause, bad.detail, bad.file or self.folder.join(entry.file)
+                bad.cause, bad.detail, bad.file or str(self.folder / entry.file)
             ) from bad
 
     def _load(self, entry: Entry, repairs: Counter[str]) -> Sample:
