@@ -74,3 +74,20 @@ def test_serves_as_a_batch_sampler():
 def test_bad_arguments(sizes, options, message):
     with pytest.raises(OclOpsError, match=message):
         plan_batches(sizes, **options)
+
+
+def test_padding_for_multi_scale_training(shared):
+    with (shared / "voc2007" / "trainval_sizes.csv").open() as file:
+        sizes = np.array([(int(row["height"]), int(row["width"])) for row in csv.DictReader(file)])
+    short = np.random.default_rng(0).integers(480, 801, (len(sizes), 1))
+    sizes = sizes * short // sizes.min(axis=1, keepdims=True)
+    assert padding(sizes, plan_batches(sizes, batch_size=16)) <= 0.055
+
+
+def test_padding_for_sides_of_every_scale():
+    sizes = np.exp(np.random.default_rng(0).uniform(np.log(100), np.log(3000), (5000, 2))).astype(
+        int
+    )
+    assert padding(sizes, plan_batches(sizes, batch_size=16)) <= 0.25
+    plans = (plan_batches(sizes, max_pixels=budget) for budget in range(12 * 10**6, 10**8, 10**6))
+    assert padding(sizes, next(plan for plan in plans if len(sizes) / len(plan) >= 16)) <= 0.17

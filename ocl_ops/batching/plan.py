@@ -7,7 +7,7 @@ from ocl_ops.errors import SettingError, whole_number
 from ocl_ops.fields.types import Array
 
 # Larger windows pad less; smaller ones vary a sample's companions more, and take less memory.
-WINDOW_ROWS = 4096
+WINDOW_ROWS = 6144
 
 
 def plan_batches(

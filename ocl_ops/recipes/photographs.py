@@ -63,13 +63,15 @@ def photograph_recipes() -> Iterator[tuple[str, Recipe]]:
         ),
     )
 
+    # `read_images` calls the pixel maps `class_map`.
+    renamed = ops.RenameFields({"class_map": "stuffthings_mask"})
     stuff = ops.ConvertCocoStuff164kMasks("segmentation_mask")
     things = ops.ConvertCocoStuff164kMasks("segmentation_mask", drop_stuff=True)
     superclasses = ops.SimpleTransform({"segmentation_mask": ops.ConvertToCocoSuperclasses()})
     variants: dict[str, tuple[Operators, Steps]] = {
-        "coco-stuff164k": ([stuff], _CENTRE_320),
-        "coco-stuff27": ([stuff, superclasses], _CENTRE_320),
-        "coco-things164k": ([things], ()),
+        "coco-stuff164k": ([renamed, stuff], _CENTRE_320),
+        "coco-stuff27": ([renamed, stuff, superclasses], _CENTRE_320),
+        "coco-things164k": ([renamed, things], ()),
     }
     for name, (operators, mask_steps) in variants.items():
         own = dict.fromkeys(("segmentation_mask", "ignore_mask"), mask_steps)

@@ -1,0 +1,163 @@
+import json
+import shutil
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import assert_same, by_key, file_bytes, photo, write_files
+from PIL import Image
+
+import ocl_ops
+from ocl_ops.cli.main import main
+from ocl_ops.engine.files import Folder
+from ocl_ops.errors import SourceError
+from ocl_ops.sources.images.synthetic import generate_images
+from ocl_ops.sources.recognition import recognise
+from ocl_ops.sources.video.synthetic import generate_davis
+
+JPEG = file_bytes(photo(12, 16), "JPEG")
+
+
+@pytest.fixture
+def command(cluster, monkeypatch, capfd):
+    def run(*arguments, code=0):
+        monkeypatch.setattr(sys, "argv", ["ocl-ops", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit_:
+            main()
+        out, err = capfd.readouterr()
+        assert exit_.value.code == code, out + err
+        return out + err if code else out
+
+    return run
+
+
+def test_help_loads_nothing_heavy():
+    script = Path(sys.executable).with_name("ocl-ops")
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", script, "prepare", "--help"],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert "--max-bad" in done.stdout
+    assert not {"numpy", "pyarrow", "ray", "torch"} & set(done.stderr.split())
+
+
+def test_prepare_then_inspect(command, synthetic, tmp_path):
+    source = shutil.copytree(synthetic, tmp_path / "voc")
+    (source / "JPEGImages/000002.jpg").write_bytes(b"")
+    store = tmp_path / "store"
+    assert "1 of 30 samples" in command(
+        "prepare", source, store, "--split", "train", "--max-bad", 0, code=1
+    )
+    assert "Stored 29 images" in command("prepare", source, store, "--split", "train")
+    assert "--overwrite" in command("prepare", source, store, code=3)
+
+    facts, samples = (
+        json.loads(command("inspect", store, "--json", "--batch-size", 4)),
+        by_key(store).values(),
+    )
+    counts = Counter(int(id_) for sample in samples for id_ in sample["instance_category"])
+    assert {each["id"]: each["count"] for each in facts["classes"]} == counts
+    for name, values in (
+        ("height", [len(s["image"]) for s in samples]),
+        ("objects", [len(s["instance_bbox"]) for s in samples]),
+    ):
+        for each in facts["histograms"][name]:
+            assert each["count"] == sum(each["low"] <= value <= each["high"] for value in values)
+        assert sum(each["count"] for each in facts["histograms"][name]) == 29
+    padded = sum(batch["image"].numel() for batch in ocl_ops.Stream(store, batch_size=4))
+    assert facts["padding"]["share"] == pytest.approx(
+        1 - sum(s["image"].size for s in samples) / padded
+    )
+    text = command("inspect", store, "--verify")
+    assert all(
+        part in text for part in ("triangle", "000002.jpg: corrupt image", "Padding at batch 16")
+    )
+
+    part = next(store.glob("part-*"))
+    part.write_bytes(part.read_bytes()[:-1])
+    assert part.name in command("inspect", store, "--verify", code=4)
+
+
+def test_prepare_with_a_recipe_or_resized(command, store, tmp_path):
+    command(
+        "prepare",
+        store,
+        tmp_path / "eval",
+        "--recipe",
+        "voc/dinosaur/eval",
+        "--store-format",
+        "arrow",
+    )
+    assert "segmentation_mask" in next(ocl_ops.samples(tmp_path / "eval"))
+    command("preview", tmp_path / "eval", "--recipe", "voc/dinosaur/eval", "-o", tmp_path / "a.png")
+    command("prepare", store, tmp_path / "small", "--resize", 40)
+    resized = ocl_ops.Stream(store, batch_size=1, augment=ocl_ops.augment.Resize(40))
+    expected, found = (
+        {b["__key__"][0]: b for b in s}
+        for s in (resized, ocl_ops.Stream(tmp_path / "small", batch_size=1))
+    )
+    assert_same(found, expected)
+
+
+@pytest.mark.parametrize("generate", [generate_images, generate_davis])
+@pytest.mark.parametrize("options", [[], ["--augment", "--resize", 64]])
+def test_preview_draws_masks_and_padding(command, tmp_path, generate, options):
+    command("prepare", generate(tmp_path / "in", count=5), tmp_path / "store")
+    command("preview", tmp_path / "store", "-o", tmp_path / "sheet.png", *options)
+    sheet = np.array(Image.open(tmp_path / "sheet.png"))
+    assert all((sheet == grey).all(axis=2).sum() > 1000 for grey in (70, 120))  # The chequers.
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "message"),
+    [
+        (["prepare", "nowhere", "out"], 1, "does not exist"),
+        (["prepare", ".", "out", "--recipe", "voc"], 2, "no recipe 'voc'"),
+        (
+            ["prepare", ".", "out", "--stride", 2],
+            2,
+            "--stride does not apply to the format 'images'",
+        ),
+        (["prepare", ".", "out", "--format", "voc"], 1, "not a VOC dataset"),
+        (["inspect", "."], 3, "is not a store"),
+        (["preview", ".", "-o", "sheet"], 2, "suffix"),
+    ],
+)
+def test_a_mistake_is_one_line_and_a_code(command, tmp_path, monkeypatch, arguments, code, message):
+    monkeypatch.chdir(write_files(tmp_path, {"a.jpg": JPEG}))
+    [line] = command(*arguments, code=code).splitlines()
+    assert message in line
+    assert not (tmp_path / "out").exists()
+
+
+def test_labels_are_never_left_out_in_silence(tmp_path):
+    root = write_files(
+        tmp_path, {"images/a.jpg": JPEG, "README.txt": b"text", "notes.xml": b"<a/>"}
+    )
+    assert recognise(Folder.at(root)) == "images"
+    write_files(root, {"labels/a.txt": b"0 0.5 0.5 0.1 0.1"})
+    with pytest.raises(SourceError, match=r"such as labels/a.txt.*--format images"):
+        recognise(Folder.at(root))
+
+
+# Folder -> its samples and objects, or the cause that its one line must name.
+EXPORTS = {}
+
+
+@pytest.mark.parametrize("folder", EXPORTS)
+def test_every_real_export_is_read_or_explained(command, shared, tmp_path, folder):
+    expected = EXPORTS[folder]
+    path, *options = folder.split()
+    text = command(
+        "prepare", shared / path, tmp_path, *options, code=int(isinstance(expected, str))
+    )
+    if isinstance(expected, str):
+        assert expected in text.splitlines()[-1]
+    else:
+        facts = json.loads(command("inspect", tmp_path, "--json"))
+        assert (facts["samples"], facts["instances"]) == expected

@@ -1,0 +1,249 @@
+import struct
+
+import cv2
+import numpy as np
+import pytest
+import torch
+from helpers import by_key, exif, file_bytes, photo, write_files
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from torchvision import datasets, tv_tensors
+from torchvision.transforms import v2
+
+import ocl_ops
+from ocl_ops import augment, read_images
+from ocl_ops.errors import BadSample, FieldError, OperatorError, SettingError, SourceError
+from ocl_ops.fields.image import EncodedImage
+from ocl_ops.sources.images.flow import read_flow
+from ocl_ops.sources.labels import find_classes
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+JPEG = file_bytes(photo(12, 16), "JPEG")
+
+
+def png(values):
+    return file_bytes(np.asarray(values), "PNG")
+
+
+def flo(flow):
+    return struct.pack("<4sii", b"PIEH", *flow.shape[1::-1]) + flow.astype("<f4").tobytes()
+
+
+def causes(store):
+    return {bad["file"].rpartition("/")[2]: bad["cause"] for bad in store.report["set_aside"]}
+
+
+def test_folders_give_image_folders_labels_in_every_split(tmp_path):
+    names = ["train/cat/a.1.JPG", "train/dog/deep/b c.jpeg", "train/emu/c.png", "val/emu/d.jpg"]
+    strays = {
+        "train/cat/._a.jpg": b"x",
+        "train/.DS_Store": b"x",
+        "notes.txt": b"x",
+        "logo.png": JPEG,
+    }
+    root = write_files(tmp_path / "in", dict.fromkeys(names, JPEG) | strays)
+    store = ocl_ops.write(read_images(root), tmp_path / "all")
+    reference = datasets.ImageFolder(root / "train")
+    assert store.class_names == dict(enumerate(reference.classes))
+    labels = {key: sample["label"] for key, sample in by_key(store).items()}
+    assert labels == {"train/cat/a.1": 0, "train/dog/deep/b c": 1, "train/emu/c": 2, "val/emu/d": 2}
+    assert causes(store) == {"logo.png": "no class"}
+    assert by_key(read_images(root, split="val"))["val/emu/d"]["label"] == 2
+
+
+@pytest.mark.parametrize(
+    ("labels", "keys", "expected"),
+    [
+        ("auto", ["a", "b"], None),
+        ("auto", ["train/a", "val2017/b"], None),
+        ("auto", ["photos/a", "photos/b"], None),
+        (None, ["cat/a", "dog/b"], None),
+        ("folders", ["cat/a"], [["cat"]]),
+        (
+            ["bike", "bus", "car"],
+            ["car/Bike_001", "carsgraz_7", "bus_cargo", "bus-and-car", "tram"],
+            [["bike"], ["car"], ["bus"], ["bus", "car"], []],
+        ),
+        (["car", "racecar"], ["racecars1"], [["racecar"]]),
+        (r"bike|bus|car", ["1bus", "car_car"], [["bus"], ["car"]]),
+        (r"^(.+)_\d+$", ["x/great_dane_12", "pug_1"], [["great_dane"], ["pug"]]),
+    ],
+)
+def test_where_a_class_comes_from(labels, keys, expected):
+    assert (list(find_classes(keys, labels).found.values()) or None) == expected
+
+
+def test_label_maps_as_people_save_them(tmp_path):
+    ids = np.zeros((12, 16), np.uint8)
+    ids[2:5], ids[8:] = 3, 255
+    palette = Image.fromarray(ids)
+    palette.putpalette(np.random.default_rng(0).integers(0, 200, 768, np.uint8).tobytes())
+    files = {f"images/{key}.jpg": JPEG for key in ("grey", "palette", "rgb", "none", "small")}
+    files |= {
+        "images/turned.jpg": file_bytes(photo(12, 16), "JPEG", exif=exif(6)),
+        "images/cut.jpg": JPEG[:-90],
+        "masks/grey.png": png(ids),
+        "masks/turned.png": png(ids),
+        "masks/palette.png": file_bytes(palette, "PNG"),
+        "masks/rgb.png": png(np.dstack([ids] * 3)),
+        "masks/small.png": png(ids[1:]),
+        "masks/orphan.png": png(ids),
+    }
+    store = ocl_ops.write(read_images(write_files(tmp_path / "in", files)), tmp_path / "store")
+    samples = by_key(store)
+    assert (samples.pop("none")["class_map"] == 255).all()
+    assert samples.keys() == {"grey", "palette", "rgb", "turned"}
+    assert all((sample["class_map"][..., 0] == ids).all() for sample in samples.values())
+    assert causes(store) == {
+        "small.png": "mask of another size",
+        "orphan": "missing image",
+        "cut.jpg": "corrupt image",
+    }
+    assert "(11, 16) but its image is (12, 16)" in str(store.report)
+
+
+def test_white_on_black_maps_mark_an_object_and_are_not_ignored(tmp_path):
+    defect = np.eye(12, 16, dtype=np.uint8)
+    files = {
+        "a.jpg": JPEG,
+        "b.jpg": JPEG,
+        "gt/a.png": png(defect * 255),
+        "gt/b.png": png(defect * 0),
+    }
+    root = write_files(tmp_path, files)
+    samples = by_key(read_images(root, label_maps=root / "gt"))
+    assert {key: sample["class_map"].sum() for key, sample in samples.items()} == {"a": 12, "b": 0}
+
+
+def test_flow_is_read_and_turns_with_the_image(tmp_path):
+    flow = np.random.default_rng(0).normal(size=(12, 16, 2)).astype(np.float32)
+    marked = flow.copy()
+    marked[0, 0] = 1e10
+    files = {"in/a.jpg": JPEG, "in/last.jpg": JPEG, "flow/a.flo": flo(marked), "flow/a.png": JPEG}
+    root = write_files(tmp_path, files)
+    store = ocl_ops.write(read_images(root / "in", flow=root / "flow"), tmp_path / "store")
+    [batch] = ocl_ops.Stream(store, batch_size=2, augment=augment.RandomFlip(1), shuffle=False)
+    a = batch["__key__"].index("a")
+    flow[0, 0] = 0
+    np.testing.assert_array_equal(batch["flow"][a].permute(1, 2, 0), flow[:, ::-1] * [-1, 1])
+    assert batch["flow_valid"].sum(dim=(1, 2))[[a, 1 - a]].tolist() == [12 * 16 - 1, 0]
+
+
+def test_real_flow_and_pixel_maps(shared):
+    path = shared / "video_flow" / "optflow.flo"
+    np.testing.assert_array_equal(read_flow(path.read_bytes())[0], cv2.readOpticalFlow(str(path)))
+    raw = cv2.imread(str(path := path.with_name("sparse_flow.png")), cv2.IMREAD_UNCHANGED)
+    flow, valid = read_flow(path.read_bytes())
+    np.testing.assert_array_equal(flow, (raw[..., [2, 1]] - 32768.0) / 64 * (raw[..., :1] > 0))
+    np.testing.assert_array_equal(valid, raw[..., :1] > 0)
+
+    root = shared / "coco_stuff_pixelmaps"
+    ds = read_images(root / "val_img", label_maps=root / "val_label")
+    samples = by_key(ocl_ops.recipes.get("coco-stuff164k/benchmark").apply(ds))
+    assert len(samples) == 8
+    for key, sample in samples.items():
+        values = np.array(Image.open(root / "val_label" / f"{key}.png"))
+        assert (sample["segmentation_mask"].max(axis=0)[..., 0] == values + 1).all()
+    with pytest.raises(SourceError, match="looks like the label maps of"):
+        read_images(root)
+
+
+@given(st.binary(max_size=30), st.integers(-3, 2**31 - 1), st.integers(-3, 3))
+def test_any_flo_file_is_read_or_refused(tail, width, height):
+    data = struct.pack("<4sii", b"PIEH", width, height) + tail
+    if min(width, height) > 0 and len(tail) == 8 * width * height:
+        assert read_flow(data)[0].shape == (height, width, 2)
+    else:
+        with pytest.raises(BadSample):
+            read_flow(data)
+
+
+def test_sides_from_one_pixel_to_ten_thousand(tmp_path):
+    sizes = [(1, 1), (1, 10_000), (10_000, 3), (2, 2)]
+    files = {f"{h}x{w}.png": png(photo(h, w)) for h, w in sizes}
+    store = ocl_ops.write(read_images(write_files(tmp_path / "in", files)), tmp_path / "store")
+    for batch in ocl_ops.Stream(store, max_pixels=20_000):
+        for image, (h, w) in zip(batch["image"], batch["image_size"].tolist(), strict=True):
+            np.testing.assert_array_equal(image[:, :h, :w].permute(1, 2, 0), photo(h, w))
+    [batch] = ocl_ops.Stream(store, batch_size=4, augment=augment.Resize((5, 7)))
+    assert batch["image"].shape == (4, 3, 5, 7)
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+def test_a_hundred_megapixels_pass_and_a_bomb_is_refused_by_its_header():
+    data = bytearray(JPEG)
+    at = data.index(b"\xff\xc0") + 5
+    for side in (13_300, 60_000):
+        data[at : at + 4] = struct.pack(">HH", side, side)
+        with pytest.raises(BadSample, match="too many pixels"):
+            EncodedImage.from_file(bytes(data))
+    large = file_bytes(Image.new("L", (10_000, 10_000)), "JPEG")
+    assert EncodedImage.from_file(large).shape == (10_000, 10_000, 3)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"split": "test"}, "no sub-folder for the split 'test'. Choose from a, b"),
+        ({"labels": "zebra"}, "gives no file a class"),
+        ({"labels": "("}, "not a regular expression"),
+        ({"label_maps": "b"}, "has the name of an image"),
+        ({"flow": "nowhere"}, "does not exist"),
+    ],
+)
+def test_a_wrong_option_gets_one_line(tmp_path, monkeypatch, options, message):
+    monkeypatch.chdir(write_files(tmp_path, {"a/x.jpg": JPEG, "b/y.png": JPEG}))
+    with pytest.raises((SourceError, SettingError), match=message):
+        read_images(".", **options)
+
+
+def test_an_image_folder_dataset_comes_over_with_its_classes(tmp_path):
+    root = write_files(tmp_path / "in", {"cat/a.jpg": JPEG, "cat/0.jpg": b"", "dog/b.jpg": JPEG})
+    floats = v2.Compose([v2.ToImage(), v2.ToDtype(torch.float32, scale=True)])
+    state = torch.get_rng_state()
+    store = ocl_ops.write(
+        ocl_ops.from_torch(datasets.ImageFolder(root, floats)), tmp_path / "store"
+    )
+    assert torch.equal(state, torch.get_rng_state())
+    assert (store.class_names, causes(store)) == (
+        {0: "cat", 1: "dog"},
+        {"dataset[0]": "corrupt image"},
+    )
+    for key, sample in by_key(store).items():
+        picture, label = datasets.ImageFolder(root)[int(key)]
+        np.testing.assert_array_equal(sample["image"], picture)
+        assert sample["label"] == label
+
+
+def test_detection_and_segmentation_items():
+    image, masks = torch.from_numpy(photo(6, 9)).permute(2, 0, 1), torch.rand(1, 6, 9) < 0.5
+    boxes = tv_tensors.BoundingBoxes([[1, 2, 3, 4]], format="XYWH", canvas_size=(6, 9))
+    items = [
+        (image, {"boxes": boxes, "labels": torch.tensor([7]), "masks": masks, "image_id": 3}),
+        (image, {"boxes": torch.zeros(0, 4), "labels": torch.zeros(0), "masks": masks[:0]}),
+        (Image.new("L", (9, 6), 5), masks.long()),
+        {"__key__": "own", "image": photo(6, 9), "note": "text"},
+    ]
+    samples = by_key(ocl_ops.from_torch(items))
+    assert samples["0"]["instance_bbox"].tolist() == [[1, 2, 4, 6]]
+    np.testing.assert_array_equal(samples["0"]["instance_mask"][..., 0], masks)
+    np.testing.assert_array_equal(samples["0"]["image"], samples["own"]["image"])
+    assert samples["1"]["instance_mask"].shape == (0, 6, 9, 1)
+    np.testing.assert_array_equal(samples["2"]["class_map"][..., 0], masks[0])
+    assert (samples["2"]["image"] == 5).all()
+
+
+@pytest.mark.parametrize(
+    ("dataset", "error", "message"),
+    [
+        ([torch.full((3, 4, 4), -1.0)], FieldError, r"dataset\[0\].*Take Normalize out"),
+        ([(photo(4, 4), [{"bbox": 1}])], FieldError, "convert="),
+        ({"a": 1}, OperatorError, r"dataset\[0\] failed: KeyError"),
+        (iter([1]), SettingError, "has a length"),
+    ],
+)
+def test_a_dataset_that_does_not_fit_fails_at_once(dataset, error, message):
+    with pytest.raises(error, match=message):
+        ocl_ops.from_torch(dataset)

@@ -1,0 +1,185 @@
+import random
+
+import numpy as np
+import pytest
+import ray
+import torch
+from helpers import by_key, file_bytes, photo, video_bytes, video_frames, write_files
+from PIL import Image
+
+import ocl_ops
+from ocl_ops import augment, ops, read_videos
+from ocl_ops.errors import FieldError, SourceError
+from ocl_ops.fields import containers
+from ocl_ops.fields.image import EncodedImage
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+MP4 = video_bytes(30)
+FRAMES = video_frames(MP4)
+
+
+def sequence(name, masks, size=(12, 16)):
+    """Frames numbered without leading zeros; a mask is None, or a list of (row, id)."""
+    files = {}
+    for time, marks in enumerate(masks, start=8):
+        files[f"JPEGImages/480p/{name}/{time}.png"] = file_bytes(photo(*size, time), "PNG")
+        if marks is not None:
+            ids = np.zeros(size, np.uint8)
+            for row, id_ in marks:
+                ids[row] = id_
+            files[f"Annotations/480p/{name}/{time}.png"] = file_bytes(ids, "PNG")
+    return files
+
+
+@pytest.fixture(scope="module")
+def davis(tmp_path_factory):
+    files = sequence("late", [[(0, 5)], None, [(1, 2), (2, 5), (3, 255)], []])
+    files |= sequence("white", [[(4, 255)], [(5, 255)]], (20, 10)) | sequence("bare", [None])
+    files |= {
+        "ImageSets/2016/val.txt": b"/JPEGImages/480p/white/8.jpg /Annotations/480p/white/8.png\n"
+    }
+    files |= {"ImageSets/2017/val.txt": b"\xef\xbb\xbflate\r\n\r\n../../white\r\n"}
+    return write_files(tmp_path_factory.mktemp("davis") / "DAVIS", files)
+
+
+@pytest.fixture(scope="module")
+def davis_store(cluster, davis, tmp_path_factory):
+    return ocl_ops.write(read_videos(davis.parent), tmp_path_factory.mktemp("store"))
+
+
+def test_tracks_keep_their_ids_and_unannotated_is_not_empty(davis_store):
+    late, white, bare = (by_key(davis_store)[key] for key in ("late", "white", "bare"))
+    np.testing.assert_array_equal(late["image"], [photo(12, 16, time) for time in range(8, 12)])
+    assert late["instance_id"].tolist() == [2, 5]
+    assert late["instance_mask"].sum(axis=(2, 3, 4)).tolist() == [[0, 0, 16, 0], [16, 0, 16, 0]]
+    assert late["frame_has_mask"].tolist() == [True, False, True, True]
+    assert late["track_map"][:, 3, 0, 0].tolist() == [0, 255, 255, 0]
+    assert white["instance_mask"].sum(axis=(2, 3, 4)).tolist() == [[10, 10]]
+    assert (bare["instance_mask"].shape, bare["frame_has_mask"].tolist()) == (
+        (0, 1, 12, 16, 1),
+        [False],
+    )
+
+
+def test_clips_of_any_length_and_size_share_a_batch(davis_store):
+    samples, steps = by_key(davis_store), [augment.RandomClip(2, stride=2), augment.RandomFlip(1)]
+    stream, starts = ocl_ops.Stream(davis_store, batch_size=3, augment=steps), set()
+    for _ in range(8):
+        [batch] = stream
+        assert batch["image"].shape == (3, 2, 3, 20, 16)
+        for b, key in enumerate(batch["__key__"]):
+            frames, (h, w) = (
+                batch["frame_index"][b, batch["frame_valid"][b]].numpy(),
+                batch["image_size"][b],
+            )
+            own, count = samples[key], len(frames)
+            image, masks = batch["image"][b].permute(0, 2, 3, 1), batch["instance_mask"][b]
+            np.testing.assert_array_equal(image[:count, :h, :w], own["image"][frames, :, ::-1])
+            wanted = own["instance_mask"][..., ::-1, 0][:, frames]
+            np.testing.assert_array_equal(masks[: len(wanted), :count, :h, :w], wanted)
+            assert (masks.sum(), image[count:].sum()) == (wanted.sum(), 0)
+            assert (
+                batch["frame_has_mask"][b, :count].tolist()
+                == own["frame_has_mask"][frames].tolist()
+            )
+            starts.add((key, *frames.tolist()))
+    assert starts == {("late", 0, 2), ("late", 1, 3), ("white", 0), ("bare", 0)}
+    assert len(ocl_ops.Stream(davis_store, max_pixels=2 * 2 * 20 * 16)) == 2  # Frames count.
+
+
+def test_splits_and_a_name_that_points_outside(davis, tmp_path):
+    assert by_key(read_videos(davis, split="2016/val")).keys() == {"white"}
+    store = ocl_ops.write(read_videos(davis, split="val", clip_length=3), tmp_path)
+    assert {key: s["instance_id"].tolist() for key, s in by_key(store).items()} == {
+        "late_0": [2, 5],
+        "late_1": [],
+    }
+    assert [bad["cause"] for bad in store.report["set_aside"]] == ["video without frames"]
+    with pytest.raises(SourceError, match="Choose from 2016/val, 2017/val"):
+        read_videos(davis, split="test")
+    with pytest.raises(FieldError, match="Choose the same frames from both"):
+        by_key(ocl_ops.apply(read_videos(davis), ops.SplitConsecutive(2, "image")))
+
+
+def test_real_davis(shared):
+    for year, names in (("davis2016/DAVIS", {"blackswan"}), ("davis2017", {"bear", "tennis"})):
+        samples = by_key(read_videos(shared / year.partition("/")[0]))
+        assert samples.keys() == names
+        for key, sample in samples.items():
+            files = sorted((shared / year / "Annotations/480p" / key).iterdir())
+            ids = np.stack([Image.open(file) for file in files])
+            ids = ids // 255 if key == "blackswan" else ids
+            assert (
+                sample["instance_mask"][..., 0]
+                == (ids == sample["instance_id"][:, None, None, None])
+            ).all()
+            assert sample["instance_id"].tolist() == np.setdiff1d(ids, (0, 255)).tolist()
+            last = shared / year / "JPEGImages/480p" / key / f"{files[-1].stem}.jpg"
+            np.testing.assert_array_equal(sample["image"][-1], Image.open(last))
+
+
+def test_video_files_with_classes_clips_and_damage(tmp_path):
+    root = write_files(
+        tmp_path / "in", {"run/a.MP4": MP4, "sit/b.mp4": MP4, "sit/c.mp4": MP4[:500]}
+    )
+    store = ocl_ops.write(read_videos(root, clip_length=8, stride=2), tmp_path / "store")
+    samples = by_key(store)
+    assert {key: sample["label"] for key, sample in samples.items()} == {
+        "run/a_0": 0,
+        "run/a_1": 0,
+        "sit/b_0": 1,
+        "sit/b_1": 1,
+    }
+    np.testing.assert_array_equal(samples["sit/b_1"]["image"], FRAMES[16::2])
+    assert [bad["file"] for bad in store.report["set_aside"]] == [str(root / "sit/c.mp4")]
+
+
+def test_only_the_frames_sampled_are_decoded(davis_store, tmp_path, monkeypatch):
+    file = write_files(tmp_path, {"long.mp4": video_bytes(120)}) / "long.mp4"
+    store, decoded = ocl_ops.write(read_videos(file), tmp_path / "store"), []
+    frames, decode = containers._frames, EncodedImage.decode
+    monkeypatch.setattr(
+        containers, "_frames", lambda *a: (decoded.append(1) or f for f in frames(*a))
+    )
+    monkeypatch.setattr(EncodedImage, "decode", lambda image: decoded.append(1) or decode(image))
+    list(ocl_ops.Stream(davis_store, batch_size=1, augment=augment.RandomClip(1)))
+    assert len(decoded) == 3
+    list(ocl_ops.Stream(store, batch_size=1, augment=augment.RandomClip(2)))
+    assert 2 <= len(decoded) - 3 <= 10  # From the key frame before them.
+
+
+def test_oclfs_decoders_called_directly():
+    sample = {"__key__": "7", "video.mp4": MP4, "other.mp4": MP4}
+    result = ops.VideoDecoder(["video.mp4"], stride=4)(sample)
+    assert result.keys() == {"__key__", "video", "other.mp4", "decoded_indices"}
+    assert torch.equal(result["video"], torch.from_numpy(FRAMES[::4]))
+    assert result["decoded_indices"] == list(range(0, 30, 4))
+    assert "video.mp4" in ops.VideoDecoder("video.mp4", split_extension=False)(sample)
+
+    random.seed(0)
+    for decoder, scale, count in (
+        (ops.DecodeRandomWindow, 1, 4),
+        (ops.DecodeRandomStridedWindow, 12, 2),
+    ):
+        operator = decoder(9 if scale == 1 else 4, fields=["video.mp4", "other.mp4"], stride=3)
+        results = {(each := operator(sample))["__key__"]: each for _ in range(25)}
+        assert results.keys() == {f"7_{number}" for number in range(count)}
+        for key, each in results.items():
+            assert each["decoded_indices"][0] == scale * int(key[2:])
+            assert torch.equal(each["video"], each["other"])
+            np.testing.assert_array_equal(each["video"], FRAMES[each["decoded_indices"]])
+    with pytest.raises(AssertionError, match="spans 30 frames"):
+        ops.DecodeRandomWindow(10, fields="video.mp4", stride=3)(sample)
+
+
+def test_decoders_in_apply_keep_frames_compressed_and_masks_in_step(davis, tmp_path):
+    ds = ray.data.from_items([{"__key__": "a", "video.mp4": MP4}])
+    store = ocl_ops.write(
+        ocl_ops.apply(ds, ops.DecodeRandomWindow(4, fields="video.mp4")), tmp_path
+    )
+    [sample] = ocl_ops.samples(store)
+    np.testing.assert_array_equal(sample["video"], FRAMES[sample["decoded_indices"]])
+    assert store.parts[0].row_groups[0][1] < len(MP4)
+    late = by_key(ocl_ops.apply(read_videos(davis), ops.VideoDecoder("image", stride=2)))["late"]
+    assert late["instance_mask"].sum(axis=(2, 3, 4)).tolist() == [[0, 16], [16, 16]]
