@@ -219,6 +219,7 @@ def test_features_in_every_form(tmp_path):
         ({"image": "jpeg"}, "names 'image', but the records have train/image"),
         ({"train/label": "whole"}, "'whole' for 'train/label'"),
         ({"train/image": ("uint8", (-1, -1, 3))}, "only one length"),
+        ({"train/image": "float32"}, "no height and width"),
         (["train/label"], "must map"),
     ],
 )

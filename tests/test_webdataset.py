@@ -204,6 +204,13 @@ def test_a_mask_does_not_stand_in_for_its_image(tmp_path):
     assert_same(sample["png"], np.uint8(PIXELS[..., :1] > 128))
 
 
+def test_a_bad_start_and_empty_lists_do_not_decide_the_layout(tmp_path):
+    members = [(f"{number:02}.png", PNG * (number > 19)) for number in range(30)]
+    members += [(f"{n:02}.rows.json", b"[[1, 2]]" if n > 24 else b"[]") for n in range(30)]
+    found = by_key(ocl_ops.read_webdataset(write_tar(tmp_path / "a.tar", members)), max_bad=20)
+    assert [found[str(n)]["rows"].tolist() for n in range(20, 30)] == [[]] * 5 + [[[1, 2]]] * 5
+
+
 class Touch:
     def __init__(self, path):
         self.path = path
@@ -258,6 +265,14 @@ def test_sizes_past_the_limit_are_refused_in_bounded_memory(monkeypatch):
             setattr(header, name, value)
         with pytest.raises(SourceError, match=cause):
             members_of(header.tobuf(tarfile.GNU_FORMAT) + bytes(1024))
+
+
+@pytest.mark.parametrize("size", [0, 5 << 20, 65 << 20])
+def test_gzip_of_any_size_unpacks_whole_or_not_at_all(size):
+    data = gzip.compress(bytes(size), 1) + gzip.compress(b"end")
+    assert inflate(data) == bytes(size) + b"end"
+    with pytest.raises(BadSample, match="corrupt"):
+        inflate(data[:-3])
 
 
 names = st.lists(st.text("abé 語_", min_size=1, max_size=30), min_size=1, max_size=5).map("/".join)

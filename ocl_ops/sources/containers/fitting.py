@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from ocl_ops.fields.kinds import (
 from ocl_ops.fields.layout import conform, present
 from ocl_ops.fields.runs import Runs
 from ocl_ops.fields.types import Array, Sample
+from ocl_ops.limits import check_bytes
 from ocl_ops.ops.boxes import convert_boxes
 from ocl_ops.ragged.stacking import pad_stack
 from ocl_ops.sources.boxes import repair_boxes
@@ -53,7 +55,12 @@ class Fitting:
             for name in dict.fromkeys(name for sample in samples for name in sample)
             if not any(_may_be_called(name, each[name]) for each in samples if name in each)
         }
-        samples = [_renamed(sample, moved) for sample in samples]
+        # An empty list shows neither a dtype nor a shape, so it counts only if there is no other.
+        filled = {name for each in samples for name, value in each.items() if not _is_empty(value)}
+        samples = [
+            _renamed({n: v for n, v in each.items() if not (n in filled and _is_empty(v))}, moved)
+            for each in samples
+        ]
         picture = next(filter(None, map(main_picture, samples)), None)
         kinds = {moved.get(name, name): _in_pixels(kind) for name, kind in declared.items()}
         for sample in sorted(samples, key=lambda sample: picture not in sample):
@@ -86,6 +93,9 @@ class Fitting:
         sample = _renamed(sample, self.moved)
         if self.picture in sample and all(map(self._is_as_stored, sample, sample.values())):
             return self._framed(sample, repairs, where)
+        for name, kind in self.kinds.items():
+            if kind.role == "plain" and kind.ndim > 1 and _is_empty(sample.get(name)):
+                sample = sample | {name: _no_rows(kind, ())}
         values, kinds = self._fit(sample, repairs, where)
         for name, kind in kinds.items():
             known = self.kinds.get(name, kind)
@@ -167,7 +177,13 @@ def first_good(items: Iterable[Any], load: Callable[[Any], Any], where: str) -> 
 
 def padded_rows(name: str, rows: Sequence[Array]) -> Sample:
     """N arrays of different lengths as one, padded with zeros, and `<name>.lengths`, (N,)."""
+    longest = map(max, zip(*(row.shape for row in rows), strict=True))
+    check_bytes(len(rows) * prod(longest) * rows[0].itemsize)
     return {name: pad_stack(rows), f"{name}.lengths": np.array([len(row) for row in rows])}
+
+
+def _is_empty(value: Any) -> bool:
+    return isinstance(value, list) and not value
 
 
 def _renamed(sample: Sample, names: Mapping[str, str]) -> Sample:

@@ -2,7 +2,6 @@
 
 import io
 import os
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -12,13 +11,13 @@ import pyarrow as pa
 
 from ocl_ops.engine.files import Folder
 from ocl_ops.errors import BadSample, SourceError
-from ocl_ops.limits import MAX_BYTES, check_bytes
+from ocl_ops.limits import check_bytes
 
 _SIGNATURES = {
     **{b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh": "bz2"},
     **dict.fromkeys((b"x\x01", b"x^", b"x\x9c", b"x\xda"), "gzip"),  # Arrow's reads zlib's too.
 }
-_STEP = 4 << 20
+_STEP, _UNMEASURED_BYTES = 4 << 20, 64 << 20
 _BUFFERS = (16 << 10, _STEP)  # For a disk, and for an object store.
 
 
@@ -117,18 +116,17 @@ def damaged(container: Container, offset: int, cause: str) -> SourceError:
 
 
 def inflate(data: bytes) -> bytes:
-    """Unpack gzip or zlib data, up to the limit on size."""
-    pieces, size = [], 0
+    """Unpack gzip or zlib data. What is large is measured first, and only then kept."""
+
+    def unpacking() -> pa.NativeFile:
+        return pa.CompressedInputStream(pa.BufferReader(data), "gzip")
+
+    pieces, size, stream = [], 0, unpacking()
     try:
-        while data:  # Gzip streams may follow one another.
-            stream = zlib.decompressobj(zlib.MAX_WBITS | 32)
-            while not stream.eof:
-                pieces.append(stream.decompress(data, min(16 * _STEP, MAX_BYTES)))
-                size, data = size + len(pieces[-1]), stream.unconsumed_tail
-                check_bytes(size)
-                if not (pieces[-1] or data or stream.eof):
-                    raise BadSample("corrupt compressed data", "it is cut off")
-            data = stream.unused_data.lstrip(b"\0")
-    except zlib.error as error:
+        while piece := stream.read(_STEP):
+            check_bytes(size := size + len(piece))
+            if size <= _UNMEASURED_BYTES:
+                pieces.append(piece)
+    except OSError as error:
         raise BadSample("corrupt compressed data", str(error)) from error
-    return b"".join(pieces)
+    return b"".join(pieces) if size <= _UNMEASURED_BYTES else bytes(unpacking().read(size))

@@ -13,7 +13,7 @@ import numpy as np
 from ocl_ops.errors import BadSample, SettingError
 from ocl_ops.fields.image import open_picture
 from ocl_ops.fields.kinds import CANONICAL, Kind, parse_kinds
-from ocl_ops.sources.containers.guessing import LABELS
+from ocl_ops.sources.containers.guessing import LABELS, MEASURES
 from ocl_ops.sources.tfrecord.example import Example
 from ocl_ops.sources.tfrecord.features import BYTES, ENCODED, TEXT, Feature
 
@@ -110,6 +110,12 @@ def _feature(source: str, name: str, parts: Mapping[str, Any], seen: list[Any]) 
         listed = lengths != {1} or "object" in source or name.startswith("instance_")
         shape = (-1,) if listed and not (dtype == ENCODED and max(lengths) < 2) else ()
 
+    if name == "image" and dtype not in (ENCODED, TEXT, BYTES) and len(shape) < 2:
+        raise SettingError(
+            f"features= gives the image {source!r} no height and width. Give it a shape, such as "
+            f"({dtype!r}, (100, 100, 3)), or another name."
+        )
+
     kind = parts.get("kind")
     try:
         kind = Kind(**kind) if isinstance(kind, Mapping) else kind
@@ -137,7 +143,7 @@ def _with_an_image(features: list[Feature], unnamed: list[str]) -> list[Feature]
         for feature in features
         if feature.dtype == ENCODED or (len(feature.shape) > 2 and feature.shape[-1] == 3)
         if feature.source in unnamed and (not feature.kind or feature.kind.role == "image")
-        if feature.dtype in (ENCODED, "uint8")
+        if feature.dtype != "uint16" and not MEASURES.search(feature.source)
     ]
     if len(pictures) != 1 or any(feature.name == "image" for feature in features):
         return features

@@ -11,6 +11,7 @@ from google.protobuf.text_format import ParseError
 from ocl_ops.errors import BadSample, SourceError
 from ocl_ops.fields.image import EncodedImage
 from ocl_ops.fields.kinds import BOXES, CANONICAL, DETACHED, MASKS, Kinds
+from ocl_ops.fields.runs import Runs
 from ocl_ops.fields.types import Array, Sample
 from ocl_ops.sources.containers.finding import survey
 from ocl_ops.sources.containers.streams import Container
@@ -103,7 +104,7 @@ class Detection:
             masks = sample.get("instance_mask")
             sample["instance_has_mask"] = np.full(len(boxes), masks is not None)
             sample["instance_mask"] = (
-                np.zeros((len(boxes), *image.shape[:2], 1), bool) if masks is None else masks != 0
+                Runs.full((len(boxes), *image.shape[:2], 1), 0) if masks is None else masks != 0
             )
         return sample
 

@@ -24,7 +24,6 @@ from ocl_ops.limits import check_bytes
 from ocl_ops.sources.containers.fitting import padded_rows
 from ocl_ops.sources.containers.guessing import LABELS, MEASURES
 from ocl_ops.sources.containers.pictures import decode_map, is_deep_png
-from ocl_ops.sources.containers.streams import inflate
 from ocl_ops.sources.files import IMAGE_SUFFIXES
 
 _TYPES = {
@@ -145,10 +144,6 @@ def refusal(where: str) -> SourceError:
     )
 
 
-def unpacked(data: bytes, suffix: Suffix) -> bytes:
-    return inflate(data) if suffix.gzipped else data
-
-
 def _from_text(text: str, type_: str, kind: Kind | None) -> Any:
     if type_ == "text" or (kind and kind.dtype == "str" and not kind.ndim):
         return text
@@ -212,7 +207,9 @@ def _flattened(name: str, value: Any) -> Sample:
         return _flattened(name, items[0])
     if array.ndim == 1 and all(isinstance(item, np.ndarray | list) for item in items):
         rows = [np.asarray(item) for item in items]
-        if len({row.ndim for row in rows}) == 1 and all(r.dtype.kind in "biuf" for r in rows):
+        if {row.ndim for row in rows} == {rows[0].ndim or 1} and all(
+            r.dtype.kind in "biuf" for r in rows
+        ):
             return padded_rows(name, rows)
     try:
         return {name: json.dumps(items if array.ndim else items[0], default=np.ndarray.tolist)}

@@ -80,7 +80,7 @@ def _refuse_pickles(files: Sequence[Container], shards: Sequence[Shard]) -> None
 
 
 def _first_samples(shards: Sequence[Shard]) -> Iterator[Callable[[], Tried]]:
-    """The first few samples, and for each suffix the first that has it, to learn the kinds from."""
+    """To learn the kinds from: a few samples, and for each suffix the first that has it."""
     seen: set[str] = set()
     for shard in shards:
         wanted = {number for suffix, number in shard.examples.items() if suffix not in seen}
@@ -91,8 +91,9 @@ def _first_samples(shards: Sequence[Shard]) -> Iterator[Callable[[], Tried]]:
             if not any(begin <= number < end for number in wanted):
                 continue
             with open_groups(piece, Counter()) as (stream, groups):
-                for number in range(begin, min(end, max(*wanted, count) + 1)):
-                    if number in wanted or (number < count and (size < _BYTES_TRIED or number < 2)):
+                spread = range(0, end, -(-end // count)) if count and not begin else range(0)
+                for number in sorted({*spread, *wanted.intersection(range(begin, end))}):
+                    if number in wanted or size < _BYTES_TRIED or number in spread[:2]:
                         group = groups[number - piece.number]
                         size += sum(member.size for member in group.members.values())
                         yield partial(_tried, stream, piece.file, group)
@@ -116,9 +117,9 @@ def _json_kinds(tried: Sequence[Tried], samples: Sequence[Sample]) -> Kinds:
     names = {name for _, parts in tried for name, type_, _, _ in parts if type_ == "json"}
     kinds = {}
     for name in sorted(names):
-        values = [each[name] for each in samples if name in each and np.size(each[name])]
+        values = [each[name] for each in samples if np.size(each.get(name, []))]
         layouts = {(type(value), getattr(value, "ndim", 0)) for value in values}
-        if name == "json" or len(layouts) > 1 or (str, 0) in layouts:
+        if name == "json" or len(layouts) != 1 or (str, 0) in layouts:
             kinds[name] = Kind(dtype="str")
     return kinds
 

@@ -10,9 +10,10 @@ from typing import BinaryIO
 from ocl_ops.errors import BadSample, SourceError
 from ocl_ops.fields.kinds import KEY
 from ocl_ops.fields.types import Sample
+from ocl_ops.limits import check_bytes
 from ocl_ops.sources.containers.fitting import Fitting
-from ocl_ops.sources.containers.streams import Container
-from ocl_ops.sources.webdataset.members import Decoder, parse_suffix, unpacked
+from ocl_ops.sources.containers.streams import Container, inflate
+from ocl_ops.sources.webdataset.members import Decoder, parse_suffix
 from ocl_ops.sources.webdataset.shards import Group, Piece, open_groups
 
 # A field's name, its member's type and bytes, and the member's place for messages.
@@ -30,13 +31,17 @@ def read_parts(
     for text in sorted(group.members, key=lambda text: (parse_suffix(text).bare, text.lower())):
         name = parse_suffix(text).name
         names[text] = text if text in known or name in names.values() else name
+    size = 0
     for text, member in group.members.items():
         suffix, where = parse_suffix(text), f"{file}, member {member.name}"
         if member.fault:
             raise BadSample(member.fault, member.link, where)
         stream.seek(member.offset)
         try:
-            yield names[text], suffix.type, unpacked(stream.read(member.size), suffix), where
+            data = stream.read(member.size)
+            data = inflate(data) if suffix.gzipped else data
+            check_bytes(size := size + len(data))
+            yield names[text], suffix.type, data, where
         except BadSample as bad:
             raise BadSample(bad.cause, bad.detail, where) from bad
 
