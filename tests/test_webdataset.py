@@ -87,7 +87,7 @@ def members_of(data):
 def one_batch(store, **settings):
     [batch] = ocl_ops.Stream(store, batch_size=len(store), **settings)
     return {
-        key: {name: value[row] for name, value in batch.items()}
+        key: {name: value[row] for name, value in batch.items() if getattr(value, "ndim", 1)}
         for row, key in enumerate(batch["__key__"])
     }
 

@@ -30,6 +30,7 @@ from ocl_ops.sources.containers.guessing import as_pixels, guess_kind, main_pict
 from ocl_ops.sources.files import check_mask_size, settle_image
 
 _AXES = {"masks": 4, "boxes": 2, "keypoints": 3}
+_BATCH_FIELDS = ("image_size", "instance_valid", "instance_count", "frame_valid", "pixel_mask")
 
 
 @dataclass(frozen=True)
@@ -194,7 +195,7 @@ def _may_be_called(name: str, value: Any) -> bool:
     """Whether a value is what its name promises, where the name has a fixed meaning."""
     if name == "image":
         return getattr(value, "ndim", 0) > 1 and value.dtype != np.uint16
-    if name in ("image_size", "instance_valid", "frame_valid"):  # A batch has its own.
+    if name in _BATCH_FIELDS:
         return False
     try:
         if name in CANONICAL or is_per_instance(name):

@@ -82,17 +82,20 @@ def _refuse_pickles(files: Sequence[Container], shards: Sequence[Shard]) -> None
 def _first_samples(shards: Sequence[Shard]) -> Iterator[Callable[[], Tried]]:
     """To learn the kinds from: a few samples, and for each suffix the first that has it."""
     seen: set[str] = set()
+    count = size = 0
     for shard in shards:
         wanted = {number for suffix, number in shard.examples.items() if suffix not in seen}
-        count, size = _SAMPLES_TRIED * (not seen), 0
         seen.update(shard.examples)
+        left, first_end = _SAMPLES_TRIED - count, shard.pieces[0][2]
+        enough = left <= 0 or size >= _BYTES_TRIED
+        spread = () if enough else range(0, first_end, -(-first_end // left) or 1)
+        count += len(spread)
         for piece, _, end in shard.pieces:
-            begin = piece.number + piece.first
-            if not any(begin <= number < end for number in wanted):
+            numbers = sorted(n for n in {*spread, *wanted} if piece.number + piece.first <= n < end)
+            if not numbers:
                 continue
             with open_groups(piece, Counter()) as (stream, groups):
-                spread = range(0, end, -(-end // count)) if count and not begin else range(0)
-                for number in sorted({*spread, *wanted.intersection(range(begin, end))}):
+                for number in numbers:
                     if number in wanted or size < _BYTES_TRIED or number in spread[:2]:
                         group = groups[number - piece.number]
                         size += sum(member.size for member in group.members.values())
