@@ -3,7 +3,7 @@
 Each side reads every sample on the same cores, decodes its JPEG once, and hands the file's bytes,
 the size and the label to this process. The packages run in a DataLoader with a worker for each
 core: once with Pillow, as they are usually used, and once with the cheap check that ocl-ops makes.
-`tfrecord` verifies no checksums. Ray's start is not timed; listing files and starting workers is.
+`tfrecord` verifies no checksums. Ray is warm by the best run; finding files and forking are timed.
 """
 
 import argparse
