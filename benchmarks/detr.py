@@ -88,9 +88,8 @@ def main():
     print(f"| stock processor, image by image | {stock[0]:.4f} | {stock[1]:.4f} |")
     print(f"| predict, padded batches of 4 | {own[0]:.4f} | {own[1]:.4f} |")
     gap = abs(own[0] - stock[0])
-    print(
-        f"\nAP differs by {gap:.4f}; target ≤ {TOLERANCE}: {'met' if gap <= TOLERANCE else 'MISSED'}"
-    )
+    verdict = "met" if gap <= TOLERANCE else "MISSED"
+    print(f"\nAP differs by {gap:.4f}; target ≤ {TOLERANCE}: {verdict}")
 
 
 if __name__ == "__main__":

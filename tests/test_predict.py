@@ -77,8 +77,8 @@ def test_a_killed_actor_loses_and_duplicates_nothing(store, tmp_path):
 
 @pytest.mark.slow
 def test_an_actor_that_always_crashes_ends_the_job(store, tmp_path):
-    ds = ocl_ops.predict(store, lambda: os._exit(1), output="value", actors=1)
-    with pytest.raises((OclOpsError, ray.exceptions.RayActorError)):
+    ds = ocl_ops.predict(store, lambda: lambda x: os._exit(1), output="value", actors=1)
+    with pytest.raises(OclOpsError, match=r"died again and again, the last time on 0000\d\d"):
         ocl_ops.write(ds, tmp_path / "out")
     assert not (tmp_path / "out" / "_manifest.json").exists()
 
@@ -106,7 +106,8 @@ def test_a_factory_that_cannot_be_pickled_is_refused_at_once(store):
         ({"halo": 8}, "Pass tile="),
         ({"threshold": 0.5}, "no meaning"),
         ({"output": "detections", "keep": "instance_bbox"}, "mixed up"),
-        ({"gpus_per_actor": 99}, "gpus_per_actor"),
+        ({"gpus_per_actor": 2}, "gpus_per_actor"),
+        ({"gpus_per_actor": 1, "actors": 99}, "99 workers with 1 GPU"),
         ({"augment": [len]}, "augment takes"),
     ],
 )
@@ -189,8 +190,14 @@ from ocl_ops.inference.example import edge_finder
 ocl_ops.start_ray(num_cpus=1, num_gpus={gpus})
 ds = ocl_ops.predict(ocl_ops.read_voc({str(synthetic)!r}), edge_finder, output="label_map")
 print(len(ocl_ops.write(ds, "out")))
+try:
+    ocl_ops.predict(ds, edge_finder, output="dense")
+except ocl_ops.OclOpsError as error:
+    print(error)
 """
-    assert python("-c", program, cwd=tmp_path).split()[-1] == "60"
+    printed = python("-c", program, cwd=tmp_path)
+    assert "60" in printed.splitlines()
+    assert ("hold the GPUs" in printed) == bool(gpus)
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import io
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any
 
@@ -30,7 +31,7 @@ def export_coco(predictions: "PathLike | Store | Dataset", file: PathLike) -> in
     results = [result for sample in samples(predictions) for result in _coco_results(sample)]
     place = Folder.at(file)
     parent, _, name = place.path.rpartition("/")
-    _write(Folder(place.fs, parent), name, json.dumps(results).encode())
+    _write(replace(place, path=parent), name, json.dumps(results).encode())
     return len(results)
 
 
@@ -116,6 +117,6 @@ def _png(labels: Array, key: str) -> bytes:
 
 
 def _write(folder: Folder, name: str, data: bytes) -> None:
-    if folder.fs.type_name == "local":  # Object stores have no folders to make.
+    if not folder.is_remote:  # Object stores have no folders to make.
         folder.fs.create_dir(folder.join(name).rpartition("/")[0] or "/")
     folder.write(name, data)

@@ -36,5 +36,14 @@ def source_extent(ds: Dataset) -> tuple[int | None, int | None]:
     return count or _total(rows), _total(sizes)
 
 
+def gpus_taken(ds: Dataset) -> float:
+    """The GPUs that a Dataset's own steps need while it runs."""
+    return sum(
+        (getattr(step, "ray_remote_args", {}).get("num_gpus") or 0)
+        * getattr(getattr(step, "compute", None), "min_size", 1)
+        for step in ds._logical_plan.dag.post_order_iter()
+    )
+
+
 def _total(numbers: list[int | None]) -> int | None:
     return None if None in numbers else sum(filter(None, numbers))

@@ -1,5 +1,7 @@
 """Share a Dataset out among actors, in a way that cannot starve its other steps."""
 
+import ctypes
+import platform
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,6 +12,8 @@ import ray
 import torch
 from ray.data import ActorPoolStrategy, Dataset
 
+from ocl_ops.engine.plans import MOST_RETRIES
+from ocl_ops.engine.resources import check_resources
 from ocl_ops.errors import SettingError, whole_number
 from ocl_ops.fields.kinds import Kinds
 from ocl_ops.inference.model import Factory
@@ -19,9 +23,9 @@ from ocl_ops.inference.settings import Settings
 # A task's images are sorted into batches together, and are redone if its actor dies.
 _CPU_TASK_BYTES, _GPU_TASK_BYTES, _MOST_TASK_ROWS = 16 << 20, 64 << 20, 1024
 _ROWS_IF_UNKNOWN = 128
-_RETRIES = 3
 # Torch gains little from more threads on one small batch, but each actor holds a model.
 _MOST_CPU_THREADS, _MOST_RENDER_THREADS = 4, 8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _KEPT_BYTES = -1, -3, 256 << 20
 
 
 @dataclass(frozen=True)
@@ -33,28 +37,28 @@ class Pool:
     threads: int
 
     @classmethod
-    def for_cluster(cls, actors: int | None, gpus: float | None, images: int | None) -> "Pool":
+    def for_cluster(
+        cls, actors: int | None, gpus: float | None, images: int | None, taken: float
+    ) -> "Pool":
+        """`taken` is the number of GPUs that earlier steps of the Dataset will hold."""
         resources = ray.cluster_resources()  # type: ignore[no-untyped-call]
         cpus, all_gpus = max(int(resources.get("CPU", 1)), 1), resources.get("GPU", 0)
         gpus = min(all_gpus, 1) if gpus is None else gpus
-        if not 0 <= gpus <= min(all_gpus, 1):
-            raise SettingError(
-                f"gpus_per_actor must be from 0 to 1, and the cluster has {all_gpus:g} GPUs; "
-                f"{gpus!r} cannot work. Leave it out."
-            )
-        nodes = ray.nodes()  # type: ignore[no-untyped-call]
-        node_cpus = max(int(node["Resources"].get("CPU", 1)) for node in nodes if node["Alive"])
+        if not 0 <= gpus <= 1:
+            raise SettingError(f"gpus_per_actor must be from 0 to 1, not {gpus!r}.")
+        node_cpus = int(max(1, *_cpus_by_node().values()))
         if gpus:
-            most = int(all_gpus) * int(1 / gpus)
+            most = min(int((all_gpus - taken) / gpus), int(all_gpus) * int(1 / gpus))
         else:
             most = cpus // max(min(node_cpus // 4, _MOST_CPU_THREADS), 1)
-        if actors is None:
-            actors = min(most, images or most)
-        elif whole_number("actors", actors) > most and gpus:
+        size = max(min(most, images or most), 1) if actors is None else actors
+        check_resources(gpus=gpus, count=whole_number("actors", size), what="predict")
+        if gpus and taken and size > most:
             raise SettingError(
-                f"{actors} actors do not fit on {all_gpus:g} GPUs. Lower actors or gpus_per_actor."
+                "Earlier steps of this Dataset hold the GPUs that predict needs. Write it to a "
+                "store first, or give each step a share with actors= and gpus_per_actor=."
             )
-        return cls(actors, gpus, max(min(cpus // actors, node_cpus), 1))
+        return cls(size, gpus, max(min(cpus // size, node_cpus), 1))
 
     def rows_per_task(self, images: int | None, size: int | None) -> int:
         """So that each actor gets as many tasks, of a source with this many bytes."""
@@ -67,6 +71,9 @@ class Pool:
     def run(
         self, ds: Dataset, rows: int, factory: Factory, settings: Settings, known: Kinds
     ) -> Dataset:
+        # An actor that reserves no CPU could land on a head node that is meant to do no work.
+        idle = [node for node, cpus in _cpus_by_node().items() if not cpus and not self.gpus]
+        selector = {"ray.io/node-id": f"!in({','.join(idle)})"} if idle else None
         ds = ds.repartition(target_num_rows_per_block=rows, strict=True)
         with warnings.catch_warnings():  # Ray 2.61 has no other way to bound the retries.
             warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
@@ -81,8 +88,21 @@ class Pool:
                 ),
                 num_cpus=0,  # Actors that held the CPUs would wait for ever for the reading tasks.
                 num_gpus=self.gpus,
-                max_task_retries=_RETRIES,
+                max_task_retries=MOST_RETRIES,
+                label_selector=selector,
             )
+
+
+def _cpus_by_node() -> dict[str, float]:
+    nodes = ray.nodes()  # type: ignore[no-untyped-call]
+    return {node["NodeID"]: node["Resources"].get("CPU", 0) for node in nodes if node["Alive"]}
+
+
+def _keep_freed_memory() -> None:
+    """glibc unmaps each large tensor, and faulting its pages in again makes batching a loss."""
+    if platform.libc_ver()[0] == "glibc":
+        for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+            ctypes.CDLL(None).mallopt(option, _KEPT_BYTES)
 
 
 class Predict:
@@ -101,6 +121,7 @@ class Predict:
 
     def _start(self) -> Predictor:
         if not (ray.get_gpu_ids() and torch.cuda.is_available()):
+            _keep_freed_memory()
             torch.set_num_threads(self._threads)
             return Predictor(self._factory, self._settings, torch.device("cpu"))
         # With TF32's ten bits, a result would depend on the algorithm chosen for its batch.

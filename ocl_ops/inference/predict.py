@@ -15,7 +15,7 @@ from ocl_ops.engine.files import PathLike
 from ocl_ops.engine.startup import start_ray
 from ocl_ops.errors import SettingError
 from ocl_ops.fields.kinds import PLAIN, Kinds, is_per_instance
-from ocl_ops.inference.inputs import select_inputs, source_extent
+from ocl_ops.inference.inputs import gpus_taken, select_inputs, source_extent
 from ocl_ops.inference.model import Factory, as_factory, shipped
 from ocl_ops.inference.outputs import PREDICTION, predicted_kinds
 from ocl_ops.inference.pool import Pool
@@ -89,7 +89,7 @@ def predict(
     start_ray()
 
     images, size = source_extent(ds)
-    pool = Pool.for_cluster(actors, gpus_per_actor, images)
+    pool = Pool.for_cluster(actors, gpus_per_actor, images, gpus_taken(ds))
     kept = {n: kind for n, kind in origin.kinds.items() if n in settings.carried}
     ds = replace(origin, kinds=kept | predicted_kinds(settings)).attach(ds)
     inputs = partial(select_inputs, carried=settings.carried, known=origin.kinds)

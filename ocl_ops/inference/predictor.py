@@ -26,7 +26,7 @@ from ocl_ops.inference.settings import Settings
 from ocl_ops.inference.tiling import Mosaic, Tile, Tiling
 
 # A GPU needs large batches to be busy. A CPU is slower once they outgrow its caches.
-_GPU_PIXELS, _CPU_PIXELS = 1 << 22, 1 << 18
+_GPU_PIXELS, _CPU_PIXELS = 1 << 22, 1 << 19
 # Images share batches of tiles until they hold this much; their unfinished maps are in memory.
 _WINDOW_PIXELS = 1 << 23
 

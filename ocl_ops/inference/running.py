@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ocl_ops.augment.geometry import Geometry
 from ocl_ops.batching.render import Renderer
+from ocl_ops.engine.execution import trail
 from ocl_ops.fields.kinds import CANONICAL
 from ocl_ops.fields.types import Size
 from ocl_ops.inference.model import Model, ModelError, blaming_model
@@ -59,8 +60,10 @@ class Runner:
         fitting = (part for batch in batches for part in self._fitting(batch))
         jobs = ((batch, self._pool.submit(self._render, batch)) for batch in fitting)
         ahead = deque(islice(jobs, self._threads))
+        working_on = trail()
         while ahead:
             ahead.extend(islice(jobs, 1))
+            working_on(", ".join(dict.fromkeys(piece.key for piece in ahead[0][0])))
             yield from self._run(*ahead.popleft())
 
     def _fitting(self, batch: Batch) -> list[Batch]:
