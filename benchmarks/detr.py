@@ -15,7 +15,6 @@ from transformers import DetrForObjectDetection, DetrImageProcessor
 
 import ocl_ops
 from ocl_ops import augment
-from ocl_ops.inference.export import export_coco
 
 MODEL, TOLERANCE = "facebook/detr-resnet-50", 0.015
 
@@ -51,7 +50,7 @@ def own_results(annotations, images, short, long):
         max_pixels=4 * long * long,  # On a CPU, the default would leave nothing to pad.
     )
     with tempfile.TemporaryDirectory() as scratch:
-        export_coco(ds, file := Path(scratch, "results.json"))
+        ocl_ops.export_coco(ds, file := Path(scratch, "results.json"))
         return json.loads(file.read_text())
 
 

@@ -7,7 +7,6 @@ import ocl_ops
 from ocl_ops import augment
 from ocl_ops.cli.script import Job, pipeline_parser, run_script
 from ocl_ops.inference.example import edge_finder
-from ocl_ops.inference.export import export_coco, export_masks
 from ocl_ops.inference.settings import Output
 from ocl_ops.sources.images.synthetic import generate_images
 
@@ -56,9 +55,9 @@ def main() -> None:
 
     print(f"Stored {output} predictions for {len(store):,} images in {store.path}.")
     if args.coco:
-        print(f"Wrote {export_coco(store, args.coco):,} detections to {args.coco}.")
+        print(f"Wrote {ocl_ops.export_coco(store, args.coco):,} detections to {args.coco}.")
     if args.masks:
-        count = export_masks(store, args.masks, overwrite=args.overwrite)
+        count = ocl_ops.export_masks(store, args.masks, overwrite=args.overwrite)
         print(f"Wrote {count:,} masks to {args.masks}.")
 
 

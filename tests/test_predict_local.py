@@ -11,10 +11,11 @@ from torch.nn import functional
 from torchvision.ops import masks_to_boxes
 
 from ocl_ops import augment
+from ocl_ops.batching import device as device_steps
 from ocl_ops.errors import OclOpsError
 from ocl_ops.fields.arrow import Rows, kinds_of, to_table
 from ocl_ops.fields.layout import conform, expand, present
-from ocl_ops.inference import outputs
+from ocl_ops.inference import outputs, running
 from ocl_ops.inference.model import as_factory
 from ocl_ops.inference.predictor import Predictor
 from ocl_ops.inference.settings import Settings
@@ -116,6 +117,21 @@ def test_a_batch_that_runs_out_of_memory_is_split_and_the_limit_remembered():
 
     assert_as_alone(model, photos([(20, 30)] * 32), batch_size=8)
     assert failures == [8, 4]
+
+
+def test_the_gpus_steps_give_the_same_even_if_one_transfer_finds_no_room(monkeypatch):
+    send, calls = device_steps._send, []
+
+    def failing_once(*arguments):
+        calls.append(None)
+        if len(calls) == 5:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return send(*arguments)
+
+    monkeypatch.setattr(running, "_staging", lambda _: "pixels")
+    monkeypatch.setattr(device_steps, "_send", failing_once)
+    assert_as_alone(UNet(), photos(MIXED), batch_size=2)
+    assert len(calls) > 5
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,11 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import islice
+from itertools import chain
 from math import ceil, inf
 from typing import Any
 
@@ -14,8 +15,11 @@ import torch
 from torch import Tensor
 
 from ocl_ops.augment.geometry import Geometry
+from ocl_ops.batching.canvas import Staging
+from ocl_ops.batching.device import deliver, finish, to_tensors
 from ocl_ops.batching.render import Renderer
 from ocl_ops.engine.execution import trail
+from ocl_ops.feeding.ahead import run_ahead
 from ocl_ops.fields.kinds import CANONICAL
 from ocl_ops.fields.types import Size
 from ocl_ops.inference.model import Model, ModelError, blaming_model
@@ -37,19 +41,13 @@ class Piece:
 Batch = Sequence[Piece]
 
 
-def render_images(renderer: Renderer, batch: Batch, device: torch.device) -> Tensor:
-    """(B,3,H,W) float32 on the device, with zeros at the bottom and right. Threads call this."""
-    arrays = renderer([{"image": piece.image} for piece in batch], [p.geometry for p in batch])
-    return torch.from_numpy(arrays["image"]).to(device)
-
-
 class Runner:
     """Gives each piece's part of the model's result, whatever its companions in a batch."""
 
     def __init__(self, model: Model, settings: Settings, threads: int) -> None:
         self._model, self._settings, self._threads = model, settings, threads
-        renderer = Renderer({"image": CANONICAL["image"]}, ["image"], normalize=settings.normalize)
-        self._render = partial(render_images, renderer, device=model.device)
+        kinds = {"image": CANONICAL["image"]}
+        self._renderer = Renderer(kinds, ["image"], normalize=settings.normalize)
         self._pool = ThreadPoolExecutor(threads, thread_name_prefix="ocl-ops-predict")
         self._most_pixels = inf  # Falls when a batch fails, so that the next need not.
         self._known_independent = settings.padding
@@ -58,55 +56,68 @@ class Runner:
     def __call__(self, batches: Iterable[Batch]) -> Iterator[tuple[Piece, Any]]:
         """In the order given. A result may be overwritten once the next is asked for."""
         fitting = (part for batch in batches for part in self._fitting(batch))
-        jobs = ((batch, self._pool.submit(self._render, batch)) for batch in fitting)
-        ahead = deque(islice(jobs, self._threads))
+        pending: deque[Batch] = deque()
+
+        def job(batch: Batch) -> Callable[[], dict[str, Any]]:
+            pending.append(batch)
+            return partial(self._stage, batch)
+
         working_on = trail()
-        while ahead:
-            ahead.extend(islice(jobs, 1))
-            working_on(", ".join(dict.fromkeys(piece.key for piece in ahead[0][0])))
-            yield from self._run(*ahead.popleft())
+        staged = run_ahead(map(job, fitting), self._pool, self._threads)
+        with suppress(torch.OutOfMemoryError):
+            for delivered in deliver(staged, self._model.device):
+                working_on(", ".join(dict.fromkeys(piece.key for piece in pending[0])))
+                yield from self._run(pending.popleft(), delivered.pop("image"))
+        for batch in chain(pending, fitting):  # Any that the device had no room to take ahead.
+            yield from self._run(batch, None)
+
+    def _stage(self, batch: Batch) -> dict[str, Any]:
+        """In a thread: the batch in the form in which it goes to the device."""
+        device, geometries = self._model.device, [piece.geometry for piece in batch]
+        samples = [{"image": piece.image} for piece in batch]
+        staged = self._renderer(samples, geometries, staging=_staging(device))
+        return to_tensors({"image": staged["image"]}, device)
 
     def _fitting(self, batch: Batch) -> list[Batch]:
         count = max(int(min(len(batch), self._most_pixels / _padded_area(batch))), 1)
         return [batch[first : first + count] for first in range(0, len(batch), count)]
 
-    def _run(self, batch: Batch, rendered: Future[Tensor] | None) -> Iterator[tuple[Piece, Any]]:
-        def render() -> Tensor:
-            return rendered.result() if rendered else self._render(batch)
-
+    def _run(self, batch: Batch, images: Tensor | None) -> Iterator[tuple[Piece, Any]]:
+        results = None
         if len(batch) == 1:
-            yield batch[0], self._alone(batch[0], render)
-            return
-        results = self._together(batch, render) if len(self._fitting(batch)) == 1 else None
+            results = self._alone(batch, images)
+        elif len(self._fitting(batch)) == 1:
+            try:
+                results = self._attempt(batch, images)
+            except Exception:
+                # Out of memory, exported for one image, or a bad image that is still to be named.
+                self._most_pixels = len(batch) // 2 * _padded_area(batch)
+        del images  # They take memory, and the model may have written to them.
         if results is not None:
             yield from zip(batch, results, strict=True)
             return
-        rendered = None  # It takes memory, and the model may have written to it.
         for part in self._fitting(batch):
             yield from self._run(part, None)
 
-    def _alone(self, piece: Piece, render: Callable[[], Tensor]) -> Any:
-        height, width = piece.geometry.size
-        with blaming_model(f"The model failed on {piece.key!r}, at {height} x {width}"):
+    def _alone(self, batch: Batch, images: Tensor | None) -> list[Any] | None:
+        key, (height, width) = batch[0].key, batch[0].geometry.size
+        with blaming_model(f"The model failed on {key!r}, at {height} x {width}"):
             try:
-                return self._forward(render(), [piece.geometry.size])[0]
+                return self._attempt(batch, images)
             except torch.OutOfMemoryError:
                 raise ModelError(
-                    f"The model ran out of memory on {piece.key!r} alone, at {height} x {width}. "
+                    f"The model ran out of memory on {key!r} alone, at {height} x {width}. "
                     "Pass tile=, or a smaller one, or shrink images with augment=[Resize(...)]."
                 ) from None
 
-    def _together(self, batch: Batch, render: Callable[[], Tensor]) -> list[Any] | None:
+    def _attempt(self, batch: Batch, images: Tensor | None) -> list[Any] | None:
         """None if the batch must be split, in which case the limit has been lowered."""
+        if images is None:
+            images = finish(self._stage(batch), self._model.device)["image"]
         sizes = [piece.geometry.size for piece in batch]
-        try:
-            if self._known_independent:
-                return self._forward(render(), sizes)
-            return self._forward_checked(render(), sizes)
-        except Exception:
-            # Out of memory, exported for one image, or a bad image that is still to be named.
-            self._most_pixels = len(batch) // 2 * _padded_area(batch)
-            return None
+        if self._known_independent or len(batch) == 1:
+            return self._forward(images, sizes)
+        return self._forward_checked(images, sizes)
 
     def _forward_checked(self, images: Tensor, sizes: list[Size]) -> list[Any] | None:
         """Also see whether images affect each other, as batch statistics make them do."""
@@ -147,6 +158,10 @@ class Runner:
         blank = torch.zeros(1, 3, height, width, device=self._model.device)
         _, rows, columns = self._forward(blank, [(height, width)])[0].shape
         return rows, columns
+
+
+def _staging(device: torch.device) -> Staging:
+    return "pixels" if device.type == "cuda" else "none"
 
 
 def _padded_area(batch: Batch) -> int:
