@@ -135,6 +135,16 @@ def test_a_mistake_is_one_line_and_a_code(command, tmp_path, monkeypatch, argume
     assert not (tmp_path / "out").exists()
 
 
+def test_bench_tells_which_side_waits(command, store):
+    def bench(*options):
+        return json.loads(command("bench", store, "--seconds", 0.2, "--json", *options))
+
+    assert bench("--resize", 32, "--batch-size", 1, "--step-ms", 600)["bottleneck"] == "model"
+    facts = bench("--batch-size", 60, "--step-ms", 0.01)
+    assert (facts["bottleneck"], facts["padding_share"] > 0.2) == ("loader", True)
+    assert all(taken > 0 for taken in facts["stages_ms_per_sample"].values())
+
+
 def test_labels_are_never_left_out_in_silence(tmp_path):
     root = write_files(
         tmp_path, {"images/a.jpg": JPEG, "README.txt": b"text", "notes.xml": b"<a/>"}
@@ -146,7 +156,28 @@ def test_labels_are_never_left_out_in_silence(tmp_path):
 
 
 # Folder -> its samples and objects, or the cause that its one line must name.
-EXPORTS = {}
+EXPORTS = {
+    "bccd": (10, 169),
+    "cvat": "both VOC and COCO",
+    "cvat/coco_format_v1": "92 for missing image",
+    "cvat/coco_format_v2 --max-bad 92": (8, 16),
+    "cvat/images": (8, 0),
+    "cvat/voc_export": "no JPEGImages or images folder",
+    "datumaro": "datasets further down",
+    "datumaro/coco_dataset": "several COCO datasets",
+    "datumaro/coco_dataset/coco_roboflow": (2, 3),
+    "datumaro/roboflow_dataset/voc --split val": (1, 2),
+    "datumaro/voc_dataset": "several datasets",
+    "labelimg_cosmetic": (8, 8),
+    "labelme": "both VOC and COCO",
+    "labelme/instance_coco": (3, 12),
+    "labelme/instance_voc": (3, 12),
+    "raccoon": (10, 10),
+    "../davis2017": (2, 3),
+    "../tfrecord_raccoon": (40, 44),
+    "../video_flow": (3, 0),
+    "../webdataset/clip_retrieval": (11, 0),
+}
 
 
 @pytest.mark.parametrize("folder", EXPORTS)
@@ -154,7 +185,11 @@ def test_every_real_export_is_read_or_explained(command, shared, tmp_path, folde
     expected = EXPORTS[folder]
     path, *options = folder.split()
     text = command(
-        "prepare", shared / path, tmp_path, *options, code=int(isinstance(expected, str))
+        "prepare",
+        shared / "exports" / path,
+        tmp_path,
+        *options,
+        code=int(isinstance(expected, str)),
     )
     if isinstance(expected, str):
         assert expected in text.splitlines()[-1]

@@ -1,11 +1,14 @@
 import pickle
+import re
 import shutil
 import threading
 from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+import ray
 import torch
 from helpers import assert_same, photo, reference_sample
 from torchvision import tv_tensors
@@ -13,6 +16,8 @@ from torchvision.transforms import v2
 
 import ocl_ops
 from ocl_ops import OclOpsError, Stream, augment
+from ocl_ops.errors import StoreError
+from ocl_ops.store import pages
 
 RANDOM = [augment.RandomResizedCrop((48, 64)), augment.RandomFlip()]
 ALL_KEYS = [f"{index:06}" for index in range(60)]
@@ -191,16 +196,14 @@ def test_leaving_early_leaves_nothing_running(store):
 
 
 def test_memory_follows_the_window_and_not_the_dataset(cluster, tmp_path):
-    import ray
-
-    pixels = photo(128, 128)
+    pixels = photo(64, 64)  # Too small to be read by the page, so windows hold them.
     keyed = ray.data.from_items([{"__key__": str(n)} for n in range(1000)], override_num_blocks=50)
     store = ocl_ops.write(ocl_ops.apply(keyed, lambda s: s | {"image": pixels}), tmp_path / "s")
     before = pa.total_allocated_bytes()
-    stream = Stream(store, batch_size=4, window_bytes=2_000_000, threads=2)
+    stream = Stream(store, batch_size=4, window_bytes=500_000, threads=2)
     peak = max(pa.total_allocated_bytes() for _ in stream) - before
-    assert store.bytes > 45_000_000
-    assert 1_000_000 < peak < 12_000_000
+    assert store.bytes > 12_000_000
+    assert 250_000 < peak < 3_000_000
 
 
 def test_fields_choose_what_is_rendered(store):
@@ -250,3 +253,43 @@ def test_a_damaged_file_is_named(store, tmp_path, damage):
 def test_bad_settings_fail_at_once(store, options, message):
     with pytest.raises(OclOpsError, match=message):
         Stream(store, **{"batch_size": 2} | options)
+
+
+@pytest.fixture(scope="module")
+def paged(cluster, tmp_path_factory):
+    """Images large enough to be read one at a time, and small ones that share their pages."""
+    sides = np.random.default_rng(0).choice([3, 20, 150], 90).tolist()
+    rows = [
+        {"__key__": f"{n}/{side}", "image": photo(side, side, n)} for n, side in enumerate(sides)
+    ]
+    ds = ocl_ops.apply(ray.data.from_items(rows, override_num_blocks=2), [])
+    return ocl_ops.write(ds, tmp_path_factory.mktemp("paged"))
+
+
+@pytest.mark.parametrize("known_headers", [True, False])
+def test_images_are_read_one_at_a_time_and_only_when_due(paged, monkeypatch, known_headers):
+    reads, read = [], pages.Pages.__getitem__
+    monkeypatch.setattr(pages.Pages, "__getitem__", lambda *call: reads.append(1) or read(*call))
+    if not known_headers:
+        monkeypatch.setattr(pages, "_HEADER", re.compile(b"never"))
+    for batch in Stream(paged, batch_size=5, rank=1, world_size=2):
+        for key, image in zip(batch["__key__"], batch["image"], strict=True):
+            number, side = map(int, key.split("/"))
+            assert (
+                image[:, :side, :side].permute(1, 2, 0).numpy() == photo(side, side, number)
+            ).all()
+    assert len(reads) == 45 * known_headers
+
+
+def test_no_flipped_bit_in_a_page_or_its_header_changes_an_image(paged, tmp_path, monkeypatch):
+    monkeypatch.setattr("ocl_ops.engine.files._READ_PAUSES", ())
+    path = shutil.copytree(paged.path, tmp_path / "copy") / paged.parts[0].name
+    whole, expected = path.read_bytes(), list(Stream(paged, batch_size=90))
+    start, refused = pq.read_metadata(path).row_group(0).column(1).data_page_offset, 0
+    for at in range(start, start + 50):
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 2 << at % 3]) + whole[at + 1 :])
+        try:
+            assert_same(list(Stream(path.parent, batch_size=90)), expected)
+        except StoreError as error:
+            refused += path.name in str(error)
+    assert refused > 35

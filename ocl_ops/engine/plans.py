@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
-from ray.data import ActorPoolStrategy, Dataset
+from ray.data import ActorPoolStrategy, Dataset, TaskPoolStrategy
 from ray.data._internal.execution.interfaces import TaskContext
+from ray.data._internal.logical.interfaces import LogicalPlan
 from ray.data._internal.logical.operators import AbstractMap, MapBatches, Read
 
 from ocl_ops.engine.resources import check_resources
@@ -50,6 +52,22 @@ def bounded_retries(dataset: Dataset) -> Iterator[None]:
     finally:  # The steps are shared with the caller's Datasets.
         for options, option in unbounded:
             options.pop(option, None)
+
+
+def without_cpus(dataset: Dataset, at_once: int) -> Dataset:
+    """The Dataset with stages that ask for no CPU, and run only so many tasks at once."""
+
+    def lighten(stage: Any) -> Any:
+        if not isinstance(stage, AbstractMap) or "compute" not in vars(stage):
+            return stage
+        is_tasks = isinstance(stage.compute, TaskPoolStrategy | None)
+        compute = TaskPoolStrategy(at_once) if is_tasks else stage.compute
+        return replace(
+            stage, ray_remote_args=stage.ray_remote_args | {"num_cpus": 0}, compute=compute
+        )
+
+    plan = LogicalPlan(dataset._logical_plan.dag._apply_transform(lighten), dataset.context)
+    return Dataset._from_parent(dataset, plan)
 
 
 def task_index() -> int:

@@ -16,7 +16,7 @@ from ocl_ops.batching.render import Renderer
 from ocl_ops.errors import SettingError
 from ocl_ops.feeding.columns import Columns
 from ocl_ops.feeding.settings import Settings
-from ocl_ops.fields.arrow import Rows, shapes_in
+from ocl_ops.fields.arrow import Reader, Rows, shapes_in
 from ocl_ops.fields.clips import select, select_frames
 from ocl_ops.fields.kinds import KEY, SPATIAL_ROLES, Kinds, frame_axis, merge_kinds
 from ocl_ops.fields.types import Array, Sample
@@ -50,9 +50,13 @@ class Assembler:
         )
         self._after_operators: Assembler | None = None
 
-    def place(self, table: pa.Table, epoch: int) -> list[Placed]:
+    def place(self, table: pa.Table, epoch: int, image_bytes: Reader | None = None) -> list[Placed]:
         """The table needs only `columns.for_planning`, unless the samples are to be rendered."""
-        columns, rows, padding = self.columns, Rows(table), self.settings.budget.padding
+        columns, rows, padding = (
+            self.columns,
+            Rows(table, image_bytes),
+            self.settings.budget.padding,
+        )
         axis = frame_axis(columns.sizing, columns.kinds[columns.sizing])
         planes = np.zeros(len(table), np.int64)
         for name in set(columns.masks).intersection(table.column_names):

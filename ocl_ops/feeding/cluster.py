@@ -3,21 +3,22 @@
 import pickle
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 import pyarrow as pa
 import ray
 from ray.data import Dataset, TaskPoolStrategy
-from ray.data._internal.logical.interfaces import LogicalPlan
 
 from ocl_ops.batching.canvas import Staging
-from ocl_ops.engine.execution import Run, plain_errors
+from ocl_ops.engine.execution import Run, plain_errors, trail
+from ocl_ops.engine.plans import MOST_RETRIES, without_cpus
+from ocl_ops.engine.resources import check_shared
 from ocl_ops.engine.startup import start_ray
 from ocl_ops.feeding.ranks import train_context
 from ocl_ops.feeding.stored import Errand, StoredEpochs
 from ocl_ops.fields.arrow import Rows, to_table
+from ocl_ops.fields.kinds import KEY
 
 T = TypeVar("T")
 
@@ -36,6 +37,7 @@ def rendered_on_cluster(
     if not errands:
         return
     start_ray()
+    check_shared([epochs.store.folder / epochs.store.parts[0].name])
     shared = ray.put(epochs)
 
     def plan(table: pa.Table) -> Iterator[pa.Table]:
@@ -48,8 +50,9 @@ def rendered_on_cluster(
                 yield _packed((samples, [each.draw for each in group], total))
 
     def render(table: pa.Table) -> Iterator[pa.Table]:
-        assembler = ray.get(shared).assembler
+        assembler, working_on = ray.get(shared).assembler, trail()
         for rows, draws, total in _unpacked(table):
+            working_on(f"the batch of {', '.join(rows[KEY].to_pylist())}")
             renderer, samples = assembler.operate(list(Rows(rows)), epoch)
             yield _packed((renderer.render(samples, draws, epoch, staging), total))
 
@@ -70,12 +73,14 @@ def rendered_on_cluster(
 def run_with(dataset: Dataset, stage: Callable[[pa.Table], Any]) -> Run:
     """A run of the Dataset and one more stage, which goes on even if no CPU is free."""
     dataset = dataset.map_batches(stage, batch_format="pyarrow", batch_size=None)
-    return Run(_without_cpus(dataset) if ranks_hold_every_cpu() else dataset)
+    return Run(without_cpus(dataset, _TASKS_WITHOUT_CPUS) if ranks_hold_every_cpu() else dataset)
 
 
 def call_in_tasks(function: Callable[..., T], calls: Sequence[tuple[Any, ...]]) -> list[T]:
     """The result of each call. The function, with all that it refers to, travels once."""
-    task = ray.remote(num_cpus=0 if ranks_hold_every_cpu() else 1)(lambda work, call: work(*call))
+    task = ray.remote(num_cpus=0 if ranks_hold_every_cpu() else 1, max_retries=MOST_RETRIES)(
+        lambda work, call: work(*call)
+    )
     shared, results = ray.put(function), []
     at_once = 2 * max(int(ray.cluster_resources().get("CPU", 0)), 1)
     with plain_errors():
@@ -91,22 +96,6 @@ def ranks_hold_every_cpu() -> bool:
     group = ray.util.get_current_placement_group() if train_context() else None
     held = sum(bundle.get("CPU", 0) for bundle in group.bundle_specs) if group else 0
     return bool(held and ray.cluster_resources().get("CPU", 0) - held < 1)
-
-
-def _without_cpus(dataset: Dataset) -> Dataset:
-    """The Dataset with stages that ask for no CPU, and run only a few tasks at once."""
-
-    def lighten(stage: Any) -> Any:
-        if not hasattr(stage, "ray_remote_args") or not hasattr(stage, "compute"):
-            return stage
-        is_tasks = isinstance(stage.compute, TaskPoolStrategy | None)
-        compute = TaskPoolStrategy(_TASKS_WITHOUT_CPUS) if is_tasks else stage.compute
-        return replace(
-            stage, ray_remote_args=stage.ray_remote_args | {"num_cpus": 0}, compute=compute
-        )
-
-    plan = LogicalPlan(dataset._logical_plan.dag._apply_transform(lighten), dataset.context)
-    return Dataset._from_parent(dataset, plan)
 
 
 def _packed(value: Any) -> pa.Table:

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from ocl_ops.feeding.assembly import Assembler, Job, Placed, padded_pixels
 from ocl_ops.feeding.windows import Piece, plan_windows
+from ocl_ops.fields.arrow import all_but_data
 from ocl_ops.fields.types import Array
 from ocl_ops.store.manifest import Store
 
@@ -53,9 +54,10 @@ class StoredEpochs:
         return StoredEpochs, (self.store, self.assembler)
 
     def identity(self) -> str:
-        """The same for a copy of the store, wherever it is."""
+        """The same for a copy of the store in another folder."""
         contents = repr([(part.bytes, part.crc32) for part in self.store.parts])
-        return f"{len(self.store)} samples, checksum {zlib.crc32(contents.encode()):08x}"
+        held = "" if self.store.reads_by_page else ", read by whole windows"  # Which are smaller.
+        return f"{len(self.store)} samples, checksum {zlib.crc32(contents.encode()):08x}{held}"
 
     def plan(self, epoch: int) -> Plan:
         if self._plan is None or self._plan.epoch != epoch:
@@ -96,10 +98,16 @@ class StoredEpochs:
             waiters.shutdown(cancel_futures=True)
 
     def _load(self, piece: Piece, epoch: int) -> list[Placed]:
-        table = self.store.read_row_group(
-            piece.file, piece.group, list(self.assembler.columns.kinds)
+        (file, group, start, stop), kinds = piece, self.assembler.columns.kinds
+        if not (self.store.reads_by_page and "image" in kinds):
+            table = self.store.read_row_group(file, group, list(kinds))
+            return self.assembler.place(table[start:stop], epoch)
+        columns = [*all_but_data("image", kinds["image"]), *(n for n in kinds if n != "image")]
+        table, read = (
+            self.store.read_row_group(file, group, columns),
+            self.store.image_bytes(file, group),
         )
-        return self.assembler.place(table[piece.start : piece.stop], epoch)
+        return self.assembler.place(table[start:stop], epoch, lambda row: read(start + row))
 
     def _make_plan(self, epoch: int) -> Plan:
         settings, count = self.assembler.settings, len(self.store)

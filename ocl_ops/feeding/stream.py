@@ -125,9 +125,13 @@ class Stream(TrainerDataset):
 
     @property
     def store(self) -> Store:
+        return self.epochs.store
+
+    @property
+    def epochs(self) -> StoredEpochs:
         if not isinstance(self._epochs, StoredEpochs):
             raise AttributeError("This Stream reads a Dataset, not a store.")
-        return self._epochs.store
+        return self._epochs
 
     @property
     def class_names(self) -> dict[int, str]:

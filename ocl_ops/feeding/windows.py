@@ -24,14 +24,16 @@ def plan_windows(
 ) -> list[list[Piece]]:
     """Windows that hold each row once, in the order of shuffled row groups if there is an `rng`."""
     groups = [
-        (part.name, index, rows, size)
-        for part in store.parts
+        (part.name, index, rows, size * held)
+        for part, held in zip(store.parts, _shares_held(store), strict=True)
         for index, (rows, size) in enumerate(part.row_groups)
     ]
     if rng:
         groups = [groups[index] for index in rng.permutation(len(groups))]
     rows, sizes = np.array([group[2:] for group in groups]).T
-    edges = window_edges(rows, np.maximum(rows / WINDOW_ROWS, sizes / window_bytes), batch_size)
+    edges = window_edges(
+        rows.astype(np.int64), np.maximum(rows / WINDOW_ROWS, sizes / window_bytes), batch_size
+    )
 
     windows: list[list[Piece]] = [[]]
     position = 0
@@ -44,3 +46,11 @@ def plan_windows(
             windows[-1].append(Piece(file, index, start, stop))
             position, start = position + stop - start, stop
     return windows
+
+
+def _shares_held(store: Store) -> list[float]:
+    """How much of each part's bytes a window keeps in memory."""
+    return [
+        1 - store.reads_by_page * part.paged_bytes / sum(size for _, size in part.row_groups)
+        for part in store.parts
+    ]

@@ -34,8 +34,8 @@ _IMAGE = pa.struct(
 )
 _VIDEO = pa.struct(
     [
-        _SHAPE,
         ("data", pa.large_binary()),
+        _SHAPE,
         ("codec", pa.string()),
         ("orientation", pa.int32()),
         ("packets", pa.large_binary()),
@@ -99,12 +99,16 @@ class Rows:
     Samples are built on request: thousands of long-lived ones keep the garbage collector busy.
     """
 
-    def __init__(self, table: pa.Table) -> None:
+    def __init__(self, table: pa.Table, image_bytes: Reader | None = None) -> None:
+        """`image_bytes` stands in for the `data` of `image`, where the table has the rest."""
         self._length = len(table)
-        self.columns = {
-            name: _reader(column.chunk(0) if column.num_chunks == 1 else column.combine_chunks())
-            for name, column in zip(table.column_names, table.columns, strict=True)
-        }
+        self.columns: dict[str, Reader] = {}
+        for name, chunks in zip(table.column_names, table.columns, strict=True):
+            column = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
+            if image_bytes and name == "image":
+                self.columns[name] = _picture_reader(column, image_bytes)
+            else:
+                self.columns[name] = _reader(column)
 
     def __getitem__(self, row: int) -> Sample:
         """Nulls are absent fields."""
@@ -120,6 +124,11 @@ def shape_columns(name: str, kind: Kind) -> list[str]:
     if not pa.types.is_struct(type_):
         return [name]
     return [f"{name}.height", f"{name}.width"] if type_ == _IMAGE else [f"{name}.shape"]
+
+
+def all_but_data(name: str, kind: Kind) -> list[str]:
+    """The members of an image field other than its bytes."""
+    return [f"{name}.{member}" for member in _type_of(kind).names if member != "data"]
 
 
 def shapes_in(column: pa.ChunkedArray) -> list[tuple[int, ...] | None]:
@@ -198,7 +207,7 @@ def _struct_row(value: Any, dtype: str) -> tuple[Any, ...]:
         return value.data, value.codec, value.height, value.width, value.orientation
     if isinstance(value, EncodedVideo):
         index = value.packets.tobytes(), value.frames.tobytes()
-        return value.shape, value.data, value.codec, value.orientation, *index
+        return value.data, value.shape, value.codec, value.orientation, *index
     if isinstance(value, Runs):
         return value.shape, dtype, value.lengths.tobytes(), value.values.astype(dtype).tobytes()
     return value.shape, dtype, value.astype(dtype, copy=False).tobytes()
@@ -212,21 +221,25 @@ def _reader(column: pa.Array) -> Reader:
     return lambda row: read(places[row]) if valid[row] else None
 
 
-def _reader_without_nulls(column: pa.Array) -> Reader:
-    if _is_struct(column.type, _IMAGE):
-        data, codec, height, width, turn = _member_readers(column, _IMAGE)
+def _picture_reader(column: pa.Array, data: Reader) -> Reader:
+    if "frames" not in column.type.names:
+        codec, height, width, turn = _member_readers(column, pa.struct(list(_IMAGE)[1:]))
         return lambda row: EncodedImage(data(row), codec(row), height(row), width(row), turn(row))
-    if _is_struct(column.type, _VIDEO):
-        shape, data, codec, turn, packets, frames = _member_readers(column, _VIDEO)
-        return lambda row: EncodedVideo(
-            data(row),
-            codec(row),
-            shape(row)[1],
-            shape(row)[2],
-            turn(row),
-            np.frombuffer(packets(row), np.int64).reshape(-1, 3),
-            np.frombuffer(frames(row), np.int64),
-        )
+    shape, codec, turn, packets, frames = _member_readers(column, pa.struct(list(_VIDEO)[1:]))
+    return lambda row: EncodedVideo(
+        data(row),
+        codec(row),
+        shape(row)[1],
+        shape(row)[2],
+        turn(row),
+        np.frombuffer(packets(row), np.int64).reshape(-1, 3),
+        np.frombuffer(frames(row), np.int64),
+    )
+
+
+def _reader_without_nulls(column: pa.Array) -> Reader:
+    if _is_struct(column.type, _IMAGE) or _is_struct(column.type, _VIDEO):
+        return _picture_reader(column, next(_member_readers(column, _IMAGE)))
     if _is_struct(column.type, _RUNS):
         shape, dtype, lengths, values = _member_readers(column, _RUNS)
         return lambda row: Runs(

@@ -35,7 +35,12 @@ def recognise(location: Folder) -> str:
     }
     formats = [name for name, fits in found.items() if fits]
     if len(formats) > 1:
-        raise SourceError(f"{location} holds both VOC and COCO labels. Choose with --format.")
+        raise SourceError(
+            f"{location} holds both VOC and COCO labels. Name the folder or file of one, or "
+            "choose with --format."
+        )
+    if formats == ["voc"] and xml:
+        _check_not_above(location, xml[0])
     if formats:
         return formats[0]
     if is_tfrecord(location):
@@ -61,6 +66,14 @@ def _by_name(location: Folder) -> str:
     if any(sign in location.path for sign in "*?[{"):
         return "webdataset" if name.endswith((".tar", ".tgz", ".tar.gz")) else "tfrecord"
     raise SourceError(f"{location} does not exist. Check the path.")
+
+
+def _check_not_above(folder: Folder, xml: str) -> None:
+    below = [part.lower() for part in xml.split("/")[:-1]]
+    if len(below) > 1 and not below[0].startswith(("voc", "annotations", "images", "jpegimages")):
+        raise SourceError(
+            f"{folder} has datasets further down, such as that of {xml}. Name the folder of one."
+        )
 
 
 def _check_no_labels(folder: Folder, names: list[str], stems: set[str]) -> None:

@@ -5,12 +5,12 @@ carries an index: the place and CRC-32 of each column's bytes in each group.
 """
 
 import json
-import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from zlib_ng import zlib_ng
 
 _INDEX = b"ocl_ops.index"
 # Fetching this many bytes in vain is quicker than another round trip.
@@ -32,11 +32,11 @@ class Writer:
         placed = pa.ipc.read_record_batch(message, self._schema)
         self._writer.write_batch(batch)
         header = len(message) - len(pa.ipc.read_message(message).body)
-        spans = [(0, header, zlib.crc32(message[:header]))]
+        spans = [(0, header, zlib_ng.crc32(message[:header]))]
         for buffers in _leaf_buffers(placed):
             edges = [b.address - message.address + n for b in buffers if b for n in (0, b.size)]
             start, stop = min(edges, default=0), max(edges, default=0)
-            spans.append((start, stop, zlib.crc32(message[start:stop])))
+            spans.append((start, stop, zlib_ng.crc32(message[start:stop])))
         self._index.append((self._sink.tell() - len(message), len(message), spans))
 
     def finish(self) -> None:
@@ -73,7 +73,7 @@ class Reader:
         else:
             file.seek(offset)
             message = file.read_buffer(length)
-        if any(zlib.crc32(message[start:stop]) != crc32 for start, stop, crc32 in spans):
+        if any(zlib_ng.crc32(message[start:stop]) != crc32 for start, stop, crc32 in spans):
             raise OSError(f"row group {group} fails its checksum")
         batch = pa.ipc.read_record_batch(message, self.schema)
         columns = [_narrowed(batch[name], members) for name, members in wanted.items()]

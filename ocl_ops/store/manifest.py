@@ -1,6 +1,7 @@
 """The manifest, which says what a store holds. A folder without one is not a store."""
 
 import json
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -12,7 +13,8 @@ import pyarrow as pa
 from ocl_ops.engine.files import Folder, PathLike
 from ocl_ops.errors import SettingError, StoreError
 from ocl_ops.fields.kinds import Kind, Kinds, class_names_in
-from ocl_ops.store.parts import Part, read_row_group
+from ocl_ops.store.pages import PAGE_BYTES
+from ocl_ops.store.parts import ImageBytes, Part, read_row_group
 
 # pyarrow passes over names that start with "_", so it reads the folder as one table.
 MANIFEST = "_manifest.json"
@@ -75,6 +77,17 @@ class Store:
         Only `columns` are read. "image.height" gives a struct `image` with just that member.
         """
         return read_row_group(self.folder, self._parts_by_name[file], group, columns)
+
+    @cached_property
+    def reads_by_page(self) -> bool:
+        """Whether images are best fetched one at a time, by `image_bytes`."""
+        if self.is_remote or self.counts.get("image") != len(self) or not hasattr(os, "pread"):
+            return False
+        sizes = [part.paged_bytes for part in self.parts]
+        return all(sizes) and sum(sizes) >= PAGE_BYTES * len(self)
+
+    def image_bytes(self, file: str, group: int) -> ImageBytes:
+        return ImageBytes(self.folder, self._parts_by_name[file], group)
 
     @cached_property
     def _parts_by_name(self) -> dict[str, Part]:

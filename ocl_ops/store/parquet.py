@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ocl_ops.fields.arrow import kinds_of
+from ocl_ops.store.pages import PAGE_BYTES, Pages
 
 
 class Writer:
@@ -18,6 +19,10 @@ class Writer:
             use_dictionary=False,
             write_statistics=[field.name for field in schema if not field.type.num_fields],
             write_page_checksum=True,
+            # So that `Pages` can fetch one image: a page may end after any value.
+            data_page_version="2.0",
+            data_page_size=PAGE_BYTES,
+            write_batch_size=1,
         )
 
     def add(self, group: pa.Table) -> None:
@@ -49,6 +54,14 @@ class Reader:
             file, metadata=self._metadata, pre_buffer=remote, page_checksum_verification=True
         )
         return reader.read_row_group(group, leaves, use_threads=False).select(list(wanted))
+
+    def pages(self, path: str, group: int, name: str) -> Pages | None:
+        """The pages of an image field's `data`, in the local file that this footer is of."""
+        rows = self._metadata.row_group(group)
+        column = rows.column(self._leaves.index([name, "data"]))
+        return Pages.find(
+            path, column.data_page_offset, column.total_compressed_size, rows.num_rows
+        )
 
 
 def _compression(schema: pa.Schema) -> dict[str, str]:

@@ -1,17 +1,19 @@
 """One file of a store, in either format: written as its rows come, and read by row group."""
 
-import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
+from zlib_ng import zlib_ng
 
 from ocl_ops.engine.files import Folder
 from ocl_ops.errors import StoreError
 from ocl_ops.store import ipc, parquet
+
+T = TypeVar("T")
 
 FORMATS: dict[str, Any] = {"parquet": parquet, "arrow": ipc}
 # A row group is the unit of shuffling, so a window should hold dozens of them.
@@ -26,6 +28,7 @@ class Part:
     Attributes:
         row_groups: The rows, and the bytes in memory, of each group.
         footer: The length and CRC-32 of the file's end, which says where everything else is.
+        paged_bytes: Those of the `image` field that can be read one image at a time.
     """
 
     name: str
@@ -33,6 +36,7 @@ class Part:
     crc32: int
     row_groups: list[tuple[int, int]]
     footer: tuple[int, int] | None = None
+    paged_bytes: int = 0
 
     @property
     def rows(self) -> int:
@@ -50,6 +54,7 @@ class PartWriter:
         self._folder, self._name, self._sink = folder, name, _Checksummed(folder.create(name))
         self._writer = FORMATS[name.rpartition(".")[2]].Writer(self._sink, schema)
         self._groups: list[tuple[int, int]] = []
+        self._paged_bytes = 0
 
     @property
     def bytes(self) -> int:
@@ -59,13 +64,17 @@ class PartWriter:
         for group in _row_groups(table):
             self._writer.add(group)
             self._groups.append((len(group), group.nbytes))
+            if isinstance(self._writer, parquet.Writer) and "image" in group.column_names:
+                self._paged_bytes += group.select(["image"]).flatten()["image.data"].nbytes
 
     def finish(self) -> Part:
         body, self._sink.recent_crc32 = self.bytes, 0
         self._writer.finish()
         self._sink.file.close()
         footer = (self.bytes - body, self._sink.recent_crc32)
-        return Part(self._name, self.bytes, self._sink.crc32, self._groups, footer)
+        return Part(
+            self._name, self.bytes, self._sink.crc32, self._groups, footer, self._paged_bytes
+        )
 
     def discard(self) -> None:
         """Give the space back. Writers would otherwise add their footer when collected."""
@@ -82,8 +91,8 @@ class _Checksummed:
 
     def write(self, data: bytes | pa.Buffer) -> None:
         self.file.write(data)
-        self.crc32 = zlib.crc32(data, self.crc32)
-        self.recent_crc32 = zlib.crc32(data, self.recent_crc32)
+        self.crc32 = zlib_ng.crc32(data, self.crc32)
+        self.recent_crc32 = zlib_ng.crc32(data, self.recent_crc32)
         self._written += len(data)
 
     def tell(self) -> int:
@@ -105,6 +114,31 @@ def read_row_group(
             raise OSError(f"row group {group} has {len(table)} rows, not {rows}")
         return table
 
+    return _naming_damage(folder, part, attempt)
+
+
+class ImageBytes:
+    """Row -> the `data` of `image` in one row group of a local Parquet file, on demand."""
+
+    def __init__(self, folder: Folder, part: Part, group: int) -> None:
+        self._folder, self._part, self._group = folder, part, group
+        self._values: Any = None
+
+    def __call__(self, row: int) -> memoryview:
+        return _naming_damage(self._folder, self._part, lambda: self._read(row))
+
+    def _read(self, row: int) -> memoryview:
+        if self._values is None:
+            folder, part, group = self._folder, self._part, self._group
+            pages = _reader(folder, part).pages(folder.join(part.name), group, "image")
+            self._values = (
+                pages
+                or read_row_group(folder, part, group, ["image.data"]).flatten()[0].to_pylist()
+            )
+        return memoryview(self._values[row])
+
+
+def _naming_damage(folder: Folder, part: Part, attempt: Callable[[], T]) -> T:
     try:
         return folder.retrying(attempt)
     except (OSError, pa.ArrowException) as error:
@@ -146,7 +180,7 @@ def _reader(folder: Folder, part: Part) -> Any:
         if part.footer:
             length, crc32 = part.footer
             footer = file.read_at(length, part.bytes - length)
-            if zlib.crc32(footer) != crc32:
+            if zlib_ng.crc32(footer) != crc32:
                 raise OSError("its footer fails its checksum")
             return FORMATS[part.format].Reader(pa.py_buffer(footer))
         return parquet.Reader(file)

@@ -1,0 +1,78 @@
+"""Single values of an uncompressed binary Parquet column, read by the page.
+
+pyarrow reads whole row groups only. Fetching each image when its batch is rendered lets a Stream
+sort thousands of samples while holding few of their bytes.
+"""
+
+import os
+import re
+from bisect import bisect_right
+from typing import NamedTuple
+
+from zlib_ng import zlib_ng
+
+# A page ends with the value that takes it past this size, so most images have one to themselves.
+PAGE_BYTES = 16 << 10
+
+# A version 2 data page's header in Thrift's compact form: plain values, no nulls, no statistics.
+_HEADER = re.compile(
+    rb"\x15\x06\x15# \x15(?P<size>#) \x15(?P<crc32>#) \x4c \x15(?P<values>#) \x15\x00 \x15# "
+    rb"\x15\x00 \x15(?P<levels>#) \x15\x00 [\x11\x12]? (?:\x1c\x00)? \x00\x00".replace(
+        b"#", rb"[\x80-\xff]{0,4}[\x00-\x7f]"
+    ).replace(b" ", b"")
+)
+_LONGEST_HEADER = 64
+
+
+class _Page(NamedTuple):
+    first_row: int
+    start: int
+    size: int
+    crc32: int
+    levels: int
+
+
+class Pages:
+    """The pages of one column of one row group. Raises OSError for damage."""
+
+    def __init__(self, path: str, pages: list[_Page]) -> None:
+        self._path, self._pages = path, pages
+
+    @classmethod
+    def find(cls, path: str, start: int, size: int, rows: int) -> "Pages | None":
+        """None unless the headers are as expected; pyarrow can then tell whether that is damage."""
+        pages, at, row = [], start, 0
+        with open(path, "rb", buffering=0) as file:
+            while at < start + size:
+                header = _HEADER.match(os.pread(file.fileno(), _LONGEST_HEADER, at))
+                if not header:
+                    return None
+                length, crc32, values, levels = map(_number, header.groups())
+                pages.append(_Page(row, at + header.end(), length, crc32 % 2**32, levels))
+                at, row = at + header.end() + max(length, 0), row + values
+        return cls(path, pages) if (at, row) == (start + size, rows) else None
+
+    def __getitem__(self, row: int) -> memoryview:
+        page = self._pages[bisect_right(self._pages, row, key=lambda page: page.first_row) - 1]
+        descriptor = os.open(self._path, os.O_RDONLY)
+        try:
+            data = memoryview(os.pread(descriptor, page.size, page.start))
+        finally:
+            os.close(descriptor)
+        if zlib_ng.crc32(data) != page.crc32:
+            raise OSError(f"the page at byte {page.start:,} fails its checksum")
+        start = stop = page.levels
+        for _ in range(row - page.first_row + 1):  # Each value follows its length.
+            start = stop + 4
+            stop = start + int.from_bytes(data[stop:start], "little")
+        if stop > len(data):
+            raise OSError(f"the page at byte {page.start:,} has a damaged header")
+        return data[start:stop]
+
+
+def _number(varint: bytes) -> int:
+    """Seven bits a byte, lowest first; the lowest bit of all is the sign."""
+    value = 0
+    for byte in reversed(varint):
+        value = value << 7 | byte & 0x7F
+    return value >> 1 ^ -(value & 1)
