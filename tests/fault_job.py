@@ -1,4 +1,4 @@
-"""The drivers that tests/test_faults.py harms. Usage: fault_job.py JOB SOURCE OUT FOLDER
+"""The drivers that tests/test_faults.py harms. Usage: fault_job.py JOB SOURCE OUT FOLDER [again]
 
 Work is logged in FOLDER/log. If FOLDER/armed exists, one task stops partway through the job and
 puts its process id in FOLDER/caught.
@@ -70,4 +70,7 @@ def stream():
         (FOLDER / "saving").replace(OUT)
 
 
+if sys.argv[5:] == ["again"]:  # By now, the killed driver's tasks have ended.
+    ocl_ops.start_ray()
+    (FOLDER / "armed").touch()
 run_script({"predict": predict, "stream": stream}.get(JOB, prepare))

@@ -66,6 +66,7 @@ class Cluster:
             "RAY_TMPDIR": scratch,
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(),
+            "RAY_worker_niceness": "0",  # Or a busy machine starves them.
             "PYTHONUNBUFFERED": "1",
         }
 
@@ -142,63 +143,58 @@ def refusal(driver):
     return next(line for line in output.splitlines() if line.startswith("error: "))
 
 
-def run_harmed(nodes, harm, job, source, out, folder):
-    """Harm the job when one of its tasks is caught, then see it through. Returns its output."""
+def run_harmed(nodes, job, source, out, folder, has_saved):
+    """Kill a job's driver. Run it again, kill a worker and then a node, and return its output."""
+
+    def caught(driver):
+        wait_for((folder / "caught").exists, driver)
+        return int((folder / "caught").replace(folder / "last").read_text())
+
     (folder / "armed").touch()
-    driver = nodes.submit(job, source, out, folder)
-    wait_for((folder / "caught").exists, driver)
-    worker = int((folder / "caught").read_text())
-    if harm == "worker":
-        psutil.Process(worker).kill()
-    elif harm == "node":
-        nodes.remove_node(nodes.node_of(worker))
-    else:
-        if job == "stream":
-            wait_for(out.exists, driver)
-        elif job == "prepare":
-            wait_for(lambda: len(list(out.rglob("*.receipt"))) == 7, driver)
-        driver.kill()
-        driver.wait()
-        if job != "stream":
-            with pytest.raises(ocl_ops.OclOpsError, match="not been committed"):
-                ocl_ops.samples(out)
-        driver = nodes.submit(job, source, out, folder)
+    caught(driver := nodes.submit(job, source, out, folder))
+    wait_for(has_saved, driver)
+    driver.kill()
+    driver.wait()
+    if out.is_dir():
+        with pytest.raises(ocl_ops.OclOpsError, match="not been committed"):
+            ocl_ops.samples(out)
+
+    driver = nodes.submit(job, source, out, folder, "again")
+    worker = caught(driver)
+    (folder / "armed").touch()
+    psutil.Process(worker).kill()
+    nodes.remove_node(nodes.node_of(caught(driver)))
     return finish(driver)
 
 
-harms = pytest.mark.parametrize("harm", ["worker", "node", "driver"])
-
-
-@harms
-def test_prepare_ends_with_the_same_rows(clean, nodes, source, tmp_path, harm):
-    output = run_harmed(nodes, harm, "prepare", source, tmp_path / "out", tmp_path)
-    assert_same(list(ocl_ops.samples(tmp_path / "out")), list(ocl_ops.samples(clean)))
-    manifest = json.loads((tmp_path / "out" / "_manifest.json").read_text())
+def test_prepare_redoes_one_task_and_ends_with_the_same_rows(clean, nodes, source, tmp_path):
+    out = tmp_path / "out"
+    output = run_harmed(
+        nodes, "prepare", source, out, tmp_path, lambda: len(list(out.rglob("*.receipt"))) == 7
+    )
+    assert_same(list(ocl_ops.samples(out)), list(ocl_ops.samples(clean)))
+    manifest = json.loads((out / "_manifest.json").read_text())
     assert manifest["report"]["read"] == COUNT
-    assert len(os.listdir(tmp_path / "out")) == 1 + len(manifest["files"])
-    if harm == "driver":
-        assert "Resuming: 7 of 8 tasks" in output
-        runs = Counter((tmp_path / "log").read_text().split())
-        assert 0 < sum(count > 1 for count in runs.values()) < COUNT / 5
+    assert len(os.listdir(out)) == 1 + len(manifest["files"])
+    assert "Resuming: 7 of 8 tasks" in output
+    runs = Counter((tmp_path / "log").read_text().split())
+    assert 0 < sum(count > 1 for count in runs.values()) < COUNT / 5
 
 
-@harms
-def test_cluster_side_streaming_gives_the_same_batches(clean, nodes, tmp_path, harm):
-    run_harmed(nodes, harm, "stream", clean, tmp_path / "out", tmp_path)
+def test_cluster_side_streaming_gives_the_same_batches(clean, nodes, tmp_path):
+    run_harmed(nodes, "stream", clean, out := tmp_path / "out", tmp_path, out.exists)
     local = ocl_ops.Stream(clean, batch_size=4, operators=lambda s: s, window_bytes=200_000)
     expected = [[batch["__key__"], batch["image"].sum().item()] for batch in local]
-    assert json.loads((tmp_path / "out").read_text())["batches"] == expected
+    assert json.loads(out.read_text())["batches"] == expected
 
 
-@harms
-def test_predict_ends_with_each_image_once(clean, nodes, tmp_path, harm):
-    run_harmed(nodes, harm, "predict", clean, tmp_path / "out", tmp_path)
-    found, images = by_key(tmp_path / "out"), by_key(clean)
+def test_predict_ends_with_each_image_once(clean, nodes, tmp_path):
+    run_harmed(nodes, "predict", clean, out := tmp_path / "out", tmp_path, out.exists)
+    found, images = by_key(out), by_key(clean)
     assert found.keys() == images.keys()
     for key, sample in images.items():
-        np.testing.assert_allclose(
-            found[key]["prediction"] * 255, sample["image"].max((0, 1)), 1e-5
-        )
+        brightest = sample["image"].max(axis=(0, 1))
+        np.testing.assert_allclose(found[key]["prediction"] * 255, brightest, rtol=1e-5)
 
 
 def test_a_task_that_always_crashes_ends_the_job_and_names_its_input(nodes, source, tmp_path):

@@ -15,8 +15,7 @@ from helpers import assert_same, by_key, reference_sample
 
 import ocl_ops
 from ocl_ops import OclOpsError
-from ocl_ops.store.manifest import Store
-from ocl_ops.store.parts import FORMATS, ROW_GROUP_BYTES
+from ocl_ops.store.parts import FORMATS, ROW_GROUP_BYTES, _reader
 from ocl_ops.store.verify import verify
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -319,8 +318,9 @@ def test_no_altered_byte_gives_other_rows(tiny, monkeypatch):
     outcomes = []
     for at in range(len(good)):
         file.write_bytes(good[:at] + bytes([good[at] ^ 1 << at % 8]) + good[at + 1 :])
+        _reader.cache_clear()
         try:
-            outcomes.append(Store.open(file.parent).read_row_group(file.name, 0).to_pylist())
+            outcomes.append(store.read_row_group(file.name, 0).to_pylist())
         except OclOpsError as error:
             outcomes.append(file.name in str(error))
     assert [each for each in outcomes if each not in (True, expected)] == []

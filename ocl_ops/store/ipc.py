@@ -62,12 +62,12 @@ class Reader:
     def read(
         self, file: pa.NativeFile, group: int, wanted: Mapping[str, Any], *, remote: bool
     ) -> pa.Table:
-        offset, length, spans = self._index[group]
+        offset, length, every_span = self._index[group]
         needed = [
             name in wanted and (not (member and wanted[name]) or member in wanted[name])
             for name, member in self._leaves
         ]
-        spans = [span for span in spans[[True, *needed]].tolist() if span[1]]
+        spans = [span for span in every_span[[True, *needed]].tolist() if span[1]]
         if remote:
             message = _fetch(file, offset, length, spans)
         else:

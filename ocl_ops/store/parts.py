@@ -1,7 +1,7 @@
 """One file of a store, in either format: written as its rows come, and read by row group."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -18,10 +18,10 @@ T = TypeVar("T")
 FORMATS: dict[str, Any] = {"parquet": parquet, "arrow": ipc}
 # A row group is the unit of shuffling, so a window should hold dozens of them.
 ROW_GROUP_BYTES, ROW_GROUP_ROWS = 4 << 20, 128
-_REMEMBERED_FILES = 512
+_REMEMBERED_FILES = 256  # A Parquet footer takes up to about 1 MB, once parsed.
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Part:
     """One file.
 
@@ -37,6 +37,9 @@ class Part:
     row_groups: list[tuple[int, int]]
     footer: tuple[int, int] | None = None
     paged_bytes: int = 0
+
+    def __hash__(self) -> int:
+        return self.crc32
 
     @property
     def rows(self) -> int:
@@ -155,7 +158,7 @@ def read_part(folder: Folder, part: Part) -> Iterator[pa.Table]:
     return (read_row_group(folder, part, group) for group in range(len(part.row_groups)))
 
 
-def _opened(folder: Folder, part: Part) -> AbstractContextManager[pa.NativeFile]:
+def _opened(folder: Folder, part: Part) -> Any:
     if folder.is_remote:
         return nullcontext(_remote_file(folder, part))
     path = folder.join(part.name)

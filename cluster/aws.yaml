@@ -1,0 +1,63 @@
+# For `ray up`. Change the region, the image and the instance profile; see docs/clusters.md.
+cluster_name: ocl-ops
+max_workers: 28
+idle_timeout_minutes: 5
+
+provider:
+  type: aws
+  region: us-west-2
+  cache_stopped_nodes: false
+
+auth:
+  ssh_user: ubuntu
+
+docker:
+  image: REGISTRY/ocl-ops:0.1.0
+  container_name: ocl-ops
+  run_options: ["--ulimit nofile=65536:65536"]
+
+# Every node needs the same token. Make it with `ray get-auth-token --generate`.
+file_mounts:
+  ~/.ray/auth_token: ~/.ray/auth_token
+cluster_synced_files: []
+
+head_node_type: head
+available_node_types:
+  head:
+    resources: {CPU: 0}  # It runs the driver, and no tasks.
+    node_config:
+      InstanceType: r6i.2xlarge
+      BlockDeviceMappings: &disk
+        - DeviceName: /dev/sda1
+          Ebs: {VolumeSize: 200}
+  cpu:
+    min_workers: 0
+    max_workers: 20
+    resources: {CPU: 32}
+    node_config:
+      InstanceType: m6i.8xlarge
+      InstanceMarketOptions: {MarketType: spot}  # A lost node costs only its running tasks.
+      IamInstanceProfile: &profile {Name: PROFILE_WITH_S3_ACCESS}
+      BlockDeviceMappings: *disk
+  gpu:
+    min_workers: 0
+    max_workers: 8
+    resources: {CPU: 192, GPU: 8}
+    node_config:
+      InstanceType: g5.48xlarge
+      IamInstanceProfile: *profile
+      BlockDeviceMappings: *disk
+
+# The image has everything. Ray's default commands would install a nightly build.
+setup_commands: []
+head_setup_commands: []
+worker_setup_commands: []
+
+head_start_ray_commands:
+  - ray stop
+  - >-
+    ray start --head --port=6379 --object-manager-port=8076
+    --autoscaling-config=~/ray_bootstrap_config.yaml
+worker_start_ray_commands:
+  - ray stop
+  - ray start --address=$RAY_HEAD_IP:6379 --object-manager-port=8076
