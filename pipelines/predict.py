@@ -6,6 +6,7 @@ from typing import get_args
 import ocl_ops
 from ocl_ops import augment
 from ocl_ops.cli.script import Job, pipeline_parser, run_script
+from ocl_ops.engine.files import Folder
 from ocl_ops.inference.example import edge_finder
 from ocl_ops.inference.settings import Output
 from ocl_ops.sources.images.synthetic import generate_images
@@ -30,13 +31,17 @@ def main() -> None:
     add("--masks", help="a folder to write PNG masks to")
     args = parser.parse_args()
     job = Job("predict", args)
+    if args.masks and args.source:
+        masks, photos = Folder.at(args.masks), Folder.at(args.source, reading=True)
+        if f"{masks}/".startswith(f"{photos}/"):
+            parser.error(f"--masks lies among the images in {photos}; choose a folder outside it")
     if args.model is None:
         print("No --model was given, so this run uses an EXAMPLE model, which marks edges.")
     labels = args.masks or args.model is None
     output = args.output or ("detections" if args.coco else "label_map" if labels else "dense")
     resized = args.resize is not None or args.max_size is not None
 
-    with job.source(generate_images) as source:
+    with job.source(lambda folder: generate_images(folder) / "images") as source:
         ds = ocl_ops.predict(
             ocl_ops.read_images(source, labels=None),
             args.model or edge_finder,

@@ -55,6 +55,7 @@ def test_rows_of_plain_ray_data_are_batched_and_each_actor_loads_once(cluster, t
     assert (tmp_path / "4.batch").exists()
 
 
+@pytest.mark.slow
 def test_a_killed_actor_loses_and_duplicates_nothing(store, tmp_path):
     """Its maps fill several blocks, so it dies with some of them already handed over."""
     calls = []
