@@ -79,7 +79,7 @@ def test_a_killed_actor_loses_and_duplicates_nothing(store, tmp_path):
 @pytest.mark.slow
 def test_an_actor_that_always_crashes_ends_the_job(store, tmp_path):
     ds = ocl_ops.predict(store, lambda: lambda x: os._exit(1), output="value", actors=1)
-    with pytest.raises(OclOpsError, match=r"died again and again, the last time on 0000\d\d"):
+    with pytest.raises(OclOpsError, match="died again and again"):
         ocl_ops.write(ds, tmp_path / "out")
     assert not (tmp_path / "out" / "_manifest.json").exists()
 

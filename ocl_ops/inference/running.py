@@ -18,7 +18,6 @@ from ocl_ops.augment.geometry import Geometry
 from ocl_ops.batching.canvas import Staging
 from ocl_ops.batching.device import deliver, finish, to_tensors
 from ocl_ops.batching.render import Renderer
-from ocl_ops.engine.execution import trail
 from ocl_ops.feeding.ahead import run_ahead
 from ocl_ops.fields.kinds import CANONICAL
 from ocl_ops.fields.types import Size
@@ -62,11 +61,9 @@ class Runner:
             pending.append(batch)
             return partial(self._stage, batch)
 
-        working_on = trail()
         staged = run_ahead(map(job, fitting), self._pool, self._threads)
         with suppress(torch.OutOfMemoryError):
             for delivered in deliver(staged, self._model.device):
-                working_on(", ".join(dict.fromkeys(piece.key for piece in pending[0])))
                 yield from self._run(pending.popleft(), delivered.pop("image"))
         for batch in chain(pending, fitting):  # Any that the device had no room to take ahead.
             yield from self._run(batch, None)
