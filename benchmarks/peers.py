@@ -59,7 +59,7 @@ class Files(Dataset):
         sizes = np.array([item.channels[0].shape for item in items])
         height, width = sizes.max(axis=0).tolist()
         large = {
-            "image": _shared(count, 3, height, width),
+            "image": _shared(count, 3 * (len(items[0].channels) == 3), height, width),
             "instance_mask": _shared(count, most, height, width),
         } | {name: _shared(count, height, width).fill_(FILLS[name]) for name in self.maps}
         small = {
@@ -69,7 +69,7 @@ class Files(Dataset):
         images, planes, *maps = (tensor.numpy() for tensor in large.values())
         for b, item in enumerate(items):
             (h, w), k = sizes[b], len(item.kept)
-            for c in range(3):
+            for c in range(3 if len(item.channels) == 3 else 0):
                 images[b, c, :h, :w] = item.channels[c]
             for name, value in item.objects.items():
                 small[name][b, :k] = value
@@ -84,7 +84,7 @@ class Files(Dataset):
 def _shared(*shape):
     """uint8 zeros in shared memory, so that handing the batch over copies nothing."""
     if get_worker_info() is None:
-        return torch.zeros(shape, dtype=torch.uint8)
+        return torch.from_numpy(np.zeros(shape, np.uint8))
     storage = torch.UntypedStorage._new_shared(max(int(np.prod(shape)), 1))
     return torch.empty(0, dtype=torch.uint8).set_(storage, 0, shape)
 
@@ -108,15 +108,34 @@ class Move(NamedTuple):
 class OpenCv(Files):
     """OpenCV decodes and enlarges; torch shrinks, on uint8, since that needs antialiasing."""
 
+    sizes = None  # Each image's, where another library is to make the pixels.
+
     def load(self, index):
+        if self.sizes:
+            boxes, move, size = self.plan(index, *self.sizes[index])
+            self.moves.append(move)
+            return [np.broadcast_to(np.uint8(0), size)], boxes, move
         flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
-        image, boxes = (
-            cv2.imread(str(self.paths[index]), flags),
+        image = cv2.imread(str(self.paths[index]), flags)
+        boxes, move, _ = self.plan(index, *image.shape[:2])
+        if move.size and self.longest and move.size[0] >= len(image):
+            image = cv2.resize(image, move.size[::-1])
+        elif move.size:
+            tensor = torch.from_numpy(image)[None].permute(0, 3, 1, 2)
+            mode = "bilinear" if self.longest else "bicubic"
+            tensor = interpolate(tensor, move.size, mode=mode, antialias=True)
+            image = tensor[0].permute(1, 2, 0).numpy()[move.window]
+        return cv2.split(cv2.flip(image, 1) if move.flipped else image), boxes, move
+
+    def plan(self, index, height, width):
+        """The moved boxes, the move, and the size that results."""
+        boxes, size, window, last = (
             self.objects[index]["instance_bbox"],
+            None,
+            np.s_[:, :],
+            (height, width),
         )
-        size, window = None, np.s_[:, :]
         if side := self.side:
-            height, width = image.shape[:2]
             h, w = (side * length // min(height, width) for length in (height, width))
             top = left = 0
             if not self.longest:
@@ -124,20 +143,13 @@ class OpenCv(Files):
                 window = np.s_[top : top + side, left : left + side]
             elif max(h, w) > self.longest:
                 h, w = (self.longest * length // max(h, w) for length in (h, w))
-            if self.longest and h >= height:
-                image = cv2.resize(image, (w, h))
-            else:
-                tensor = torch.from_numpy(image)[None].permute(0, 3, 1, 2)
-                mode = "bilinear" if self.longest else "bicubic"
-                tensor = interpolate(tensor, (h, w), mode=mode, antialias=True)
-                image = tensor[0].permute(1, 2, 0).numpy()[window]
+            size, last = (h, w), (h, w) if self.longest else (side, side)
             boxes = boxes * np.float32([w / width, h / height] * 2) - np.float32([left, top] * 2)
-            size, boxes = (h, w), boxes.clip(0, np.float32(image.shape[1::-1] * 2))
+            boxes = boxes.clip(0, np.float32(last[::-1] * 2))
         if flipped := random.random() < self.flip:
-            image = cv2.flip(image, 1)
             boxes = boxes[:, [2, 1, 0, 3]]
-            boxes[:, ::2] = image.shape[1] - boxes[:, ::2]
-        return cv2.split(image), boxes, Move(size, window, flipped)
+            boxes[:, ::2] = last[1] - boxes[:, ::2]
+        return boxes, Move(size, window, flipped), last
 
 
 class Torchvision(Files):
@@ -332,26 +344,35 @@ class Loader:
     def __init__(self, dataset, batch_size, workers):
         cv2.setNumThreads(1)
         torch.set_num_threads(1)  # The workers have the other cores.
-        self.loader = DataLoader(
-            dataset,
-            batch_size,
+        self.dataset, self.batch_size, self.workers = dataset, batch_size, workers
+        self.loader = self.data_loader()
+
+    def data_loader(self, **options):
+        return DataLoader(
+            self.dataset,
+            self.batch_size,
             shuffle=True,
-            num_workers=workers,
-            collate_fn=dataset.collate,
-            persistent_workers=workers > 0,
+            num_workers=self.workers,
+            collate_fn=self.dataset.collate,
+            persistent_workers=self.workers > 0,
+            **options,
         )
 
     def __iter__(self):
-        for batch, small in self.loader:
-            batch["__key__"] = small.pop("__key__")
-            batch |= {name: torch.from_numpy(value) for name, value in small.items()}
-            # NumPy asks for huge pages, which makes fresh memory cheaper than torch's.
-            image = torch.from_numpy(np.empty(batch["image"].shape, np.float32))
-            for b, (h, w) in enumerate(batch["image_size"].tolist()):
-                image[b].copy_(batch["image"][b]).mul_(GAIN).add_(BIAS)
-                if (h, w) != image.shape[2:]:
-                    image[b, :, h:], image[b, :, :, w:] = 0, 0
-            yield batch | {"image": image}
+        return (finished(*batch) for batch in self.loader)
+
+
+def finished(batch, small):
+    """The two parts of a collated batch as one, normalised."""
+    batch["__key__"] = small.pop("__key__")
+    batch |= {name: torch.from_numpy(value) for name, value in small.items()}
+    # NumPy asks for huge pages, which makes fresh memory cheaper than torch's.
+    image = torch.from_numpy(np.empty(batch["image"].shape, np.float32))
+    for b, (h, w) in enumerate(batch["image_size"].tolist()):
+        image[b].copy_(batch["image"][b]).mul_(GAIN).add_(BIAS)
+        if (h, w) != image.shape[2:]:
+            image[b, :, h:], image[b, :, :, w:] = 0, 0
+    return batch | {"image": image}
 
 
 NAMES = ("hand-tuned", "torchvision", "torchvision, tuned")

@@ -1,4 +1,4 @@
-"""Stream beside tuned DataLoaders, on copies of real VOC or COCO data. See docs/performance.md."""
+"""Stream beside other loaders, on copies of real VOC or COCO data. See docs/performance.md."""
 
 import argparse
 import csv
@@ -9,32 +9,35 @@ import sys
 import tempfile
 import time
 import warnings
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from itertools import islice, product
+from itertools import count, islice
 from pathlib import Path
 
 import numpy as np
 import psutil
+import unusual
 from workloads import WORKLOADS, copy_coco, copy_voc, resizing
 
 import ocl_ops
 from ocl_ops import augment
 
-PEERS = ("hand-tuned", "torchvision", "torchvision, tuned")
-SPEED_TARGETS = {
-    ("VOC", "224", "hand-tuned"): 2.3,
-    ("VOC", "224", "torchvision"): 3,
-    ("VOC", "224", "torchvision, tuned"): 3,
-    ("VOC", "native", "hand-tuned"): 3.5,
-    ("COCO", "224", "hand-tuned"): 2.7,
-    ("COCO", "native", "hand-tuned"): 6,
+PEERS = ("hand-tuned", "torchvision", "torchvision, tuned", "SPDL", "DALI", "Ray Data")
+RESIZED, LIMIT = "ocl-ops, resized store", "decoding alone"
+# Input and workload -> the least that Stream's rate should be, over that of something else.
+TARGETS = {
+    ("VOC", "224"): {"fastest peer": 3, LIMIT: 0.7, "hand-tuned": 2.3, "torchvision": 3},
+    ("VOC", "native"): {"fastest peer": 4, LIMIT: 0.7, "hand-tuned": 3.5},
+    ("VOC", "800/1333"): {"fastest peer": 4},
+    ("COCO", "224"): {"fastest peer": 3, LIMIT: 0.7, "hand-tuned": 2.7},
+    ("COCO", "native"): {"fastest peer": 4, LIMIT: 0.7, "hand-tuned": 6},
+    ("COCO", "800/1333"): {"fastest peer": 4},
+    ("12 megapixels", "224"): {"hand-tuned": 3},
 }
-DEFAULTS = {
-    "VOC": {"samples": 4080, "rounds": 5, "peers": PEERS},
-    "COCO": {"samples": 1000, "rounds": 3, "peers": PEERS[::2]},
-}
+SAMPLES = {"VOC": 4080, "COCO": 2000}
+_SHORTEST_TURN = 1.5
 CORES = len(psutil.Process().cpu_affinity()) if sys.platform == "linux" else os.cpu_count()
 
 
@@ -45,36 +48,41 @@ def format_of(source):
     return "COCO" if is_coco(Folder.at(source)) else "VOC"
 
 
-def make_loader(name, workload, folder, workers, flip=0.5):
+def make_loader(name, workload, folder, workers, flip=0.5, **settings):
     side, longest, batch_size = WORKLOADS[workload]
-    if name == "ocl-ops":
+    if name.startswith("ocl-ops"):
         return ocl_ops.Stream(
-            folder / "store",
+            folder / ("resized" if name == RESIZED else "store"),
             batch_size=batch_size,
             augment=[*resizing(augment, side, longest), augment.RandomFlip(flip)],
             normalize=ocl_ops.IMAGENET,
+            **settings,
         )
+    import other_peers
     import peers
 
-    dataset = peers.DATASETS[format_of(folder / "source")][name]
-    return peers.Loader(dataset(folder / "source", side, longest, flip), batch_size, workers)
+    datasets = peers.DATASETS[format_of(folder / "source")]
+    dataset = datasets.get(name, datasets["hand-tuned"])(folder / "source", side, longest, flip)
+    return other_peers.LOADERS.get(name, peers.Loader)(dataset, batch_size, workers)
 
 
 def serve(name, workload, folder, workers):
-    """A contender's own process: one epoch for each line of input."""
+    """A contender's own process. For each line of input, whole epochs for a while."""
+    answers, sys.stdout = os.fdopen(os.dup(1), "w"), sys.stderr
+    os.dup2(2, 1)  # Some peers print.
     loader = make_loader(name, workload, Path(folder), int(workers))
-    next(iter(loader))
-    print("ready", flush=True)
+    deque(loader, maxlen=0)
+    print("ready", file=answers, flush=True)
     for _ in sys.stdin:
-        started = time.perf_counter()
-        images = sum(len(batch["image"]) for batch in loader)
-        print(images / (time.perf_counter() - started), flush=True)
+        images, started = 0, time.perf_counter()
+        while time.perf_counter() - started < _SHORTEST_TURN:
+            images += sum(len(batch["image"]) for batch in loader)
+        print(images / (time.perf_counter() - started), file=answers, flush=True)
 
 
 class Contender:
     def __init__(self, name, workload, folder, workers=0):
         self.name, self.workers, self.rates = name, workers, []
-        started = time.perf_counter()
         self.process = subprocess.Popen(
             [
                 sys.executable,
@@ -89,12 +97,11 @@ class Contender:
             ],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL if name == "Ray Data" else None,
             text=True,
         )
         if self.process.stdout.readline() != "ready\n":
             sys.exit(f"{name} did not start")
-        self.start_up = time.perf_counter() - started
-        self.first = self.epoch()
 
     def epoch(self):
         print(file=self.process.stdin, flush=True)
@@ -116,7 +123,7 @@ class Contender:
         self.process.communicate()
 
 
-def prepare(folders):
+def prepare(folders, resized=False):
     """Seconds for Ray's start-up and a small first job, then for each later job."""
     import ray
 
@@ -126,6 +133,9 @@ def prepare(folders):
         read = ocl_ops.read_coco if format_of(folder / "source") == "COCO" else ocl_ops.read_voc
         ocl_ops.write(read(folder / "source"), folder / "store")
         seconds.append(time.perf_counter() - started)
+        if resized:
+            ds = ocl_ops.resize(ocl_ops.read(folder / "store"), 224, interpolation="bicubic")
+            ocl_ops.write(ds, folder / "resized")
         started = time.perf_counter()
     ray.shutdown()
     return seconds
@@ -154,8 +164,10 @@ def check_same_output(folder, workloads, peers):
             theirs = by_key(peer, workload, flip)
             assert ours.keys() == theirs.keys()
             for key, own in ours.items():
-                assert own.keys() == theirs[key].keys()
+                assert own.keys() <= theirs[key].keys()
                 for field, other in theirs[key].items():
+                    if field not in own and not other.size:  # Masks, where there are no objects.
+                        continue
                     where = peer, workload, key, field
                     assert (own[field].shape, own[field].dtype) == (other.shape, other.dtype), where
                     gap = (
@@ -171,12 +183,15 @@ def check_same_output(folder, workloads, peers):
                         assert np.count_nonzero(gap) <= allowed * gap.size, where
                     else:
                         assert gap.max(initial=0) < 0.01, where
+    ray = sys.modules.get("ray")
+    if ray and ray.is_initialized():
+        ray.shutdown()
 
 
 def decoding_limit(folder):
     import simplejpeg
 
-    files = [path.read_bytes() for path in (folder / "source").glob("*/*.jpg")]
+    files = [path.read_bytes() for path in islice((folder / "source").glob("*/*.jpg"), 10_000)]
 
     def decode(share):
         for data in files[share::CORES]:
@@ -189,42 +204,95 @@ def decoding_limit(folder):
 
 
 def best_workers(peer, workload, folder):
-    """The worker count that gives the most images in a few seconds, once under way."""
+    """The worker count that gives the most images in a short trial, once under way."""
 
     def rate(workers):
-        batches = iter(make_loader(peer, workload, folder, workers))
-        list(islice(batches, 2 * workers + 1))  # Those that were queued while it started.
+        loader = make_loader(peer, workload, folder, workers)
+        batches = (batch for _ in count() for batch in loader)
+        deque(islice(batches, 2 * workers + 1), maxlen=0)  # Those queued while it started.
         images, started = 0, time.perf_counter()
-        for batch in batches:
-            images += len(batch["image"])
-            if time.perf_counter() - started > 3:
-                break
+        while time.perf_counter() - started < _SHORTEST_TURN:
+            images += len(next(batches)["image"])
         return images / (time.perf_counter() - started)
 
-    return max(sorted({CORES - 1, CORES, CORES + 1, 2 * CORES}), key=rate)
+    return CORES if peer == "Ray Data" else max(sorted({CORES, CORES + 1, 2 * CORES}), key=rate)
 
 
-def race(workload, peers, folder, rounds):
-    """Each peer at its best worker count; epochs take turns, so that noise falls on all alike."""
-    contenders = [Contender("ocl-ops", workload, folder)]
-    for peer in peers:
-        contenders.append(Contender(peer, workload, folder, best_workers(peer, workload, folder)))
-    limits = []
-    for _ in range(rounds):
-        for contender in contenders:
-            contender.rates.append(contender.epoch())
-        limits.append(decoding_limit(folder))
+def race(workload, names, folder, rounds):
+    """Name -> workers, median rate and memory. Epochs take turns, so noise falls on all alike.
 
-    print(f"\n{format_of(folder / 'source')} {workload}: median of {rounds} warm epochs\n")
-    print("| loader | workers | images/s | first epoch | start-up, s | peak PSS, MB |")
-    print("|---|---|---|---|---|---|")
-    rates = {contender.name: statistics.median(contender.rates) for contender in contenders}
-    for each in contenders:
-        figures = f"{rates[each.name]:.0f} | {each.first:.0f} | {each.start_up:.1f}"
-        print(f"| {each.name} | {each.workers or '-'} | {figures} | {each.peak_megabytes():.0f} |")
-        each.close()
-    print(f"| JPEG decoding alone | - | {statistics.median(limits):.0f} | | | |")
-    return rates
+    Ray Data goes afterwards, since an idle cluster would take time from the others.
+    """
+    results, limits = {}, []
+    for heat in ([n for n in names if n != "Ray Data"], [n for n in names if n == "Ray Data"]):
+        workers = [
+            0 if n.startswith("ocl-ops") else best_workers(n, workload, folder) for n in heat
+        ]
+        contenders = [Contender(n, workload, folder, w) for n, w in zip(heat, workers, strict=True)]
+        for _ in range(rounds):
+            for contender in contenders:
+                contender.rates.append(contender.epoch())
+            limits += [decoding_limit(folder)] if "ocl-ops" in heat else []
+        for each in contenders:
+            results[each.name] = each.workers, statistics.median(each.rates), each.peak_megabytes()
+        for each in contenders:
+            each.close()
+    return results | ({LIMIT: (CORES, statistics.median(limits), 0)} if max(limits) else {})
+
+
+def report(name, workload, results):
+    """Print a race's table. Gives its checks: what, result, target, whether more is better."""
+    print(
+        f"\n{name}, {workload}\n\n| loader | workers | images/s | peak PSS, MB |\n|---|---|---|---|"
+    )
+    for loader, (workers, rate, memory) in results.items():
+        print(f"| {loader} | {workers or ''} | {rate:.0f} | {round(memory) or ''} |", flush=True)
+    rates = {loader: rate for loader, (_, rate, _) in results.items()}
+    rates["fastest peer"] = max(rate for loader, rate in rates.items() if loader in PEERS)
+    targets = {"fastest peer": 1} | TARGETS.get((name, workload), {})
+    checks = [
+        (f"{name}, {workload}: Stream / {other}", rates["ocl-ops"] / rates[other], target, True)
+        for other, target in targets.items()
+        if other in rates
+    ]
+    if "hand-tuned" in rates:
+        memory = results["ocl-ops"][2] / results["hand-tuned"][2]
+        checks.append((f"{name}, {workload}: memory / hand-tuned", memory, 1, False))
+    if {RESIZED, "hand-tuned"} <= rates.keys():
+        checks.append(
+            (
+                f"{name}, {workload}: resized store / hand-tuned",
+                rates[RESIZED] / rates["hand-tuned"],
+                10,
+                True,
+            )
+        )
+    return checks
+
+
+def measure(name, copy, samples, workloads, args):
+    """The checks of one input, of which `copy(folder, count)` makes a dataset."""
+    resized = name in SAMPLES and "224" in workloads
+    with tempfile.TemporaryDirectory() as scratch:
+        small, large = Path(scratch, "small"), Path(scratch, "large")
+        copy(small / "source", min(samples // 8 + 2, 48))
+        copy(large / "source", samples)
+        _, preparing = prepare([small, large], resized)
+        print(f"\n{name}: {samples:,} samples, prepared in {preparing:.1f} s on {CORES} cores.")
+        check_same_output(small, workloads, args.peers)
+        os.sync()
+        checks = []
+        for workload in workloads:
+            ours = ["ocl-ops", RESIZED] if resized and workload == "224" else ["ocl-ops"]
+            results = race(workload, [*ours, *args.peers], large, args.rounds)
+            checks += report(name, workload, results)
+            if (name, workload) == ("VOC", "224") and "torchvision" in results:
+                epochs = preparing * results["torchvision"][1] / samples
+                checks.append(("VOC: prepare / an epoch of torchvision", epochs, 1, False))
+        if name == "VOC":
+            size = folder_bytes(large / "store") / folder_bytes(large / "source")
+            checks.append(("VOC: store / source files, bytes", size, 1.05, False))
+    return checks
 
 
 def padding_share(sizes_file):
@@ -238,63 +306,36 @@ def folder_bytes(folder):
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
-def parse_arguments():
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", type=Path, help="a real VOC or COCO dataset, or part of one")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["224", "native"])
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
+    parser.add_argument("--unusual", nargs="*", choices=unusual.INPUTS, help="these, made of COCO")
+    parser.add_argument("--samples", type=int)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only-masked", action="store_true", help="VOC: only images with masks")
     parser.add_argument(
         "--sizes", type=Path, help="CSV of width,height; default: trainval_sizes.csv"
     )
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["224", "native"])
-    parser.add_argument("--peers", nargs="+", choices=PEERS)
-    parser.add_argument("--samples", type=int)
-    parser.add_argument("--rounds", type=int)
-    parser.add_argument("--only-masked", action="store_true", help="VOC: only images with masks")
-    parser.set_defaults(**DEFAULTS[format_of(parser.parse_args().source)])
-    return parser.parse_args()
-
-
-def main():
-    args = parse_arguments()
-    name = format_of(args.source)
-    copy = copy_coco if name == "COCO" else partial(copy_voc, only_masked=args.only_masked)
-    checked = 48 if name == "COCO" else 120
+    args, checks = parser.parse_args(), []
     warnings.filterwarnings("ignore", "This DataLoader will create")
+    if args.unusual is None:
+        name = format_of(args.source)
+        copy = copy_coco if name == "COCO" else partial(copy_voc, only_masked=args.only_masked)
+        samples = args.samples or SAMPLES[name]
+        checks += measure(name, partial(copy, args.source), samples, args.workloads, args)
+    for name in unusual.INPUTS if args.unusual == [] else args.unusual or ():
+        samples, workload, changes = unusual.INPUTS[name]
+        copy = partial(unusual.make, args.source, **changes)
+        checks += measure(name, copy, args.samples or samples, [workload], args)
+    if (sizes := args.sizes or args.source / "trainval_sizes.csv").exists():
+        checks.append(("padding at batch 16, %", 100 * padding_share(sizes), 1.5, False))
 
-    with tempfile.TemporaryDirectory() as scratch:
-        small, large = Path(scratch, "small"), Path(scratch, "large")
-        copy(args.source, small / "source", checked)
-        copy(args.source, large / "source", args.samples)
-        os.sync()
-        start_up, preparing = prepare([small, large])
-        print(f"{args.samples} samples, {CORES} cores.")
-        print(f"Starting Ray and preparing {checked}: {start_up:.1f} s. All: {preparing:.1f} s.")
-        check_same_output(small, args.workloads, args.peers)
-        os.sync()
-        rates = {load: race(load, args.peers, large, args.rounds) for load in args.workloads}
-        size = folder_bytes(large / "store") / folder_bytes(large / "source")
-
-    # Each is (what, result, target if any, whether more is better).
-    results = []
-    for load, peer in product(args.workloads, args.peers):
-        ratio, target = (
-            rates[load]["ocl-ops"] / rates[load][peer],
-            SPEED_TARGETS.get((name, load, peer)),
-        )
-        results.append((f"Stream / {peer}, {name} {load}", ratio, target, True))
-    for peer in (peer for peer in PEERS[1:] if peer in rates.get("224", ())):
-        epoch = args.samples / rates["224"][peer]
-        results.append((f"prepare / one {name} 224 epoch of {peer}", preparing / epoch, 1, False))
-    results.append(("store / source files, bytes", size, 1.05, False))
-    sizes_file = args.sizes or args.source / "trainval_sizes.csv"
-    if args.sizes or sizes_file.exists():
-        results.append(("padding at batch 16, %", 100 * padding_share(sizes_file), 1.5, False))
     print("\n| | result | target | |\n|---|---|---|---|")
-    for what, result, target, more in results:
-        goal = " | "
-        if target:
-            met = result >= target if more else result <= target
-            goal = f"{'≥' if more else '≤'} {target} | {'met' if met else 'MISSED'}"
-        print(f"| {what} | {result:.2f} | {goal} |")
+    for what, result, target, more in checks:
+        verdict = "met" if (result >= target if more else result <= target) else "MISSED"
+        print(f"| {what} | {result:.2f} | {'≥' if more else '≤'} {target} | {verdict} |")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,12 @@ import shutil
 from itertools import cycle, islice
 
 # Name -> the short side; the long side's limit, or None for a square crop; and the batch size.
-WORKLOADS = {"224": (224, None, 32), "native": (None, None, 8), "800/1333": (800, 1333, 4)}
+WORKLOADS = {
+    "224": (224, None, 32),
+    "native": (None, None, 8),
+    "800/1333": (800, 1333, 4),
+    "thumbnails": (None, None, 256),
+}
 
 
 def resizing(library, side, longest):

@@ -5,9 +5,10 @@ from itertools import product
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same, file_bytes, photo
+from helpers import assert_same, exif, file_bytes, photo
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 from torchvision import tv_tensors
 from torchvision.ops import box_iou
 from torchvision.transforms import v2
@@ -236,3 +237,30 @@ def test_ssds_crop_drops_an_object_from_every_field(store):
 def test_steps_that_cannot_work_are_refused(make):
     with pytest.raises(SettingError):
         make()
+
+
+@settings(max_examples=30)
+@given(
+    st.integers(400, 700),
+    st.integers(400, 700),
+    st.sampled_from([1, 3, 6]),
+    st.integers(12, 40),
+    st.integers(0, 99),
+)
+def test_a_large_jpeg_decodes_small_and_gives_what_its_full_pixels_would(
+    height, width, turn, side, seed
+):
+    height, width = (length - length % 8 * (seed % 2) for length in (height, width))
+    picture = Image.fromarray(photo(height // 4, width // 4, seed)).resize((width, height))
+    image = EncodedImage.from_file(file_bytes(picture, "JPEG", exif=exif(turn)))
+    steps = [
+        augment.RandomFlip(),
+        augment.RandomCrop(390, padding=9),
+        augment.Resize(side, interpolation="bicubic"),
+    ]
+    reduced, full = (
+        render([conform({"__key__": str(seed), "image": each}, {})], steps)["image"].astype(int)
+        for each in (image, image.decode())
+    )
+    assert np.abs(reduced - full).mean() < 0.8
+    assert (reduced != full).any() or (turn != 1 and not seed % 2)

@@ -73,9 +73,10 @@ class Geometry(NamedTuple):
         """Height and width of the result."""
         return self.rows[-1].length, self.columns[-1].length
 
-    def check_source(self, shape: tuple[int, ...]) -> None:
+    def check_source(self, shape: tuple[int, ...], reduction: int = 1) -> None:
         """Refuse an (...,H,W,C) of another size, since the loops that draw it check no bounds."""
-        if shape[-3:-1] != (size := (self.rows[0].source, self.columns[0].source)):
+        size = -(-self.rows[0].source // reduction), -(-self.columns[0].source // reduction)
+        if shape[-3:-1] != size:
             raise FieldError(
                 f"A field shaped {shape} is recorded as {size}. Write the store again."
             )

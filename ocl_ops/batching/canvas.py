@@ -12,7 +12,7 @@ from ocl_ops.augment.geometry import Geometry
 from ocl_ops.batching.buffers import Buffers
 from ocl_ops.batching.maps import draw_dense, draw_runs, run_spans
 from ocl_ops.batching.normalization import Normalization
-from ocl_ops.batching.pixels import draw_image
+from ocl_ops.batching.pixels import draw_image, reduction_for
 from ocl_ops.batching.staged import Place, StagedImages, StagedMasks
 from ocl_ops.fields.image import EncodedImage
 from ocl_ops.fields.kinds import RUN_ROLES, Kind
@@ -93,8 +93,8 @@ class Painter:
         for canvas, value, geometry, kept, colour in zip(batch, *column[1:], colours, strict=True):
             if kept is not None or getattr(value, "shape", (0,) * 4)[:-3] != shape[1:-3]:
                 canvas.fill(column.kind.fill)  # Some of its frames or objects will not be drawn.
-            for place, pixels in _pictures(value, kept, colour):
-                draw_image(canvas[place], pixels, geometry, levels)
+            for place, pixels, reduction in _pictures(value, geometry, kept, colour):
+                draw_image(canvas[place], pixels, geometry, levels, reduction)
         return batch
 
     def _stage(
@@ -118,30 +118,32 @@ class Painter:
             if value is not None:
                 canvas, at = staged.pixels[at : at + prod(own)].reshape(own), at + prod(own)
                 staged.drawn += [((b, *place), geometry.size) for place in np.ndindex(leading)]
-                for place, pixels in _pictures(value, kept, colour):
-                    draw_image(canvas[place], pixels, geometry, _UNCHANGED)
+                for place, pixels, reduction in _pictures(value, geometry, kept, colour):
+                    draw_image(canvas[place], pixels, geometry, _UNCHANGED, reduction)
         staged.pixels = staged.pixels[:at]
         return staged
 
 
-def _pictures(value: Any, kept: Array | None, colour: Colour) -> Iterator[tuple[Place, Array]]:
-    """Each (H,W,3) of an image, a clip or an array of them, with its place."""
+def _pictures(
+    value: Any, geometry: Geometry, kept: Array | None, colour: Colour
+) -> Iterator[tuple[Place, Array, int]]:
+    """Each (H,W,3) of an image, a clip or an array of them, with its place and its reduction."""
     if value is None:
         return
-    value = value if kept is None else value[kept]
+    value, most = value if kept is None else value[kept], reduction_for(geometry)
     pictures: Any
     if isinstance(value, EncodedImage):
-        pictures = [((), value.decode())]
+        pictures = [((), *value.decode_reduced(most))]
     elif isinstance(value, EncodedVideo):
-        pictures = (((position,), pixels) for position, pixels in value.decode())
+        pictures = (((position,), *frame) for position, *frame in value.decode(most))
     else:
-        pictures = ((at, np.ascontiguousarray(value[at])) for at in np.ndindex(value.shape[:-3]))
-    for place, pixels in pictures:
+        pictures = ((at, np.ascontiguousarray(value[at]), 1) for at in np.ndindex(value.shape[:-3]))
+    for place, pixels, reduction in pictures:
         if colour:
             from ocl_ops.batching.colour import recolour
 
             pixels = recolour(pixels, colour)
-        yield place, pixels
+        yield place, pixels, reduction
 
 
 def holding(kind: Kind) -> np.dtype[Any]:

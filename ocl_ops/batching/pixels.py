@@ -12,17 +12,30 @@ from ocl_ops.fields.types import Array
 
 # Interpolation -> how far its weights reach from a pixel's centre.
 _RADIUS = {"nearest": 0, "nearest-exact": 0, "bilinear": 1, "bicubic": 2}
+# With 2, some photographs end more than 1.5 grey levels from those decoded in full.
+_LEAST_SHRINK_LEFT = 3
 
 
-def draw_image(canvas: Array, pixels: Array, geometry: Geometry, levels: Array) -> None:
+def reduction_for(geometry: Geometry) -> int:
+    """By how much, up to 8, the source can be averaged down with little effect on the result."""
+    if not geometry.filters or not _RADIUS[geometry.filters[0].interpolation]:
+        return 1
+    shrink = min(spans[0].length / spans[1].source for spans in (geometry.rows, geometry.columns))
+    fitting = (factor for factor in (8, 4, 2) if shrink >= factor * _LEAST_SHRINK_LEFT)
+    return next(fitting, 1) if geometry.filters[0].antialias else 1
+
+
+def draw_image(
+    canvas: Array, pixels: Array, geometry: Geometry, levels: Array, reduction: int = 1
+) -> None:
     """Fill all of a (3,h,w) canvas from (H,W,3) uint8 pixels; what the image leaves over is 0.
 
     Channel c becomes `levels[0,c] * pixel + levels[1,c]`. Pixels that a later crop would remove
-    are never computed.
+    are never computed. With a `reduction`, each pixel stands for a square of that side.
     """
     rows, columns = geometry.rows[0], geometry.columns[0]
     top, left = rows.first, columns.first
-    geometry.check_source(pixels.shape)
+    geometry.check_source(pixels.shape, reduction)
     lines = pixels.reshape(len(pixels), -1)
     if lines.shape[1] < BLEND:
         lines = np.pad(lines, ((0, 0), (0, BLEND)))
@@ -31,15 +44,17 @@ def draw_image(canvas: Array, pixels: Array, geometry: Geometry, levels: Array) 
     ):
         lines = _resample(
             lines,
-            *_taps(rows, next_rows, top, filter_),
-            *_taps(columns, next_columns, left, filter_),
+            *_taps(rows, next_rows, top, filter_, reduction),
+            *_taps(columns, next_columns, left, filter_, reduction),
         )
-        rows, columns, top, left = next_rows, next_columns, 0, 0
+        rows, columns, top, left, reduction = next_rows, next_columns, 0, 0, 1
     _place(canvas, lines, top, left, tuple(rows), tuple(columns), levels)
 
 
 @lru_cache(maxsize=256)
-def _taps(before: Span, after: Span, origin: int, filter_: Filter) -> tuple[Array, Array]:
+def _taps(
+    before: Span, after: Span, origin: int, filter_: Filter, reduction: int
+) -> tuple[Array, Array]:
     """For the n resized pixels that `after` shows: (n,) first inputs and (n,T) weights.
 
     The input holds the pixels that `before` shows, unflipped, from index `origin` on.
@@ -50,7 +65,15 @@ def _taps(before: Span, after: Span, origin: int, filter_: Filter) -> tuple[Arra
     firsts, weights = _weigh(
         tuple(before), after.source, after.first, shown, radius, centre, filter_.antialias
     )
-    return firsts + origin, weights
+    if reduction == 1:
+        return firsts + origin, weights
+    last = (before.source - 1) // reduction
+    taps = min((weights.shape[1] + reduction - 2) // reduction + 1, last + 1)
+    places = np.minimum((firsts[:, None] + origin + np.arange(weights.shape[1])) // reduction, last)
+    starts = np.minimum(places[:, :1], last + 1 - taps)
+    folded = np.zeros((len(firsts), taps + taps % 2), np.int16)
+    np.add.at(folded, (np.arange(len(firsts))[:, None], places - starts), weights)
+    return starts.ravel(), folded
 
 
 @kernel

@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -71,6 +72,8 @@ class EncodedImage:
     @classmethod
     def from_file(cls, data: bytes) -> "EncodedImage":
         """Take an image file, upright, having decoded it once to prove that it can be."""
+        if size := _plain_jpeg_size(data):
+            return cls(data, "jpeg", *size)
         picture = open_picture(data, "corrupt image")
         width, height = picture.size
         try:
@@ -106,6 +109,17 @@ class EncodedImage:
             pixels = to_rgb(open_picture(self.data, "corrupt image"))
         return turn(pixels, self.orientation)
 
+    def decode_reduced(self, most: int) -> tuple[Array, int]:
+        """The pixels, and the side of the square that each stands for: `most` (2, 4, 8) or 1."""
+        # A turn would bring the incomplete squares to the top or left.
+        whole = self.orientation == 1 or not (self.height % most or self.width % most)
+        if most == 1 or self.codec != "jpeg" or not whole or min(self.height, self.width) < 64:
+            return self.decode(), 1
+        sides = [-(-side // most) for side in (self.height, self.width)]
+        height, width = sides[::-1] if self.orientation >= 5 else sides
+        pixels = simplejpeg.decode_jpeg(self.data, min_height=height, min_width=width)
+        return turn(pixels, self.orientation), most
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.require(self.decode(), dtype, "W")
 
@@ -133,6 +147,18 @@ def open_picture(data: bytes | memoryview, cause: str, *, load: bool = False) ->
     except _DECODE_ERRORS as error:
         raise BadSample(cause, str(error)) from error
     return picture
+
+
+def _plain_jpeg_size(data: bytes) -> Size | None:
+    """For a sound JPEG with no turn to apply, which is spared Pillow's slow look at its header."""
+    if data[:2] != b"\xff\xd8" or b"Exif\0" in data or b"tiff:Orientation" in data:
+        return None
+    with suppress(ValueError, KeyError):
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
+        check_pixels(height, width)
+        if colours in ("YCbCr", "Gray") and _is_clean_jpeg(data, cmyk=False):
+            return height, width
+    return None
 
 
 def _is_clean_jpeg(data: bytes, *, cmyk: bool) -> bool:

@@ -104,22 +104,22 @@ class EncodedVideo:
         frames = np.searchsorted(needed, self.frames)
         return replace(self, data=b"".join(parts), packets=packets, frames=frames)
 
-    def decode(self) -> Iterator[tuple[int, Array]]:
-        """Each frame's position in the clip and its (H,W,3) pixels, in no particular order."""
+    def decode(self, most_reduction: int = 1) -> Iterator[tuple[int, Array, int]]:
+        """Each frame's position, and what `EncodedImage.decode_reduced` gives; in any order."""
         positions = defaultdict(list)
         for position, number in enumerate(self.frames.tolist()):
             positions[number].append(position)
         if self.codec in _STILL_CODECS:
-            decoded = ((number, self._still(number).decode()) for number in positions)
+            decoded = ((n, *self._still(n).decode_reduced(most_reduction)) for n in positions)
         else:
             from ocl_ops.fields.containers import decode_packets
 
             needed = ((number, self._packet(number)) for number in self._needed().tolist())
             shown = decode_packets(self.codec, needed, positions)
-            decoded = ((number, turn(pixels, self.orientation)) for number, pixels in shown)
-        for number, pixels in decoded:
+            decoded = ((number, turn(pixels, self.orientation), 1) for number, pixels in shown)
+        for number, pixels, reduction in decoded:
             for position in positions[number]:
-                yield position, pixels
+                yield position, pixels, reduction
 
     def check(self) -> None:
         """Decode every frame, so that one that cannot be raises now."""
@@ -127,7 +127,7 @@ class EncodedVideo:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         clip = np.empty(self.shape, dtype or self.dtype)
-        for position, pixels in self.decode():
+        for position, pixels, _ in self.decode():
             clip[position] = pixels
         return clip
 

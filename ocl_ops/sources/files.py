@@ -4,9 +4,11 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from PIL import Image
+
 from ocl_ops.engine.files import Folder
 from ocl_ops.errors import BadSample, SourceError
-from ocl_ops.fields.image import EncodedImage
+from ocl_ops.fields.image import EncodedImage, open_picture
 from ocl_ops.fields.types import Size
 
 T = TypeVar("T")
@@ -26,7 +28,7 @@ def read_lines(folder: Folder, name: str) -> list[str]:
     """The lines that are not blank, without the space around them."""
     text = folder.read(name).decode("utf-8-sig", errors="replace")
     if "\N{REPLACEMENT CHARACTER}" in text or "\0" in text:
-        raise SourceError(f"{folder.join(name)} is not UTF-8 text. Save it as UTF-8.")
+        raise SourceError(f"{folder / name} is not UTF-8 text. Save it as UTF-8.")
     return [line.strip() for line in text.splitlines() if line.strip()]
 
 
@@ -35,17 +37,17 @@ def parse_file(folder: Folder, name: str, parse: Callable[[bytes], T]) -> T:
     try:
         return parse(folder.read(name))
     except BadSample as bad:
-        raise BadSample(bad.cause, bad.detail, folder.join(name)) from bad
+        raise BadSample(bad.cause, bad.detail, str(folder / name)) from bad
     except FileNotFoundError as error:
         detail = "it is a link that leads nowhere, or was deleted"
-        raise BadSample("missing file", detail, folder.join(name)) from error
+        raise BadSample("missing file", detail, str(folder / name)) from error
 
 
 def parse_only_file(folder: Folder, names: Sequence[str], parse: Callable[[bytes], T]) -> T | None:
     """As `parse_file`, for the files that match one key: None for none, BadSample for several."""
     if len(names) > 1:
         detail = f"{names[1]} is the other; remove one"
-        raise BadSample("two files with one name", detail, folder.join(names[0]))
+        raise BadSample("two files with one name", detail, str(folder / names[0]))
     return parse_file(folder, names[0], parse) if names else None
 
 
@@ -57,6 +59,14 @@ def settle_image(image: EncodedImage, labelled: Size | None, repairs: Counter[st
         repairs["EXIF rotation ignored, since the labels were drawn without it"] += 1
         return unturned
     return image
+
+
+def open_mask(data: bytes) -> Image.Image:
+    """A loaded picture of ids."""
+    picture = open_picture(data, "corrupt mask", load=True)
+    if picture.format == "JPEG":
+        raise BadSample("lossy mask", "JPEG has blurred its ids; export it as PNG")
+    return picture
 
 
 def check_mask_size(mask: tuple[int, ...], image: tuple[int, ...], file: str) -> None:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from ocl_ops.errors import BadSample
-from ocl_ops.fields.image import open_picture
 from ocl_ops.fields.runs import Runs
 from ocl_ops.fields.types import Array, Sample
 from ocl_ops.limits import check_bytes
@@ -14,6 +13,7 @@ from ocl_ops.sources.boxes import repair_boxes
 from ocl_ops.sources.coco.annotation import Annotation
 from ocl_ops.sources.coco.categories import Categories
 from ocl_ops.sources.coco.document import id_text
+from ocl_ops.sources.files import open_mask
 
 
 def instance_fields(
@@ -50,9 +50,7 @@ def class_ids(objects: Sequence[Annotation], categories: Categories) -> Array:
 
 def read_segment_ids(data: bytes) -> Runs:
     """A panoptic PNG's (H,W,1) ids: red + 256 green + 256² blue."""
-    picture = open_picture(data, "corrupt mask", load=True)
-    if picture.format == "JPEG":
-        raise BadSample("lossy mask", "JPEG has blurred its ids; export it as PNG")
+    picture = open_mask(data)
     if picture.mode == "L" or picture.mode.startswith("I"):
         return Runs.of(np.asarray(picture)[..., None])
     ids = Runs.of(np.asarray(picture.convert("RGBA")).view("<u4"))

@@ -30,7 +30,10 @@ from ocl_ops.sources.containers.guessing import as_pixels, guess_kind, main_pict
 from ocl_ops.sources.files import check_mask_size, settle_image
 
 _AXES = {"masks": 4, "boxes": 2, "keypoints": 3}
-_BATCH_FIELDS = ("image_size", "instance_valid", "instance_count", "frame_valid", "pixel_mask")
+_BATCH_FIELDS = (
+    *("image_size", "instance_valid", "instance_count", "frame_valid"),
+    *("pixel_mask", "loss_weight", "global_batch_size"),
+)
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from ocl_ops.errors import BadSample
 from ocl_ops.fields.image import open_picture
 from ocl_ops.fields.kinds import RUN_ROLES, Kind
 from ocl_ops.fields.png import decode_png
 from ocl_ops.fields.types import Array
+from ocl_ops.sources.files import open_mask
 from ocl_ops.sources.voc.classes import pack_colours
 
 _PNG = b"\x89PNG\r\n\x1a\n"
@@ -22,9 +22,8 @@ def decode_map(data: bytes, kind: Kind) -> Array:
     if is_deep_png(data):
         values = decode_png(data)
     else:
-        picture = open_picture(data, "corrupt mask", load=True)
-        if picture.format == "JPEG" and kind.role in RUN_ROLES:
-            raise BadSample("lossy mask", "JPEG has blurred its ids; export it as PNG")
+        holds_ids = kind.role in RUN_ROLES
+        picture = open_mask(data) if holds_ids else open_picture(data, "corrupt mask", load=True)
         values = np.atleast_3d(np.asarray(picture, np.uint8 if picture.mode == "1" else None))
     if kind.role not in RUN_ROLES or values.shape[-1] == 1:
         return values

@@ -6,10 +6,10 @@ import numpy as np
 from PIL import Image
 
 from ocl_ops.errors import BadSample
-from ocl_ops.fields.image import open_picture
 from ocl_ops.fields.kinds import IGNORE
 from ocl_ops.fields.runs import Runs
 from ocl_ops.fields.types import Array
+from ocl_ops.sources.files import open_mask
 from ocl_ops.sources.voc.classes import VOC_COLOURS, VOID_COLOUR, pack_colours
 
 _SAME_CLASS_BONUS, _SAME_NUMBER_BONUS = 0.5, 0.25
@@ -17,7 +17,7 @@ _SAME_CLASS_BONUS, _SAME_NUMBER_BONUS = 0.5, 0.25
 
 def read_class_map(data: bytes, colours: Mapping[int, int]) -> Runs:
     """(H,W,1) class ids, uint8 where they fit."""
-    labels, coloured = _read_labels(_open_mask(data))
+    labels, coloured = _read_labels(open_mask(data))
     if coloured:
         ids = _ids_of_colours(labels.values, colours)
         if ids is None:
@@ -31,7 +31,7 @@ def read_class_map(data: bytes, colours: Mapping[int, int]) -> Runs:
 
 def read_instances(data: bytes) -> tuple[Runs, Array]:
     """Binary (K,H,W,1) uint8 masks, none of them empty, and their (K,) ids in the file."""
-    picture = _open_mask(data)
+    picture = open_mask(data)
     labels, coloured = _read_labels(picture)
     ids, void = labels.values, 0 if picture.mode.startswith("I") else IGNORE
     if coloured:
@@ -71,13 +71,6 @@ def match_masks(
         matches[box] = mask
         scores[box], scores[:, mask] = 0, 0
     return matches
-
-
-def _open_mask(data: bytes) -> Image.Image:
-    picture = open_picture(data, "corrupt mask", load=True)
-    if picture.format == "JPEG":
-        raise BadSample("lossy mask", "JPEG has blurred its ids; export it as PNG")
-    return picture
 
 
 def _read_labels(picture: Image.Image) -> tuple[Runs, bool]:

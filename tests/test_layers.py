@@ -1,0 +1,31 @@
+"""Imports point one way, in the order of docs/architecture.md's table."""
+
+import ast
+import re
+from pathlib import Path
+
+CHECKOUT = Path(__file__).parents[1]
+TABLE = re.findall(r"^\| `(\w+)` \|", (CHECKOUT / "docs/architecture.md").read_text(), re.MULTILINE)
+
+
+def imports_by_layer():
+    for path in (CHECKOUT / "ocl_ops").rglob("*.py"):
+        layer = path.relative_to(CHECKOUT / "ocl_ops").parts[0].removesuffix(".py")
+        for node in [] if layer.startswith("__") else ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                yield from ((layer, (prefix + name.name).split("."), path) for name in node.names)
+
+
+def test_each_package_imports_only_those_above_it():
+    upwards = [
+        f"{path}: {'.'.join(module)}"
+        for layer, module, path in imports_by_layer()
+        if module[0] == "ocl_ops" and module[1:] and TABLE.index(module[1]) > TABLE.index(layer)
+    ]
+    assert upwards == []
+
+
+def test_nothing_above_the_engine_imports_ray():
+    users = {layer for layer, module, _ in imports_by_layer() if module[0] == "ray"}
+    assert min(users, key=TABLE.index) == "engine"
