@@ -50,6 +50,7 @@ def test_a_killed_worker_changes_no_weight(store, tmp_path):
                 if (options["name"], epoch, step, rank) == ("killed", 1, 3, 1) and not (
                     tmp_path / "resumed"
                 ).exists():
+                    ray.train.get_all_reported_checkpoints()  # Until Ray has taken note of it.
                     os.kill(os.getpid(), 9)
                 errors = model(batch["image"])[:, 0] - batch["instance_valid"].sum(dim=1)
                 optimizer.zero_grad()
