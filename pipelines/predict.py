@@ -37,8 +37,8 @@ def main() -> None:
             parser.error(f"--masks lies among the images in {photos}; choose a folder outside it")
     if args.model is None:
         print("No --model was given, so this run uses an EXAMPLE model, which marks edges.")
-    labels = args.masks or args.model is None
-    output = args.output or ("detections" if args.coco else "label_map" if labels else "dense")
+    maps: Output = "label_map" if args.masks or args.model is None else "dense"
+    output: Output = args.output or ("detections" if args.coco else maps)
     resized = args.resize is not None or args.max_size is not None
 
     with job.source(lambda folder: generate_images(folder) / "images") as source:

@@ -48,7 +48,7 @@ def detection_fields(found: Detections, geometry: Geometry, threshold: float | N
     kept = np.arange(len(scores)) if threshold is None else np.flatnonzero(scores > threshold)
     boxes = restore_boxes(found["boxes"].float().reshape(-1, 4).cpu().numpy()[kept], geometry)
     labels = found["labels"].long().cpu().numpy()[kept]
-    fields = {
+    fields: Sample = {
         "prediction": np.column_stack([boxes, scores[kept], labels]).astype(np.float32),
         "instance_bbox": boxes,
         "instance_category": labels,
@@ -82,7 +82,7 @@ def _from_queries(raw: Mapping[str, Tensor], index: int, size: Size, config: Any
         scores, labels = logits.softmax(1)[:, :-1].max(1)
         queries = torch.arange(len(logits), device=logits.device)
     # Boxes are shares of the image without its padding.
-    centres, sides = raw["pred_boxes"][index, queries].float().split(2, dim=1)
+    centres, sides = raw["pred_boxes"][index, queries].float().chunk(2, dim=1)
     corners = torch.cat([centres - sides / 2, centres + sides / 2], dim=1)
     boxes = corners * corners.new_tensor(size[::-1] * 2)
     found = {"boxes": boxes, "scores": scores, "labels": labels}

@@ -47,10 +47,9 @@ class Model:
         self.module, self.device = made, device
         self.config = getattr(made, "config", None)  # Hugging Face's models have one.
         self._mask_by_name = False
+        forward: Any = getattr(made, "forward", made)
         with suppress(ValueError):  # Compiled code has no signature.
-            self._mask_by_name = (
-                "pixel_mask" in signature(getattr(made, "forward", made)).parameters
-            )
+            self._mask_by_name = "pixel_mask" in signature(forward).parameters
 
     def __call__(self, images: torch.Tensor, mask: torch.Tensor | None = None) -> Any:
         with torch.inference_mode():
@@ -91,7 +90,7 @@ def as_factory(given: Any) -> Factory:
 def shipped(factory: Factory) -> Factory:
     """The factory as bytes that it unpacks itself, so that trouble on either side is one line."""
     with blaming_model("model_factory cannot be sent to the actors; give it as 'file.py:function'"):
-        return partial(_unpacked, cloudpickle.dumps(factory))  # type: ignore[no-untyped-call]
+        return partial(_unpacked, cloudpickle.dumps(factory))
 
 
 def _unpacked(data: bytes) -> Any:

@@ -41,7 +41,7 @@ class Pool:
         cls, actors: int | None, gpus: float | None, images: int | None, taken: float
     ) -> "Pool":
         """`taken` is the number of GPUs that earlier steps of the Dataset will hold."""
-        resources = ray.cluster_resources()  # type: ignore[no-untyped-call]
+        resources = ray.cluster_resources()
         cpus, all_gpus = max(int(resources.get("CPU", 1)), 1), resources.get("GPU", 0)
         gpus = min(all_gpus, 1) if gpus is None else gpus
         if not 0 <= gpus <= 1:
@@ -78,7 +78,7 @@ class Pool:
         with warnings.catch_warnings():  # Ray 2.61 has no other way to bound the retries.
             warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
             return ds.map_batches(
-                Predict,  # type: ignore[arg-type]
+                Predict,
                 fn_constructor_args=(factory, settings, known, self.threads),
                 batch_format="pyarrow",
                 batch_size=rows,
@@ -94,7 +94,7 @@ class Pool:
 
 
 def _cpus_by_node() -> dict[str, float]:
-    nodes = ray.nodes()  # type: ignore[no-untyped-call]
+    nodes = ray.nodes()
     return {node["NodeID"]: node["Resources"].get("CPU", 0) for node in nodes if node["Alive"]}
 
 

@@ -7,8 +7,7 @@ from typing import Any
 
 from ray.data import Dataset
 
-from ocl_ops.augment.draw import steps_in
-from ocl_ops.augment.transforms import Augmentation
+from ocl_ops.augment.draw import Augmentation, steps_in
 from ocl_ops.batching.normalization import Normalization
 from ocl_ops.engine.execution import Origin
 from ocl_ops.engine.files import PathLike

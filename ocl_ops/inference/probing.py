@@ -175,7 +175,8 @@ def _compare_with_whole(forward: Forward, axis: Axis, thickness: int, halo: int 
 def _blended(forward: Forward, tile: int, halo: int | None, stride: int | None) -> Tiling:
     halo = tile // 8 if halo is None else halo
     if stride is None and forward(_pattern(tile, tile)).shape[1:] == (tile, tile):
-        return Tiling(tile, *[Axis(1, 1, halo, halo)] * 2, blend=True)
+        anywhere = Axis(1, 1, halo, halo)
+        return Tiling(tile, anywhere, anywhere, blend=True)
     stride = stride or _BLEND_STRIDE
     side = _round_up(tile, stride)
     small, large = (forward(_pattern(each, each)).shape for each in (side, side + stride))

@@ -169,7 +169,7 @@ def _pixel_mask(sizes: list[Size], padded: Size, device: torch.device) -> Tensor
     """(B,H,W) int64: 1 on the image and 0 on padding, as DETR takes it."""
     heights, widths = torch.tensor(sizes, device=device).T[..., None, None]
     rows, columns = (torch.arange(length, device=device) for length in padded)
-    return ((rows[:, None] < heights) & (columns < widths)).long()
+    return torch.logical_and(rows[:, None] < heights, columns < widths).long()
 
 
 def _snapshot(result: Any) -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from ocl_ops.augment.transforms import Augmentation
+from ocl_ops.augment.draw import Step
 from ocl_ops.batching.normalization import Normalization
 from ocl_ops.errors import SettingError, whole_number
 from ocl_ops.fields.kinds import KEY
@@ -24,7 +24,7 @@ class Settings:
     stride: int | None = None
     blend: bool = False
     padding: bool = False
-    augment: Sequence[Augmentation] = ()
+    augment: Sequence[Step] = ()
     normalize: Normalization = UNIT_SCALE
     batch_size: int | None = None
     max_pixels: int | None = None
