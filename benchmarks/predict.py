@@ -53,7 +53,9 @@ class Stamped(nn.Module):
 
 
 def loaded(factory):
-    torch.backends.cudnn.allow_tf32 = False  # As in `predict`, so that results can be compared.
+    from torch.backends import cudnn  # As a global, it would be pickled, which fails.
+
+    cudnn.allow_tf32 = False  # As in `predict`, so that results can be compared.
     return factory().to(DEVICE).eval()
 
 
