@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 from torchvision.ops import masks_to_boxes
 
-from ocl_ops import augment
+from ocl_ops import IMAGENET, augment
 from ocl_ops.batching import device as device_steps
 from ocl_ops.errors import OclOpsError
 from ocl_ops.fields.arrow import Rows, kinds_of, to_table
@@ -74,6 +74,19 @@ def test_only_equal_shapes_share_a_batch_within_the_budget():
 def test_a_strided_map_and_a_value_are_what_the_model_gives():
     assert_as_alone(resnet_trunk(), photos(MIXED))
     assert_as_alone(small_classifier(), photos(MIXED), "value")
+
+
+def test_the_model_gets_torchvisions_very_numbers_and_zeros_for_padding():
+    def model(x, mask):
+        assert not (x * (1 - mask[:, None])).any()
+        batches.append(len(x))
+        return x
+
+    images, batches = photos(MIXED), []
+    for key, row in run(model, images, padding=True, normalize=IMAGENET).items():
+        expected = torchvision.transforms.Normalize(*IMAGENET)(tensor(images[key]))[0]
+        np.testing.assert_array_equal(row["prediction"], expected)
+    assert batches == [8]
 
 
 def test_a_model_left_in_train_mode_is_put_in_eval_mode():

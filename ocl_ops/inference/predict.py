@@ -18,7 +18,7 @@ from ocl_ops.inference.inputs import gpus_taken, select_inputs, source_extent
 from ocl_ops.inference.model import Factory, as_factory, shipped
 from ocl_ops.inference.outputs import PREDICTION, predicted_kinds
 from ocl_ops.inference.pool import Pool
-from ocl_ops.inference.settings import UNIT_SCALE, Output, Settings
+from ocl_ops.inference.settings import Output, Settings
 from ocl_ops.ops.base import names_of
 from ocl_ops.store.manifest import Store
 from ocl_ops.store.reading import read
@@ -74,7 +74,7 @@ def predict(
         blend=blend,
         padding=padding,
         augment=steps_in(augment, only_moving=True),
-        normalize=UNIT_SCALE if normalize is None else Normalization.of(normalize),
+        normalize=None if normalize is None else Normalization.of(normalize),
         batch_size=batch_size,
         max_pixels=max_pixels,
         threshold=threshold,

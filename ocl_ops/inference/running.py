@@ -46,7 +46,7 @@ class Runner:
     def __init__(self, model: Model, settings: Settings, threads: int) -> None:
         self._model, self._settings, self._threads = model, settings, threads
         kinds = {"image": CANONICAL["image"]}
-        self._renderer = Renderer(kinds, ["image"], normalize=settings.normalize)
+        self._renderer = Renderer(kinds, ["image"])
         self._pool = ThreadPoolExecutor(threads, thread_name_prefix="ocl-ops-predict")
         self._most_pixels = inf  # Falls when a batch fails, so that the next need not.
         self._known_independent = settings.padding
@@ -112,9 +112,19 @@ class Runner:
         if images is None:
             images = finish(self._stage(batch), self._model.device)["image"]
         sizes = [piece.geometry.size for piece in batch]
+        images = self._scaled(images, sizes)
         if self._known_independent or len(batch) == 1:
             return self._forward(images, sizes)
         return self._forward_checked(images, sizes)
+
+    def _scaled(self, pixels: Tensor, sizes: list[Size]) -> Tensor:
+        """uint8 -> float32, rounded as torchvision does: deep models amplify the last bit."""
+        images = pixels.float().div_(255)
+        if self._settings.normalize is not None:
+            mean, std = images.new_tensor(self._settings.normalize)[..., None, None]
+            for image, (height, width) in zip(images, sizes, strict=True):
+                image[:, :height, :width].sub_(mean).div_(std)
+        return images
 
     def _forward_checked(self, images: Tensor, sizes: list[Size]) -> list[Any] | None:
         """Also see whether images affect each other, as batch statistics make them do."""

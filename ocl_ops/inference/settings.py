@@ -11,7 +11,6 @@ from ocl_ops.fields.kinds import KEY
 
 Output = Literal["dense", "label_map", "value", "detections"]
 MAPS = ("dense", "label_map")
-UNIT_SCALE = Normalization.of((0, 1))
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ class Settings:
     blend: bool = False
     padding: bool = False
     augment: Sequence[Step] = ()
-    normalize: Normalization = UNIT_SCALE
+    normalize: Normalization | None = None
     batch_size: int | None = None
     max_pixels: int | None = None
     threshold: float | None = None
