@@ -78,6 +78,8 @@ def private_head() -> Iterator[None]:
 
 @contextmanager
 def _on_loopback() -> Iterator[None]:
+    # This one must outlast the block: each Ray Data run would ask a local Prometheus for figures.
+    os.environ.setdefault("RAY_DATA_USAGE_DISABLED", "1")
     # Ray read the variable when it was imported, so its constant has to change too.
     with (
         patch.dict(os.environ, _PRIVATE_ENVIRONMENT),
