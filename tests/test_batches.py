@@ -15,6 +15,7 @@ from torchvision.transforms import v2
 
 from ocl_ops import IMAGENET, Kind, Stream, augment
 from ocl_ops.augment.draw import draw_steps
+from ocl_ops.augment.geometry import Filter
 from ocl_ops.batching.budget import Padding
 from ocl_ops.batching.colour import recolour
 from ocl_ops.batching.device import deliver, to_tensors
@@ -178,8 +179,8 @@ def test_scales_are_torchvisions(height, width, side):
     assert ours.geometry.size == tuple(max(length, 1) for length in theirs)
     scaled = v2.ScaleJitter((side, side), (1.5, 1.5)).make_params([image])["size"]
     ours = draw_steps([augment.LargeScaleJitter(side, (1.5, 1.5))], (height, width, 3), "")
-    assert ours.geometry.size == (side, side)
     resized = ours.geometry.rows[-1].source, ours.geometry.columns[-1].source
+    assert ours.geometry.size == tuple(min(length, side) for length in resized)
     assert np.abs(np.subtract(resized, scaled)).max() <= 1
 
 
@@ -264,3 +265,23 @@ def test_a_large_jpeg_decodes_small_and_gives_what_its_full_pixels_would(
     )
     assert np.abs(reduced - full).mean() < 0.8
     assert (reduced != full).any() or (turn != 1 and not seed % 2)
+
+
+def test_a_reduced_image_that_a_crop_misses_is_black():
+    image = EncodedImage.from_file(file_bytes(photo(300, 400), "JPEG"))
+    whole, bicubic = augment.Geometry.identity((300, 400)), Filter("bicubic", True)
+    missed = [
+        whole.crop(*corner, (400, 400)).resize((16, 16), bicubic) for corner in ((900, 0), (0, 900))
+    ]
+    batch = Renderer({"image": Kind("image", ndim=3)}, ["image"])([{"image": image}] * 2, missed)
+    assert not batch["image"].any()
+
+
+def test_the_device_never_applies_a_turn_that_the_store_ignores():
+    image = EncodedImage.from_file(file_bytes(photo(30, 40), "JPEG", exif=exif(6)))
+    scenes, cpu = (
+        [conform({"__key__": "a", "image": image.as_labelled((30, 40))}, {})],
+        torch.device("cpu"),
+    )
+    [batch] = deliver([to_tensors(render(scenes, [], "jpeg"), cpu)], cpu)
+    assert_same(batch["image"].numpy(), render(scenes, [])["image"])

@@ -150,6 +150,8 @@ def test_labels_are_never_left_out_in_silence(tmp_path):
         tmp_path, {"images/a.jpg": JPEG, "README.txt": b"text", "notes.xml": b"<a/>"}
     )
     assert recognise(Folder.at(root)) == "images"
+    with pytest.raises(SourceError, match=r"such as labels\.csv"):
+        recognise(Folder.at(write_files(tmp_path, {"labels.csv": b"file,class\na.jpg,cat"})))
     write_files(root, {"labels/a.txt": b"0 0.5 0.5 0.1 0.1"})
     with pytest.raises(SourceError, match=r"such as labels/a.txt.*--format images"):
         recognise(Folder.at(root))

@@ -42,6 +42,7 @@ def test_folders_give_image_folders_labels_in_every_split(tmp_path):
         "train/.DS_Store": b"x",
         "notes.txt": b"x",
         "logo.png": JPEG,
+        "val/emu/e.HEIC": b"\0\0\0\x18ftypheic",
     }
     root = write_files(tmp_path / "in", dict.fromkeys(names, JPEG) | strays)
     store = ocl_ops.write(read_images(root), tmp_path / "all")
@@ -49,7 +50,7 @@ def test_folders_give_image_folders_labels_in_every_split(tmp_path):
     assert store.class_names == dict(enumerate(reference.classes))
     labels = {key: sample["label"] for key, sample in by_key(store).items()}
     assert labels == {"train/cat/a.1": 0, "train/dog/deep/b c": 1, "train/emu/c": 2, "val/emu/d": 2}
-    assert causes(store) == {"logo.png": "no class"}
+    assert causes(store) == {"logo.png": "no class", "e.HEIC": "image format that is not read"}
     assert by_key(read_images(root, split="val"))["val/emu/d"]["label"] == 2
 
 
@@ -59,6 +60,11 @@ def test_folders_give_image_folders_labels_in_every_split(tmp_path):
         ("auto", ["a", "b"], None),
         ("auto", ["train/a", "val2017/b"], None),
         ("auto", ["photos/a", "photos/b"], None),
+        ("auto", ["car/a", "train/b", "bullet_train/c"], [["car"], ["train"], ["bullet_train"]]),
+        ("auto", ["Pets/cat/a", "Pets/dog/b"], [["cat"], ["dog"]]),
+        ("auto", ["seg_train/seg_train/sea/a", "seg_test/seg_test/ice/b"], [["sea"], ["ice"]]),
+        ("auto", ["train/cat/a", "train/dog/b", "test/c", "test/d", "test/e"], [["cat"], ["dog"]]),
+        ("auto", ["mask/1", "no_mask/1"], [["mask"], ["no_mask"]]),
         (None, ["cat/a", "dog/b"], None),
         ("folders", ["cat/a"], [["cat"]]),
         (
@@ -115,6 +121,14 @@ def test_white_on_black_maps_mark_an_object_and_are_not_ignored(tmp_path):
     root = write_files(tmp_path, files)
     samples = by_key(read_images(root, label_maps=root / "gt"))
     assert {key: sample["class_map"].sum() for key, sample in samples.items()} == {"a": 12, "b": 0}
+
+
+def test_masks_never_pass_for_a_class(tmp_path):
+    ids = np.eye(12, 16, dtype=np.uint8)
+    root = write_files(tmp_path / "a", {"images/0.jpg": JPEG, "masks/0_mask.png": png(ids)})
+    assert by_key(read_images(root))["0"]["class_map"].sum() == 12
+    with pytest.raises(SourceError, match="'masks' looks like labels for 'images'"):
+        read_images(write_files(tmp_path / "b", {"images/0.jpg": JPEG, "masks/0.jpg": JPEG}))
 
 
 def test_flow_is_read_and_turns_with_the_image(tmp_path):
@@ -221,8 +235,16 @@ def test_detection_and_segmentation_items():
     image, masks = torch.from_numpy(photo(6, 9)).permute(2, 0, 1), torch.rand(1, 6, 9) < 0.5
     boxes = tv_tensors.BoundingBoxes([[1, 2, 3, 4]], format="XYWH", canvas_size=(6, 9))
     items = [
-        (image, {"boxes": boxes, "labels": torch.tensor([7]), "masks": masks, "image_id": 3}),
-        (image, {"boxes": torch.zeros(0, 4), "labels": torch.zeros(0), "masks": masks[:0]}),
+        (
+            image,
+            {
+                "boxes": boxes,
+                "labels": torch.tensor([7]),
+                "masks": masks,
+                "keypoints": torch.ones(1, 5, 2),
+            },
+        ),
+        (image, {"boxes": torch.tensor([[20, 1, 30, 2]]), "labels": torch.ones(1), "masks": masks}),
         (Image.new("L", (9, 6), 5), masks.long()),
         {"__key__": "own", "image": photo(6, 9), "note": "text"},
     ]
@@ -230,6 +252,7 @@ def test_detection_and_segmentation_items():
     assert samples["0"]["instance_bbox"].tolist() == [[1, 2, 4, 6]]
     np.testing.assert_array_equal(samples["0"]["instance_mask"][..., 0], masks)
     np.testing.assert_array_equal(samples["0"]["image"], samples["own"]["image"])
+    assert samples["0"]["instance_keypoints"].tolist() == [[[1, 1, 2]] * 5]
     assert samples["1"]["instance_mask"].shape == (0, 6, 9, 1)
     np.testing.assert_array_equal(samples["2"]["class_map"][..., 0], masks[0])
     assert (samples["2"]["image"] == 5).all()

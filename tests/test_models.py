@@ -9,7 +9,7 @@ from torchvision.ops import box_iou
 
 import ocl_ops
 from ocl_ops import IMAGENET, Stream, augment, models
-from ocl_ops.errors import FieldError
+from ocl_ops.errors import FieldError, SettingError
 from ocl_ops.sources.coco.synthetic import generate_coco
 
 SMALL = augment.RandomShortestSize([48, 64])
@@ -49,6 +49,10 @@ def test_torchvision_gets_unpadded_unit_images_and_only_real_objects(coco, optio
 
 
 def test_the_silent_errors_are_loud(coco):
+    fields = ["instance_bbox", "instance_category", "instance_mask"]
+    assert {"instance_crowd", "instance_has_mask"} <= next(
+        iter(Stream(coco, batch_size=1, fields=fields))
+    ).keys()
     with pytest.raises(FieldError, match="normalised twice"):
         models.to_torchvision(one_batch(coco, normalize=IMAGENET))
     with pytest.raises(FieldError, match="normalised twice"):
@@ -134,6 +138,8 @@ def test_ssd_targets_are_torchvisions_matcher_and_coder(store):
             assert not targets["labels"][b, ~found].any()
             assert not targets["offsets"][b, ~found].any()
     assert empty
+    with pytest.raises(SettingError, match="anchors cover about"):
+        models.ssd_targets(next(iter(Stream(store, batch_size=4))), anchors)
     nothing = {
         name: value[:, :0] if name.startswith("instance") else value
         for name, value in batch.items()

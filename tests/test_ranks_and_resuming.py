@@ -4,6 +4,7 @@ import json
 import pickle
 import shutil
 from collections import Counter
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -75,7 +76,7 @@ def test_any_batches_on_any_succession_of_ranks_come_once_in_equal_steps(sizes, 
     for number, (world, steps) in enumerate(legs):
         position = for_world(edges, position, world, "split")
         try:
-            shares = share_out(edges, position, "split")
+            shares = share_out(edges, position)
         except SettingError:  # Right only if no cutting of what is left gives equal steps.
             left = np.setdiff1d(np.arange(edges[-1]), seen)
             pieces = np.count_nonzero(np.isin(left, edges) | ~np.isin(left - 1, left))
@@ -247,3 +248,28 @@ def test_a_live_dataset_keeps_the_promises(dataset, tiny, budget):
     assert keys(head) != keys(epochs[1][:3])
     with pytest.raises(SourceError, match="no samples"):
         list(Stream(dataset.limit(0), **options))
+
+
+def test_the_last_samples_on_more_ranks_need_only_another_remainder(tiny):
+    stream = Stream(tiny, batch_size=4)
+    seen = keys(islice(stream, 17))
+    with pytest.raises(SettingError, match="2 samples in 1 batches cannot give 4 ranks"):
+        len(team(tiny, 4, stream.state_dict(), batch_size=4)[0])
+    resumed = team(tiny, 4, stream.state_dict(), batch_size=4, remainder="uneven")
+    next(iter(resumed[0]))  # A peek, which `set_epoch` undoes.
+    resumed[0].set_epoch(0)
+    assert sorted(seen + [key for each in resumed for key in keys(each)]) == KEYS
+
+
+def test_operators_are_told_apart_by_their_settings_and_not_their_addresses(tiny):
+    class Scale:
+        def __init__(self, gain):
+            self.gain, self.helper = gain, object()
+
+        def __call__(self, sample, **_):
+            return sample
+
+    state = Stream(tiny, batch_size=4, operators=partial(Scale(1), own=object())).state_dict()
+    team(tiny, 1, state, batch_size=4, operators=partial(Scale(1), own=object()))
+    with pytest.raises(SettingError, match="operators was"):
+        team(tiny, 1, state, batch_size=4, operators=partial(Scale(2), own=object()))

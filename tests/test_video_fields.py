@@ -18,6 +18,7 @@ from ocl_ops.fields.video import EncodedVideo
 FILES = {
     "closed groups": video_bytes(40),
     "open groups": video_bytes(40, options={"x264-params": "open-gop=1:b-adapt=0:scenecut=0"}),
+    "gradual refresh": video_bytes(40, options={"x264-params": "intra-refresh=1"}),
     "mpeg4 in avi": video_bytes(40, "avi", "mpeg4"),
     "h264 in avi": video_bytes(40, "avi"),
     "vp9": video_bytes(40, "webm", "libvpx-vp9"),
@@ -32,7 +33,7 @@ def stored(clip):
 @pytest.mark.parametrize("name", FILES)
 @given(st.lists(st.integers(0, 39), max_size=8), st.booleans())
 def test_any_frames_equal_those_of_plain_decoding(name, chosen, check):
-    clip = EncodedVideo.from_file(FILES[name], check=check)
+    clip = EncodedVideo.from_file(FILES[name], check=check or name == "gradual refresh")
     expected = video_frames(FILES[name])
     assert clip.shape == expected.shape
     np.testing.assert_array_equal(clip[chosen], expected[chosen])
@@ -79,7 +80,15 @@ def test_damaged_videos_and_playlists_are_refused(tmp_path):
     whole = streamable(tmp_path)
     last = len(EncodedVideo.from_file(whole)._packet(-1))
     playlist = f"ffconcat version 1.0\nfile {tmp_path / 'a.mp4'}\n".encode()
-    for data in (b"", b"text", FILES["closed groups"][:900], whole[:-99], whole[:-last], playlist):
+    for data in (
+        b"",
+        b"text",
+        FILES["closed groups"][:900],
+        whole[:-99],
+        whole[:-last],
+        playlist,
+        FILES["vp9"][: len(FILES["vp9"]) * 3 // 4],
+    ):
         with pytest.raises(BadSample, match="corrupt video"):
             EncodedVideo.from_file(data)
 

@@ -184,3 +184,24 @@ def test_decoders_in_apply_keep_frames_compressed_and_masks_in_step(davis, tmp_p
     assert store.parts[0].row_groups[0][1] < len(MP4)
     late = by_key(ocl_ops.apply(read_videos(davis), ops.VideoDecoder("image", stride=2)))["late"]
     assert late["instance_mask"].sum(axis=(2, 3, 4)).tolist() == [[0, 16], [16, 16]]
+
+
+def test_a_dataset_for_each_split_with_wide_void_and_misnamed_masks(tmp_path):
+    wide = np.arange(1, 301, dtype=np.uint16).reshape(15, 20)
+    void = Image.fromarray(np.eye(15, 20, dtype=np.uint8) * 255)
+    void.putpalette(bytes(range(256)) * 3)
+    masks = {"wide/0.png": wide, "void/0.png": void, "misnamed/00000.png": void}
+    files = {f"train/Annotations/{name}": file_bytes(mask, "PNG") for name, mask in masks.items()}
+    frame = file_bytes(photo(15, 20), "JPEG")
+    files |= {f"train/JPEGImages/{name}/0.jpg": frame for name in ("wide", "void", "misnamed")}
+    root = write_files(tmp_path / "in", files | {"valid/JPEGImages/a/0.jpg": frame})
+    store = ocl_ops.write(read_videos(root, split="train"), tmp_path / "store")
+    assert {key: len(s["instance_mask"]) for key, s in by_key(store).items()} == {
+        "wide": 300,
+        "void": 0,
+    }
+    assert [bad["cause"] for bad in store.report["set_aside"]] == [
+        "masks named unlike their frames"
+    ]
+    with pytest.raises(SourceError, match=r"Choose one from \['train', 'valid'\]"):
+        read_videos(root)

@@ -434,3 +434,23 @@ def test_a_coloured_mask_of_nothing_but_void_has_no_object(tmp_path):
     mask = file_bytes(voc_palette()[label_map(0, 0)], "PNG")
     root = dataset(tmp_path, {"a": None}, {"SegmentationObject/a.png": mask})
     assert len(by_key(read_voc(root))["a"]["instance_bbox"]) == 0
+
+
+def test_a_wrong_header_is_counted_and_flags_do_not_matter(tmp_path):
+    flags = "<Pose>Unspecified</Pose><truncated/><DIFFICULT></DIFFICULT>"
+    names = {"right": "right.jpg", "wrong": "other.jpg", "bare": "bare"}
+    annotations = {
+        key: xml(
+            f"<filename>{name}</filename>",
+            thing("9", extra=flags),
+            size=(20, 30 + (key == "wrong")),
+        )
+        for key, name in names.items()
+    }
+    samples, store = prepared(dataset(tmp_path / "d", annotations))
+    assert [each["instance_difficult"].tolist() for each in samples.values()] == [[False]] * 3
+    assert (store.class_names, repairs(store, "<filename>"), repairs(store, "<size>")) == (
+        {1: "9"},
+        2,
+        1,
+    )

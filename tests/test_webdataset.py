@@ -445,3 +445,17 @@ def test_oclfs_rendered_shards_give_what_their_arrays_give(name, tmp_path):
     for batch in recipe.stream(store, batch_size=1):
         for field, value in expected[batch["__key__"][0]].items():
             assert torch.equal(batch[field][0], torch.as_tensor(value)), field
+
+
+def test_names_with_dots_before_their_extension_are_refused(tmp_path):
+    (tmp_path / "a.tar").write_bytes(
+        tar_bytes([(f"im{n}_png.rf.{n}af.png", PNG) for n in range(4)])
+    )
+    with pytest.raises(SourceError, match="A key ends at the first dot"):
+        ocl_ops.read_webdataset(tmp_path)
+
+
+def test_white_on_black_masks_mark_an_object(tmp_path):
+    mask = file_bytes(np.eye(12, 16, dtype=np.uint8) * 255, "PNG")
+    (tmp_path / "a.tar").write_bytes(tar_bytes([("a.png", PNG), ("a.mask.png", mask)]))
+    assert by_key(ocl_ops.read_webdataset(tmp_path))["a"]["mask"].sum() == 12

@@ -39,9 +39,9 @@ class RandomShortestSize(Augmentation):
 
 @dataclass(frozen=True)
 class LargeScaleJitter(FixedSize):
-    """Fit the image in `size`, scale it by a factor from `scale_range`, and crop or pad to `size`.
+    """Fit the image in `size`, scale it by a factor from `scale_range`, and crop it to `size`.
 
-    The crop is anywhere; the padding is at the bottom and right.
+    A smaller result is left for the batch to pad, so that `image_size` stays true.
     """
 
     scale_range: tuple[float, float] = (0.1, 2.0)
@@ -58,7 +58,8 @@ class LargeScaleJitter(FixedSize):
         scaled = _scaled(geometry, fit * rng.uniform(*self.scale_range), self)
         spare = (have - want for have, want in zip(scaled.size, self._size, strict=True))
         top, left = (rng.randint(0, max(room, 0)) for room in spare)
-        return scaled.crop(top, left, self._size)
+        height, width = map(min, scaled.size, self._size)
+        return scaled.crop(top, left, (height, width))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,7 @@ from ocl_ops.batching.maps import draw_dense, draw_runs, run_spans
 from ocl_ops.batching.normalization import Normalization
 from ocl_ops.batching.pixels import draw_image, reduction_for
 from ocl_ops.batching.staged import Place, StagedImages, StagedMasks
-from ocl_ops.fields.image import EncodedImage
+from ocl_ops.fields.image import EncodedImage, may_name_a_turn
 from ocl_ops.fields.kinds import RUN_ROLES, Kind
 from ocl_ops.fields.types import Array, Size
 from ocl_ops.fields.video import EncodedVideo
@@ -105,12 +105,15 @@ class Painter:
             0,
         )
         for b, (value, geometry, kept, colour) in enumerate(zip(*column[1:], colours, strict=True)):
-            is_jpeg = isinstance(value, EncodedImage) and (value.codec, value.orientation) == (
-                "jpeg",
-                1,
-            )
-            if staging == "jpeg" and is_jpeg and not colour:
-                staged.jpegs.append(((b,), bytes(value.data), geometry))
+            is_jpeg = isinstance(value, EncodedImage) and value.codec == "jpeg"
+            # The device's decoder would follow the file's own orientation, not the store's.
+            if (
+                staging == "jpeg"
+                and is_jpeg
+                and not colour
+                and not may_name_a_turn(data := bytes(value.data))
+            ):
+                staged.jpegs.append(((b,), data, geometry))
                 continue
             leading = () if value is None else value.shape[:-3]
             leading = leading if kept is None else (len(kept), *leading[1:])

@@ -28,6 +28,15 @@ def as_device(given: str | torch.device) -> torch.device:
     return device
 
 
+def usable(device: torch.device) -> torch.device:
+    """In the process that will use it: with its number, since other threads have no current one."""
+    if device.type != "cuda":
+        return device
+    if not torch.cuda.is_available():
+        raise SettingError("device is CUDA, but torch sees no GPU here. Leave it out.")
+    return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
+
+
 def to_tensors(rendered: Batch, device: torch.device) -> Batch:
     """A Renderer's arrays as tensors, pinned if they are bound for CUDA. Call it in a thread."""
 

@@ -65,7 +65,7 @@ def _taps(
     firsts, weights = _weigh(
         tuple(before), after.source, after.first, shown, radius, centre, filter_.antialias
     )
-    if reduction == 1:
+    if reduction == 1 or not weights.size:
         return firsts + origin, weights
     last = (before.source - 1) // reduction
     taps = min((weights.shape[1] + reduction - 2) // reduction + 1, last + 1)

@@ -50,6 +50,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--allow-pickle", action="store_true", default=None, help="webdataset: trust its pickles")
     add("--clip-length", type=int, help="video: cut into clips of this many frames")
     add("--stride", type=int, help="video: keep every n-th frame")
+    add("--resolution", help="video: which of DAVIS's to read; default: 480p")
 
     add = command("inspect", "show what a store holds")
     add("store")

@@ -71,7 +71,7 @@ def _stills(batch: Batch, class_names: Mapping[int, str]) -> Iterator[tuple[str,
     for index, key in enumerate(batch["__key__"][:_MOST_SAMPLES]):
         own = {n: v[index].numpy(force=True) for n, v in batch.items() if getattr(v, "ndim", 0)}
         if "label" in own and not own["label"].ndim:
-            key = f"{key}: {class_names.get(int(own['label']), own['label'])}"
+            key = f"{key}: {_name_of(int(own['label']), class_names)}"
         if "frame_valid" not in own:
             yield key, own
             continue
@@ -145,10 +145,16 @@ def _outline(
     draw.rectangle(box, outline=_colour(k), width=2)
     if "instance_category" in own:
         category, corner = int(own["instance_category"][k]), (box[0] + 2, box[1])
-        name = names.get(category, str(category))
+        name = _name_of(category, names)
         name += f" {own['instance_score'][k]:.2f}" if "instance_score" in own else ""
         draw.rectangle(draw.textbbox(corner, name, _FONT, stroke_width=2), _colour(k))
         draw.text(corner, name, "black", _FONT)
+
+
+def _name_of(id_: int, names: Mapping[int, str]) -> str:
+    """With the id where Pillow's own font lacks the letters."""
+    name = names.get(id_, str(id_))
+    return name if name.isascii() else f"{id_} {name}"
 
 
 def _colour(number: int) -> tuple[int, ...]:

@@ -15,7 +15,9 @@ from ocl_ops.feeding.stream import Stream
 
 
 def add_training_options(parser: argparse.ArgumentParser, *, epochs: int, rate: float) -> None:
-    parser.add_argument("--workers", type=int, default=2, help="ranks; each gets a GPU, if any")
+    parser.add_argument(
+        "--workers", type=int, help="ranks; default: one for each GPU, or 2 on CPUs"
+    )
     parser.add_argument("--epochs", type=int, default=epochs)
     parser.add_argument("--learning-rate", type=float, default=rate)
     parser.add_argument("--name", help="the run's name; an earlier run of that name is resumed")
@@ -32,9 +34,11 @@ def fit(
     from ray.train import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig
     from ray.train.torch import TorchTrainer
 
-    workers = whole_number("--workers", args.workers)
     whole_number("--epochs", args.epochs)
-    use_gpu = ray.cluster_resources().get("GPU", 0) > 0
+    resources = ray.cluster_resources()  # type: ignore[no-untyped-call]
+    usual = int(resources.get("GPU") or min(resources.get("CPU", 2), 2))
+    workers = whole_number("--workers", usual if args.workers is None else args.workers)
+    use_gpu = "GPU" in resources
     check_resources(cpus=not use_gpu, gpus=use_gpu, count=workers, what="Training")
     name = args.name or time.strftime("%Y%m%d-%H%M%S")
     trainer = TorchTrainer(

@@ -64,7 +64,7 @@ def rendered_on_cluster(
         batch_format="pyarrow",
         batch_size=None,
         num_cpus=0,
-        compute=TaskPoolStrategy(_TASKS_WITHOUT_CPUS),
+        compute=TaskPoolStrategy(min(_TASKS_WITHOUT_CPUS, len(errands))),
     )
     for table in run_with(ds, render).tables():
         yield from (partial(pickle.loads, cell.as_buffer()) for cell in table["value"])

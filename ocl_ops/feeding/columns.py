@@ -41,6 +41,10 @@ class Columns(NamedTuple):
         # Operators may use any field, and make others, so the choice waits until they have run.
         fields = kinds if settings.fields is None or settings.operators else settings.fields
         wanted = _known(fields, kinds, source)
+        if {"instance_bbox", "instance_category"} <= set(wanted):
+            # Without these, a detector would learn crowds as objects, and absent masks as empty.
+            flags = ["instance_crowd", *["instance_has_mask"] * ("instance_mask" in wanted)]
+            wanted += [name for name in flags if name in kinds and name not in wanted]
         sizing = _sizing_field(kinds, wanted, complete, source)
         locators = instance_locators(kinds)
         boxes = _box_field(settings.augment, kinds, locators, source)

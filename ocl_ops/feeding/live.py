@@ -103,7 +103,9 @@ class LiveEpochs:
                 "Seed its shuffles, or give each rank a shard with Ray Train."
             )
         else:
-            shares = share_out(edges, Position(0, None, ranks.world_size), self._settings.remainder)
+            shares = share_out(
+                edges, Position(0, None, ranks.world_size, 0, self._settings.remainder)
+            )
         order, own = np.concatenate(batches), shares[ranks.rank]
         return [
             Job(assembler, [samples[index] for index in order[start:stop]], int(total))

@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 
 from ocl_ops.errors import SettingError
-from ocl_ops.feeding.ranks import Ranks, own_device
+from ocl_ops.feeding.ranks import Ranks
 
 _FILE = "state.pt"
 
@@ -64,7 +64,7 @@ def load_checkpoint(checkpoint: Any = None, **parts: Any) -> bool:
     if checkpoint is None:
         return False
     with checkpoint.as_directory() as folder:
-        states = torch.load(Path(folder, _FILE), own_device(), weights_only=True)
+        states = torch.load(Path(folder, _FILE), "cpu", weights_only=True)
     for name, part in parts.items():
         if name not in states:
             raise SettingError(f"The checkpoint has no {name!r}. It has {list(states)}.")

@@ -1,7 +1,10 @@
 """Everything that decides what a Stream's batches hold."""
 
+import re
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass
+from enum import Enum
 from functools import partial
 from typing import Any
 
@@ -41,7 +44,12 @@ class Settings:
                 "masks": "packed" if padding.packed else "padded",
             }
         )
-        return {name: _text(v) for name, v in given.items() if name not in ("budget", "padding")}
+        free = ("budget", "padding", "remainder")  # The last may change, to suit other ranks.
+        return {name: _brief(_text(value)) for name, value in given.items() if name not in free}
+
+
+def _brief(text: str) -> str:
+    return text if len(text) < 200 else f"{text[:180]}... ({zlib.crc32(text.encode()):08x})"
 
 
 def _text(value: Any) -> str:
@@ -57,6 +65,11 @@ def _text(value: Any) -> str:
     if is_dataclass(value) and not isinstance(value, type):
         settings = (f"{name}={_text(getattr(value, name))}" for name in value.__dataclass_fields__)
         return f"{type(value).__name__}({', '.join(settings)})"
-    if callable(value) or isinstance(value, Step):
-        return str(getattr(value, "__name__", type(value).__name__))
-    return str(value)
+    if callable(value) and hasattr(value, "__name__"):
+        return str(value.__name__)
+    if hasattr(value, "__dict__") and not isinstance(value, Enum):
+        plain = {
+            n: v for n, v in vars(value).items() if n[0] != "_" and isinstance(v, int | float | str)
+        }
+        return type(value).__name__ + _text(plain)
+    return re.sub(r" at 0x[0-9a-f]+", "", str(value))

@@ -23,12 +23,14 @@ class Position:
     ranges: list[list[int]] | None = None
     world_size: int = 1
     step: int = 0
+    remainder: str = "split"
 
 
-def share_out(edges: Array, position: Position, remainder: str) -> list[Array]:
+def share_out(edges: Array, position: Position) -> list[Array]:
     """Each rank's (steps,2) batches, the taken ones included. `edges` cut the whole epoch."""
     ranges = np.array([[0, edges[-1]]] if position.ranges is None else position.ranges, np.int64)
     cuts, world = np.union1d(edges, ranges), position.world_size
+    remainder = position.remainder
     inside = np.searchsorted(ranges.ravel(), cuts[:-1], side="right") % 2 == 1
     batches = np.stack([cuts[:-1], cuts[1:]], axis=1)[inside]
     if remainder == "drop" and (len(batches) >= world or position.ranges is not None):
@@ -40,13 +42,15 @@ def share_out(edges: Array, position: Position, remainder: str) -> list[Array]:
 
 def for_world(edges: Array, position: Position, world_size: int, remainder: str) -> Position:
     """The same samples still to come, as this many ranks start on them."""
-    if position.world_size == world_size:
+    if (position.world_size, position.remainder) == (world_size, remainder):
         return position
     if position.step == 0:
-        return Position(position.epoch, position.ranges, world_size)
-    shares = share_out(edges, position, remainder)
+        return Position(position.epoch, position.ranges, world_size, 0, remainder)
+    shares = share_out(edges, position)
     ends, uses = np.unique(np.concatenate([s[position.step :] for s in shares]), return_counts=True)
-    return Position(position.epoch, ends[uses == 1].reshape(-1, 2).tolist(), world_size)
+    return Position(
+        position.epoch, ends[uses == 1].reshape(-1, 2).tolist(), world_size, 0, remainder
+    )
 
 
 def split_to(batches: Array, count: int, world_size: int) -> Array:
@@ -95,4 +99,4 @@ def read_state(state: Any, own: Mapping[str, Any]) -> Position:
             f"start afresh with set_epoch({state['epoch']} + 1)."
         )
     ranges = state["ranges"] and [list(pair) for pair in state["ranges"]]
-    return Position(state["epoch"], ranges, state["world_size"], state["step"])
+    return Position(state["epoch"], ranges, state["world_size"], state["step"], state["remainder"])

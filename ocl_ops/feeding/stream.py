@@ -15,7 +15,7 @@ import torch
 from ocl_ops.augment.draw import Augmentation, Step, steps_in
 from ocl_ops.batching.budget import Budget, Padding
 from ocl_ops.batching.canvas import Staging
-from ocl_ops.batching.device import Batch, as_device, deliver, to_tensors
+from ocl_ops.batching.device import Batch, as_device, deliver, to_tensors, usable
 from ocl_ops.batching.normalization import Normalization
 from ocl_ops.engine.files import PathLike
 from ocl_ops.errors import SettingError, import_extra, one_of, whole_number
@@ -75,14 +75,14 @@ class Stream(TrainerDataset):
         max_mask_pixels: int | None = None,
         augment: Step | Iterable[Step] | None = None,
         field_augment: Mapping[str, Iterable[Augmentation]] | None = None,
-        operators: Callable[[Sample], Any] | Iterable[Callable[[Sample], Any]] = (),
+        operators: Callable[[Sample], Any] | Iterable[Callable[[Sample], Any]] | None = None,
         kinds: Mapping[str, Kind | str] | None = None,
         normalize: Any = None,
         fields: str | Iterable[str] | None = None,
         shuffle: bool = True,
         seed: int = 0,
         pad_to_multiple: int = 1,
-        shapes: Sequence[Size] = (),
+        shapes: Sequence[Size] | None = None,
         masks: str = "padded",
         pixel_mask: bool = False,
         device: str | torch.device | None = None,
@@ -96,11 +96,14 @@ class Stream(TrainerDataset):
         packed = one_of("masks", masks, "padded", "packed") == "packed"
         self._settings = Settings(
             Budget(
-                batch_size, max_pixels, max_mask_pixels, Padding(pad_to_multiple, shapes, packed)
+                batch_size,
+                max_pixels,
+                max_mask_pixels,
+                Padding(pad_to_multiple, shapes or (), packed),
             ),
             steps_in(augment),
             {name: steps_in(own, only_moving=True) for name, own in (field_augment or {}).items()},
-            [operators] if callable(operators) else list(operators),
+            [operators] if callable(operators) else list(operators or ()),
             parse_kinds(kinds),
             None if normalize is None else Normalization.of(normalize),
             None if fields is None else [fields] if isinstance(fields, str) else list(fields),
@@ -121,6 +124,7 @@ class Stream(TrainerDataset):
         self._next: Position = Position(0)
         self._latest: Position | None = None
         self._start = self._next  # Of the running loop.
+        self._loaded = self._next  # Until a loop ends.
         self._loop: Callable[[], Any] = _no_loop
 
     @property
@@ -160,8 +164,8 @@ class Stream(TrainerDataset):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next loop's epoch. That of a loaded state goes on where the state stopped."""
-        if whole_number("epoch", epoch, minimum=0) != self._next.epoch:
-            self._next = Position(int(epoch))
+        epoch = whole_number("epoch", epoch, minimum=0)
+        self._next = self._loaded if epoch == self._loaded.epoch else Position(epoch)
         if self._loop() is None:
             self._latest = None
 
@@ -172,20 +176,23 @@ class Stream(TrainerDataset):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next loop give what was still to come, on however many ranks there are now."""
-        self._next = read_state(state, self.state_dict())
+        self._next = self._loaded = read_state(state, self.state_dict())
         self._latest, self._loop = None, _no_loop
 
     def __iter__(self) -> Iterator[Batch]:
         ranks, start = self._ranks or Ranks.found(), self._next
+        sharing = ranks.world_size, self._settings.remainder
         if isinstance(self._epochs, StoredEpochs):
             start, _ = self._shares(self._epochs, start, ranks)
-        elif start.step and (self._epochs.is_shard or start.world_size != ranks.world_size):
+        elif start.step and (
+            self._epochs.is_shard or (start.world_size, start.remainder) != sharing
+        ):
             raise SettingError(
                 "Within an epoch, a Dataset resumes only on the same number of ranks, and a shard "
                 "not at all. Write a store, or go on with set_epoch(stream.epoch + 1)."
             )
         self._start, self._next = (
-            replace(start, world_size=ranks.world_size),
+            replace(start, world_size=sharing[0], remainder=sharing[1]),
             Position(start.epoch + 1),
         )
         self._latest = replace(self._start)
@@ -218,12 +225,10 @@ class Stream(TrainerDataset):
     ) -> tuple[Position, list[Array]]:
         edges, remainder = epochs.plan(position.epoch).edges, self._settings.remainder
         position = for_world(edges, position, ranks.world_size, remainder)
-        return position, share_out(edges, position, remainder)
+        return position, share_out(edges, position)
 
     def _batches(self, position: Position, ranks: Ranks) -> Generator[Batch]:
-        device, threads = self._device or own_device(), self._threads or default_threads()
-        if device == torch.device("cuda"):  # Other threads do not know which one is current.
-            device = torch.device("cuda", torch.cuda.current_device())
+        device, threads = usable(self._device or own_device()), self._threads or default_threads()
         staging: Staging = "pixels" if device.type == "cuda" else "none"
         staging = "jpeg" if self._decode_on == "device" else staging
 
@@ -234,7 +239,7 @@ class Stream(TrainerDataset):
                 "global_batch_size": np.array(total),
                 "loss_weight": np.array(weight, np.float32),
             }
-            return to_tensors(batch | shares, device)
+            return to_tensors(shares | batch, device)  # A stored field keeps its name.
 
         pool = ThreadPoolExecutor(threads, thread_name_prefix="ocl-ops-stream")
         try:
@@ -249,7 +254,7 @@ class Stream(TrainerDataset):
             if self._latest is position:
                 self._loop = _no_loop
         if self._latest is position:
-            self._latest = None
+            self._latest, self._loaded = None, Position(0)
 
     def _stretches(
         self, start: Position, ranks: Ranks, staging: Staging, pool: ThreadPoolExecutor

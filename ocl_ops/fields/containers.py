@@ -6,10 +6,12 @@ Packets go to the decoder with their own number as the time stamp, so each frame
 import io
 import json
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import av
 import numpy as np
+from av.video.frame import PictureType
 from av.video.reformatter import VideoReformatter
 
 from ocl_ops.errors import BadSample, StoreError
@@ -19,6 +21,7 @@ from ocl_ops.limits import MAX_PIXELS, check_pixels
 # FFmpeg also takes playlists, which would have it open other files and addresses.
 _OPTIONS = {"format_whitelist": "mov,matroska,avi"}
 _SETTINGS = ("width", "height", "pix_fmt", "colorspace", "color_range", "bits_per_coded_sample")
+_SPARE_SECONDS = 0.25
 # Degrees anticlockwise -> EXIF orientation.
 _ORIENTATIONS = {0: 1, 90: 8, 180: 3, 270: 6}
 
@@ -56,8 +59,9 @@ def _unpack(stream: Any, check: bool) -> Unpacked:
     settings = {name: getattr(decoder, name) for name in _SETTINGS}
     settings |= {"name": decoder.name, "extradata": (decoder.extradata or b"").hex()}
     codec = json.dumps({name: value for name, value in settings.items() if value is not None})
-    packets = [packet for packet in stream.container.demux(stream) if packet.size]
-    if _is_cut_short(stream, packets):
+    everything = [packet for packet in stream.container.demux() if packet.size]
+    packets = [packet for packet in everything if packet.stream_index == stream.index]
+    if _is_cut_short(stream, packets) or _ends_early(stream.container, everything):
         raise BadSample("corrupt video", f"it is cut short, after {len(packets)} frames")
     first = next((frame for packet in (*packets, None) for frame in decoder.decode(packet)), None)
     if first is None:
@@ -74,6 +78,8 @@ def _unpack(stream: Any, check: bool) -> Unpacked:
     orientation = _ORIENTATIONS.get(round(first.rotation) % 360, 1)
     size = (first.width, first.height) if orientation >= 5 else (first.height, first.width)
     keys = [number for number, packet in enumerate(packets) if packet.is_keyframe]
+    if check:  # With gradual refreshing, a file calls frames keys that do not decode alone.
+        keys = [key for key in keys if _decodes_alone(codec, contents[key])]
     frames = np.array(order, np.int64)
     return Unpacked(codec, size, orientation, contents, _starts(keys, frames, len(packets)), frames)
 
@@ -85,6 +91,22 @@ def _is_cut_short(stream: Any, packets: list[Any]) -> bool:
     ends = [packet.pts + packet.duration for packet in packets if packet.pts is not None]
     lacking = (stream.start_time or 0) + (stream.duration or 0) - max(ends, default=0)
     return bool(len(packets) < stream.frames and lacking > 0)
+
+
+def _ends_early(file: Any, packets: list[Any]) -> bool:
+    """Matroska does not count its frames, but gives the duration of its longest stream."""
+    if "matroska" not in file.format.name or not file.duration:
+        return False
+    ends = ((p.pts + 2 * (p.duration or 0)) * p.time_base for p in packets if p.pts is not None)
+    return bool(file.duration / av.time_base - max(ends, default=0) > _SPARE_SECONDS)
+
+
+def _decodes_alone(codec: str, packet: bytes) -> bool:
+    with suppress(av.FFmpegError):
+        return any(
+            f.pict_type == PictureType.I and not f.is_corrupt for f in _frames(codec, [(0, packet)])
+        )
+    return False
 
 
 def _checked(frame: Any, first: Any) -> int:

@@ -18,7 +18,7 @@ from ocl_ops.limits import MAX_PIXELS, check_pixels
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 # Pillow would also hand some files to external programs; a dataset has no need of those.
-_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
+_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "AVIF", "JPEG2000")
 _DECODE_ERRORS = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
 
 # libjpeg's words for lost pixels, which Pillow would fill in without a sign.
@@ -141,7 +141,10 @@ def open_picture(data: bytes | memoryview, cause: str, *, load: bool = False) ->
         if load:
             picture.load()
     except UnidentifiedImageError as error:
-        raise BadSample(cause, "not an image file" if data else "the file is empty") from error
+        detail = "not an image file" if data else "the file is empty"
+        if data[4:8] == b"ftyp":
+            cause, detail = "image format that is not read", "convert HEIC files to JPEG"
+        raise BadSample(cause, detail) from error
     except Image.DecompressionBombError as error:
         raise BadSample("too many pixels", f"it has more than {MAX_PIXELS:,}") from error
     except _DECODE_ERRORS as error:
@@ -149,9 +152,14 @@ def open_picture(data: bytes | memoryview, cause: str, *, load: bool = False) ->
     return picture
 
 
+def may_name_a_turn(data: bytes) -> bool:
+    """Whether a JPEG has any of the headers that can hold an orientation."""
+    return b"Exif\0" in data or b"tiff:Orientation" in data
+
+
 def _plain_jpeg_size(data: bytes) -> Size | None:
     """For a sound JPEG with no turn to apply, which is spared Pillow's slow look at its header."""
-    if data[:2] != b"\xff\xd8" or b"Exif\0" in data or b"tiff:Orientation" in data:
+    if data[:2] != b"\xff\xd8" or may_name_a_turn(data):
         return None
     with suppress(ValueError, KeyError):
         height, width, colours, _ = simplejpeg.decode_jpeg_header(data)

@@ -1,12 +1,13 @@
 """The objects of a batch that a detector should learn from."""
 
 from collections.abc import Collection, Mapping
+from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ocl_ops.errors import FieldError
+from ocl_ops.errors import FieldError, SettingError
 
 Batch = Mapping[str, Any]
 # The source's class ids, such as `stream.class_names`. A model's labels count through them.
@@ -30,6 +31,8 @@ def labels_of(batch: Batch, kept: Tensor, classes: Classes, first: int) -> Tenso
         labels, wrong = ids, ids < first
         remedy = f"this model's start at {first}. Pass classes=stream.class_names to renumber them"
     else:
+        if not all(isinstance(id_, Integral) for id_ in classes):
+            raise SettingError("classes takes ids, not names. Pass stream.class_names.")
         known = torch.tensor(sorted(classes), dtype=torch.int64, device=ids.device)
         labels, wrong = torch.searchsorted(known, ids) + first, ~torch.isin(ids, known)
         remedy = "it is not among `classes`. Add it there"

@@ -61,6 +61,7 @@ def ssd_targets(
         `offsets`: (B,A,4) float32 centre and log size from the anchor's, times `weights`; or 0.
         `matches`: (B,A) int64, the object's row in the batch, or -1.
     """
+    _check_cover(anchors, batch["image_size"])
     kept = trainable(batch)
     labels = labels_of(batch, kept, classes, first=1)
     # One more row, of background, so that a batch without objects needs no case of its own.
@@ -81,6 +82,17 @@ def ssd_targets(
     offsets = torch.cat([shifts, ((high - low) / sides).log()], dim=-1) * boxes.new_tensor(weights)
     offsets = offsets.where(matches[..., None] >= 0, 0)
     return {"labels": labels[own], "offsets": offsets, "matches": matches}
+
+
+def _check_cover(anchors: Tensor, sizes: Tensor) -> None:
+    """Grids are centred on their image, so the outermost centres add up to its size."""
+    centres = (anchors[:, :2] + anchors[:, 2:]) / 2
+    covered = (centres.amin(dim=0) + centres.amax(dim=0)).flip(0).to(sizes.device)
+    if (odd := ((sizes / covered - 1).abs() > 0.15).any(dim=1)).any():
+        raise SettingError(
+            f"The anchors cover about {covered.round().long().tolist()} pixels, but an image has "
+            f"{sizes[odd][0].tolist()}. End `augment` with a Resize to the anchors' size."
+        )
 
 
 def _iou(first: Tensor, second: Tensor) -> Tensor:

@@ -15,7 +15,8 @@ T = TypeVar("T")
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff"),
-    *(".webp", ".gif", ".ppm", ".pgm", ".pbm", ".pnm"),
+    *(".webp", ".gif", ".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2"),
+    *(".heic", ".heif"),  # Not read, but set aside by name rather than passed over.
 )
 
 

@@ -12,6 +12,12 @@ from ocl_ops.fields.kinds import CANONICAL, Kinds
 
 Labels = str | re.Pattern[str] | Sequence[str] | None
 
+IMAGE_FOLDER = re.compile(
+    r"(.*[_ -]|jpeg)?(im(a?ge?)?|frame|photo|picture|rgb|input|original)s?", re.I
+)
+LABEL_FOLDER = re.compile(
+    r"(.*[_ -])?(mask|label|annotation|gt|seg\w*|trimap|ground_?truth)s?", re.I
+)
 _SPLIT = re.compile(
     r"(.*[_-])?(train(ing|val)?|val(id(ation)?)?|test(ing)?|dev|eval)[_-]?\d*", re.I
 )
@@ -56,10 +62,12 @@ def find_classes(keys: Collection[str], labels: Labels) -> Classes:
     if labels is None or labels is False:  # type: ignore[comparison-overlap]
         return Classes([], {})
     if labels in ("auto", "folders"):
-        found = {key: _class_folder(key) for key in keys}
+        found = _class_folders(keys)
         counts = Counter(name for names in found.values() for name in names)
-        if labels == "auto" and (len(counts) < 2 or counts.total() <= len(keys) / 2):
+        if labels == "auto" and (len(counts) < 2 or counts.total() <= len(found) / 2):
             return Classes([], {})
+        if labels == "auto":
+            _check_are_classes(counts)
     elif isinstance(labels, str | re.Pattern):
         pattern = _compiled(labels)
         found = {key: _matches(pattern, key.rpartition("/")[2]) for key in keys}
@@ -76,9 +84,35 @@ def find_classes(keys: Collection[str], labels: Labels) -> Classes:
     return Classes(names, found)
 
 
-def _class_folder(key: str) -> list[str]:
-    folders = key.split("/")[:-1]
-    return folders[1:2] if folders and _SPLIT.fullmatch(folders[0]) else folders[:1]
+def _class_folders(keys: Collection[str]) -> dict[str, list[str]]:
+    """Key -> its class, or none. A split without class folders, as test often is, is left out."""
+    paths = {key: key.split("/")[:-1] for key in keys}
+    while all(path[1:] for path in paths.values()) and len({p[0] for p in paths.values()}) == 1:
+        paths = {key: path[1:] for key, path in paths.items()}  # A folder around all the others.
+    tops = {path[0] for path in paths.values() if path}
+    splits = set(filter(_SPLIT.fullmatch, tops))
+    if splits != tops:  # Beside "car", "train" is a class, unless it has classes of its own.
+        splits -= {path[0] for path in paths.values() if len(path) == 1}
+    below = {}
+    for key, path in paths.items():
+        doubled = len(path) > 2 and path[0] == path[1]  # As unpacking train.zip often leaves it.
+        below[key] = path[1 + doubled :][:1] if splits.intersection(path[:1]) else path[:1]
+    unlabelled = splits - {paths[key][0] for key, names in below.items() if names}
+    return {
+        key: names for key, names in below.items() if not unlabelled.intersection(paths[key][:1])
+    }
+
+
+def _check_are_classes(names: Collection[str]) -> None:
+    images, labels = (
+        next(filter(each.fullmatch, names), None) for each in (IMAGE_FOLDER, LABEL_FOLDER)
+    )
+    if images and labels:
+        raise SourceError(
+            f"The folder {labels!r} looks like labels for {images!r}, not like a class, but they "
+            "cannot be paired. Give each label map its image's name, in a lossless format, or for "
+            "videos DAVIS's layout. Or name the images' own folder, or pass labels='folders'."
+        )
 
 
 def _compiled(pattern: str | re.Pattern[str]) -> re.Pattern[str]:

@@ -1,5 +1,6 @@
 """Tell a source's format from its files."""
 
+import re
 from posixpath import dirname, splitext
 
 from ocl_ops.engine.files import Folder
@@ -11,7 +12,7 @@ from ocl_ops.sources.video.layout import VIDEO_SUFFIXES, is_davis
 from ocl_ops.sources.webdataset.tar import is_webdataset
 
 _VOC_FOLDERS = {"segmentationobject", "segmentationclass"}
-_JSON_FILES_TRIED = 20
+_FILES_TRIED = 20
 
 
 def recognise(location: Folder) -> str:
@@ -63,7 +64,10 @@ def recognise(location: Folder) -> str:
 def _by_name(location: Folder) -> str:
     """A glob or a brace range exists under no name of its own."""
     name = location.path.rpartition("/")[2].lower()
-    if any(sign in location.path for sign in "*?[{"):
+    is_pattern = any(sign in location.path for sign in "*?[{")
+    if is_pattern and name.endswith((*IMAGE_SUFFIXES, *VIDEO_SUFFIXES, ".json", ".xml")):
+        raise SourceError(f"{location} is a pattern, and only archives take one. Name the folder.")
+    if is_pattern:
         return "webdataset" if name.endswith((".tar", ".tgz", ".tar.gz")) else "tfrecord"
     raise SourceError(f"{location} does not exist. Check the path.")
 
@@ -77,18 +81,28 @@ def _check_not_above(folder: Folder, xml: str) -> None:
 
 
 def _check_no_labels(folder: Folder, names: list[str], stems: set[str]) -> None:
-    for name in _with_suffix(names, (".json",))[:_JSON_FILES_TRIED]:
+    for name in _with_suffix(names, (".json",))[:_FILES_TRIED]:
         if _stem(name) not in stems and is_coco(folder / name):
             raise SourceError(
                 f"{folder} has a COCO dataset further down, in {dirname(name)}. Name its folder or "
                 f"its file, {folder / name}; or pass --format images to leave the labels out."
             )
     sidecars = [n for n in _with_suffix(names, (".txt", ".json", ".xml")) if _stem(n) in stems]
+    tables = _with_suffix(names, (".csv", ".tsv", ".xml", ".json", ".jsonl"))[:_FILES_TRIED]
+    sidecars += [name for name in tables if _names_images(folder, name, stems)]
     if sidecars:
         raise SourceError(
             f"{folder} has labels in a format that is not read here, such as {sidecars[0]}. Export "
             "them as COCO or VOC, or pass --format images to leave them out."
         )
+
+
+def _names_images(folder: Folder, name: str, stems: set[str]) -> bool:
+    with folder.open(name) as file:
+        words = re.findall(r"[\w.-]+", file.read(1 << 16).decode(errors="ignore"))
+    # A short word without a suffix could be any number in the file.
+    telling = (word for word in words if word.lower().endswith(IMAGE_SUFFIXES) or len(word) > 5)
+    return any(word in stems or _stem(word) in stems for word in telling)
 
 
 def _with_suffix(names: list[str], suffixes: tuple[str, ...]) -> list[str]:

@@ -17,19 +17,22 @@ from ray.data import Dataset
 from ocl_ops.engine.source import read_items
 from ocl_ops.engine.startup import start_ray
 from ocl_ops.errors import BadSample, FieldError, OclOpsError, OperatorError, SettingError
+from ocl_ops.fields.clips import select
 from ocl_ops.fields.image import to_rgb
-from ocl_ops.fields.kinds import CANONICAL, KEY, Kind, parse_kinds
+from ocl_ops.fields.kinds import CANONICAL, KEY, NAMED, Kind, is_per_instance, parse_kinds
 from ocl_ops.fields.layout import conform
 from ocl_ops.fields.tensors import as_array, is_tensor
 from ocl_ops.fields.types import Array, Sample
 from ocl_ops.ops.boxes import convert_boxes
 from ocl_ops.ops.chain import generators_restored, seed_generators
+from ocl_ops.sources.boxes import repair_boxes
 
 # The names in torchvision's detection targets.
 _TARGET_FIELDS = {
     "boxes": "instance_bbox",
     "labels": "instance_category",
     "masks": "instance_mask",
+    "keypoints": "instance_keypoints",
     "iscrowd": "instance_crowd",
     "area": "instance_area",
 }
@@ -55,10 +58,11 @@ def from_torch(
             f"from_torch takes a Dataset that has a length above 0 and can be indexed; this "
             f"{type(dataset).__name__} is not one. For an iterable, use ray.data.from_items."
         )
+    declared = {"instance_keypoints": NAMED["keypoints"]} | parse_kinds(kinds)
     start_ray()
     loader = _Loader(ray.put([dataset]), convert, len(str(len(dataset) - 1)))
     with generators_restored():
-        first, found = conform(_first_good(loader, len(dataset)), declared := parse_kinds(kinds))
+        first, found = conform(_first_good(loader, len(dataset)), declared)
     found = {n: k for n, k in found.items() if n in declared or n in CANONICAL}
     if "label" in found and isinstance(names := getattr(dataset, "classes", None), list | tuple):
         found["label"] = replace(found["label"], class_names=tuple(enumerate(names)))
@@ -119,9 +123,16 @@ def _as_sample(item: Any, repairs: Counter[str]) -> Sample:
             value = _pixels(value, repairs)
         elif format_ := getattr(getattr(value, "format", None), "name", None):  # BoundingBoxes.
             value = convert_boxes(as_array(value), format_.lower(), "xyxy")
+        elif name == "instance_keypoints" and np.shape(value)[-1] == 2:  # All of them visible.
+            value = np.pad(as_array(value), [(0, 0), (0, 0), (0, 1)], constant_values=2)
         elif name == "class_map" and np.shape(value)[:-2] == (1,):
             value = value[0]
         sample[name] = np.asarray(value) if isinstance(value, Image.Image) else value
+    if {"image", "instance_bbox"} <= sample.keys():
+        boxes = as_array(sample["instance_bbox"])
+        sample["instance_bbox"], kept = repair_boxes(boxes, sample["image"].shape[-3:-1], repairs)
+        for name in [] if kept.all() else filter(is_per_instance, sample):
+            sample[name] = select(sample[name], np.flatnonzero(kept).tolist())
     return sample
 
 

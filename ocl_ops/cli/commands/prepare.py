@@ -19,7 +19,7 @@ _READERS = {
     "images": ("read_images", ("split", "labels", "label_maps", "flow")),
     "tfrecord": ("read_tfrecords", ("split", "features")),
     "webdataset": ("read_webdataset", ("split", "allow_pickle")),
-    "video": ("read_videos", ("split", "labels", "clip_length", "stride")),
+    "video": ("read_videos", ("split", "labels", "clip_length", "stride", "resolution")),
     "store": ("read", ()),
 }
 

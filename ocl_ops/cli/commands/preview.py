@@ -13,7 +13,7 @@ from ocl_ops.errors import SettingError, whole_number
 
 def run(args: argparse.Namespace) -> None:
     path, count = local_path(args.output), whole_number("--batches", args.batches)
-    if path.suffix.lower() not in Image.registered_extensions():
+    if Image.registered_extensions().get(path.suffix.lower()) not in ("PNG", "JPEG", "WEBP"):
         raise SettingError(f"{path} has no picture's suffix. End its name in .png.")
     stream = open_stream(args)
     batches = list(islice(stream, count))

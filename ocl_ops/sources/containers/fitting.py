@@ -25,6 +25,7 @@ from ocl_ops.fields.types import Array, Sample
 from ocl_ops.limits import check_bytes
 from ocl_ops.ops.boxes import convert_boxes
 from ocl_ops.ragged.stacking import pad_stack
+from ocl_ops.sources.black_and_white import are_black_and_white, as_two_classes
 from ocl_ops.sources.boxes import repair_boxes
 from ocl_ops.sources.containers.guessing import as_pixels, guess_kind, main_picture, pixel_scale
 from ocl_ops.sources.files import check_mask_size, settle_image
@@ -50,6 +51,7 @@ class Fitting:
     picture: str | None
     scales: Mapping[str, int]
     moved: Mapping[str, str]
+    black_and_white: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, samples: Sequence[Sample], declared: Kinds, where: str) -> "Fitting":
@@ -90,11 +92,21 @@ class Fitting:
             for name, kind in kinds.items()
             if name not in found and kind.role != "plain"
         }
-        return cls(found | unseen, picture, scales, moved)
+        white = tuple(
+            name
+            for name, kind in found.items()
+            if kind.role == "label_map" and kind.ndim == 3 and not kind.planar
+            if are_black_and_white(np.asarray(each[name]) for each in samples if name in each)
+        )
+        return cls(found | unseen, picture, scales, moved, white)
 
     def __call__(self, sample: Sample, repairs: Counter[str], where: str) -> Sample:
         """Raises BadSample for a sample that is unlike the others."""
         sample = _renamed(sample, self.moved)
+        for name in (name for name in self.black_and_white if name in sample):
+            sample = sample | {
+                name: as_two_classes(Runs.of(np.atleast_3d(sample[name])), where, repairs)
+            }
         if self.picture in sample and all(map(self._is_as_stored, sample, sample.values())):
             return self._framed(sample, repairs, where)
         for name, kind in self.kinds.items():

@@ -8,10 +8,9 @@ from typing import NamedTuple
 from ocl_ops.engine.files import Folder
 from ocl_ops.errors import SourceError
 from ocl_ops.sources.files import IMAGE_SUFFIXES, is_system_file
+from ocl_ops.sources.labels import IMAGE_FOLDER, LABEL_FOLDER
 
-_LABEL_FOLDER = re.compile(
-    r"(.*[_ -])?(mask|label|annotation|gt|seg\w*|trimap|ground_?truth)s?", re.I
-)
+_ADDED_TO_NAME = re.compile(r"[_. -](mask|label|gt|seg(mentation)?|flow)$", re.I)
 
 
 class Listing(NamedTuple):
@@ -39,6 +38,15 @@ class Listing(NamedTuple):
     def bytes(self, key: str) -> int:
         return sum(self.sizes[name] for name in self.files.get(key, ()))
 
+    def named_as(self, images: "Listing") -> "Listing":
+        """With "a_mask" under the key "a", unless the images are named that way too."""
+        if self.files.keys() & images.files.keys():
+            return self
+        files = defaultdict(list)
+        for key, names in self.files.items():
+            files[_ADDED_TO_NAME.sub("", key)] += names
+        return self._replace(files=dict(files))
+
     def without(self, other: "Listing") -> "Listing":
         """Less the files of another listing that lies in, or is, this one's folder."""
         theirs = {other.folder.join(name) for names in other.files.values() for name in names}
@@ -58,10 +66,12 @@ def images_and_label_maps(everything: Listing) -> tuple[Listing, Listing | None]
     pairs = [
         (images, labels)
         for labels in stems
-        if _LABEL_FOLDER.fullmatch(labels.rpartition("/")[2])
+        if LABEL_FOLDER.fullmatch(labels.rpartition("/")[2])
         if not any(_is_jpeg(everything.files[f"{labels}/{key}"][0]) for key in stems[labels])
         for images in stems
-        if images != labels and len(stems[images] & stems[labels]) > len(stems[labels]) / 2
+        if IMAGE_FOLDER.fullmatch(images.rpartition("/")[2])
+        if 2 * sum(_ADDED_TO_NAME.sub("", key) in stems[images] for key in stems[labels])
+        > len(stems[labels])
     ]
     if not pairs:
         return everything, None

@@ -1,13 +1,13 @@
 """A folder of images as a Ray Dataset."""
 
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from random import Random
 from typing import NamedTuple
 
-import numpy as np
 from ray.data import Dataset
 
 from ocl_ops.engine.files import Folder, PathLike
@@ -16,10 +16,12 @@ from ocl_ops.errors import BadSample, SourceError
 from ocl_ops.fields.image import EncodedImage
 from ocl_ops.fields.kinds import CANONICAL, IGNORE, KEY, Kind
 from ocl_ops.fields.runs import Runs
-from ocl_ops.fields.types import Sample
+from ocl_ops.fields.types import Array, Sample
+from ocl_ops.sources.black_and_white import are_black_and_white, as_two_classes
 from ocl_ops.sources.files import (
     IMAGE_SUFFIXES,
     check_mask_size,
+    parse_file,
     parse_only_file,
     settle_image,
 )
@@ -30,7 +32,6 @@ from ocl_ops.sources.voc.classes import VOC_COLOURS
 from ocl_ops.sources.voc.masks import read_class_map
 
 _read_map = partial(read_class_map, colours=VOC_COLOURS)
-_MAPS_TO_JUDGE_BY = 16
 
 
 def read_images(
@@ -60,9 +61,11 @@ def read_images(
         flows = Listing.of(Folder.at(flow, reading=True), FLOW_SUFFIXES, "flow files")
         if any(name.lower().endswith(".flo") for name in flows.sizes):
             flows = Listing.of(flows.folder, (".flo",), "flow files")  # PNGs there are pictures.
+    for other in filter(None, (maps, flows)):
+        images = images.without(other)
+    maps, flows = (each and each.named_as(images) for each in (maps, flows))
     others = [listing for listing in (maps, flows) if listing]
     for other in others:
-        images = images.without(other)
         _check_names_match(images, other)
 
     classes = find_classes(images.files, None if others and labels == "auto" else labels)
@@ -90,7 +93,7 @@ def read_images(
         images.folder,
         maps.folder if maps else None,
         flows.folder if flows else None,
-        maps is not None and _is_black_and_white(maps),
+        maps is not None and are_black_and_white(_some_maps(maps)),
     )
     return read_items("Images", items, loader, kinds)
 
@@ -121,7 +124,9 @@ class _Loader:
         drawn = {}
         if self.maps and (runs := parse_only_file(self.maps, entry.maps, _read_map)) is not None:
             file = self.maps.join(entry.maps[0])
-            sample["class_map"] = _one_class(runs, file, repairs) if self.black_and_white else runs
+            sample["class_map"] = (
+                as_two_classes(runs, file, repairs) if self.black_and_white else runs
+            )
             drawn[file] = runs.shape
         if self.flows and (flow := parse_only_file(self.flows, entry.flows, read_flow)):
             sample["flow"], sample["flow_valid"] = flow
@@ -151,24 +156,7 @@ def _check_names_match(images: Listing, other: Listing) -> None:
         )
 
 
-def _is_black_and_white(maps: Listing) -> bool:
-    """Whether 255 marks the object, rather than pixels to ignore, as far as a few maps show."""
-    marked = 0
+def _some_maps(maps: Listing) -> Iterator[Array]:
     for names in Random(0).sample(list(maps.files.values()), len(maps.files)):
         with suppress(BadSample):
-            runs = parse_only_file(maps.folder, names, _read_map)
-            assert runs is not None
-            if not np.isin(runs.values, (0, IGNORE)).all():
-                return False
-            marked += bool(runs.values.any())
-        if marked == _MAPS_TO_JUDGE_BY:
-            break
-    return marked > 0
-
-
-def _one_class(runs: Runs, file: str, repairs: Counter[str]) -> Runs:
-    if len(others := np.setdiff1d(runs.values, (0, IGNORE))):
-        detail = f"it holds {others[0]}, where the other label maps hold only 0 and 255"
-        raise BadSample("label map unlike the others", detail, file)
-    repairs["black-and-white label map, read as the classes 0 and 1"] += 1
-    return runs.relabel((runs.values > 0).astype(np.uint8))
+            yield parse_file(maps.folder, names[0], _read_map).values

@@ -10,7 +10,9 @@ from ocl_ops.errors import SourceError
 from ocl_ops.sources.files import IMAGE_SUFFIXES, is_system_file, read_lines
 from ocl_ops.sources.labels import keys_in_split
 
-VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi")
+VIDEO_SUFFIXES: tuple[str, ...] = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".3gp")
+VIDEO_SUFFIXES += (".mpg", ".mpeg", ".mts", ".wmv", ".flv")  # Not read, but set aside by name.
+_MOST_SPLITS = 8
 _RESOLUTION = re.compile(r"\d+p|full-resolution", re.I)
 
 
@@ -33,13 +35,29 @@ class Layout(NamedTuple):
 
 def is_davis(root: Folder) -> bool:
     """Whether JPEGImages holds folders of frames, rather than VOC's images."""
-    folder = _davis_folder(root)
+    below = () if root.is_file() else (root / name for name in root.folders()[:_MOST_SPLITS])
+    folder = next(filter(None, map(_davis_folder, (root, *below))), None)
     if folder is None:
         return False
     images, labels = (folder / _child(folder, name) for name in ("JPEGImages", "Annotations"))
     if not images.folders() or _child(folder, "SegmentationObject") in folder.folders():
         return False
     return not any(name.lower().endswith(".xml") for name in labels.files(recursive=True))
+
+
+def own_folder(root: Folder, split: str | None) -> Folder | None:
+    """A split's folder, where each split is a DAVIS dataset of its own, as in YouTube-VOS."""
+    names = [] if root.is_file() or _davis_folder(root) else root.folders()
+    found = [
+        name
+        for name in names[:_MOST_SPLITS]
+        if not is_system_file(name) and _davis_folder(root / name)
+    ]
+    if not found:
+        return None
+    if split not in found and (split is not None or len(found) > 1):
+        raise SourceError(f"{root} holds a dataset for each split. Choose one from {found}.")
+    return root / (split or found[0])
 
 
 def find_layout(root: Folder, resolution: str | None) -> Layout:
@@ -60,8 +78,14 @@ def find_layout(root: Folder, resolution: str | None) -> Layout:
             key, suffix = splitext(name)
             if suffix.lower() in VIDEO_SUFFIXES and not is_system_file(name):
                 videos.setdefault(key, Video(key, bytes=size)).files.append(name)
-        if not videos:
-            _add_frames(videos, root, "", "frames")
+        folders: dict[str, Video] = {}
+        _add_frames(folders, root, "", "frames")
+        if videos and len(folders) > len(videos) + 1:  # More than a folder of thumbnails.
+            raise SourceError(
+                f"{root} holds both folders of frames and video files, such as "
+                f"{next(iter(videos.values())).files[0]}. Move one kind out."
+            )
+        videos = videos or folders
     if not videos:
         raise SourceError(
             f"{root} holds no videos. Expected files ({' '.join(VIDEO_SUFFIXES)}), or a folder of "
@@ -114,7 +138,9 @@ def _resolution(frames: Folder, asked: str | None) -> str:
     if asked is None and len(found) < 2:
         return f"/{found[0]}" if found else ""
     if (asked or "480p") not in found:
-        raise SourceError(f"{frames} has the resolutions {found}. Pass one as resolution=.")
+        raise SourceError(
+            f"{frames} has the resolutions {found}. Pass one as resolution= (--resolution)."
+        )
     return f"/{asked or '480p'}"
 
 

@@ -17,12 +17,13 @@ from ocl_ops.fields.kinds import IGNORE, KEY, Kind
 from ocl_ops.fields.runs import Runs
 from ocl_ops.fields.types import Sample
 from ocl_ops.fields.video import EncodedVideo
-from ocl_ops.sources.files import check_mask_size, parse_only_file, settle_image
+from ocl_ops.sources.files import check_mask_size, open_mask, parse_only_file, settle_image
 from ocl_ops.sources.labels import Labels, find_classes, only_label
-from ocl_ops.sources.video.layout import Video, find_layout, frame_order, split_keys
+from ocl_ops.sources.video.layout import Video, find_layout, frame_order, own_folder, split_keys
 from ocl_ops.sources.voc.classes import VOC_COLOURS
-from ocl_ops.sources.voc.masks import read_class_map
+from ocl_ops.sources.voc.masks import ids_in
 
+_IDS = "ids"
 _CLIP_KINDS = {KEY: Kind(dtype="str"), "image": Kind("image", dtype="uint8", ndim=4)}
 _TRACK_KINDS = {
     "track_map": Kind("label_map", fill=IGNORE, dtype="uint8", ndim=4),
@@ -51,7 +52,10 @@ def read_videos(
         labels: As for `read_images`.
         resolution: Which of DAVIS's to read, if it has several. The default is "480p".
     """
-    layout = find_layout(Folder.at(root, reading=True), resolution)
+    folder = Folder.at(root, reading=True)
+    if own := own_folder(folder, split):
+        folder, split = own, None
+    layout = find_layout(folder, resolution)
     classes = find_classes(layout.videos, None if layout.is_davis and labels == "auto" else labels)
     scanner = _Scanner(
         layout.folder,
@@ -95,7 +99,15 @@ class _Scanner:
             detail = "it has masks" if video.masks else "the split list names it"
             raise BadSample("video without frames", detail, self.folder.join(video.key))
         repairs["mask without a frame, dropped"] += len(video.masks.keys() - video.frames.keys())
-        read_mask = partial(read_class_map, colours=VOC_COLOURS)
+        if video.masks and not video.masks.keys() & video.frames.keys():
+            detail = f"a mask is {min(video.masks)!r}, and a frame {min(video.frames)!r}"
+            raise BadSample("masks named unlike their frames", detail, self.folder.join(video.key))
+        modes = set()
+
+        def read_mask(data: bytes) -> Runs:
+            modes.add((picture := open_mask(data)).mode)
+            return ids_in(picture, VOC_COLOURS)
+
         names = sorted(video.frames, key=frame_order)
         masks = [parse_only_file(self.folder, video.masks.get(n, []), read_mask) for n in names]
         labelled = next(((m.shape[0], m.shape[1]) for m in masks if m is not None), None)
@@ -114,25 +126,33 @@ class _Scanner:
         if not self.with_masks:
             return {"image": clip}
         annotated = np.array([mask is not None for mask in masks])
-        return {"image": clip, "track_map": _track_map(masks, clip), "frame_has_mask": annotated}
+        return {"image": clip, "frame_has_mask": annotated} | _tracks(masks, modes, clip)
 
 
-def _track_map(masks: list[Runs | None], clip: EncodedVideo) -> Runs:
-    """(T,H,W,1) track ids. A frame without a mask is 255 throughout, as void is."""
-    unknown = Runs.full((clip.height, clip.width, 1), IGNORE)
-    if all(mask is None or np.isin(mask.values, (0, IGNORE)).all() for mask in masks):
-        masks = [m and m.relabel((m.values > 0).astype(np.uint8)) for m in masks]  # One object.
-    planes = [unknown if mask is None else mask for mask in masks]
-    lengths = np.concatenate([plane.lengths for plane in planes])
-    return Runs((len(planes), *unknown.shape), lengths, np.concatenate([p.values for p in planes]))
+def _tracks(masks: list[Runs | None], modes: set[str], clip: EncodedVideo) -> Sample:
+    """Two (T,H,W,1): `track_map`, and under _IDS the same with 0 wherever there is no object."""
+    blank = Runs.full((clip.height, clip.width, 1), 0)
+    planes = [blank if mask is None else mask for mask in masks]
+    lengths, ids = (
+        np.concatenate([getattr(p, part) for p in planes]) for part in ("lengths", "values")
+    )
+    if "P" not in modes and np.isin(ids, (0, IGNORE)).all():
+        ids = (ids > 0).astype(np.uint8)  # White on black is one object.
+    runs = Runs((len(planes), *blank.shape), lengths, ids)
+    annotated = np.array([mask is not None for mask in masks])[runs.planes()]
+    has_void = not any(mode.startswith("I") for mode in modes)  # In 16 bits, 255 is an id.
+    return {
+        "track_map": runs.relabel(np.where(annotated, ids, IGNORE)),
+        _IDS: runs.relabel(np.where(has_void & (ids == IGNORE), 0, ids)),
+    }
 
 
 def _finish(sample: Sample, mended: Counter[str], repairs: Counter[str]) -> Sample:
     repairs.update(mended)
-    if "track_map" not in sample:
+    if _IDS not in sample:
         return sample
-    tracks = sample["track_map"]
-    ids, targets = tracks.ranks(0, IGNORE)
+    tracks = sample.pop(_IDS)
+    ids, targets = tracks.ranks(0)
     by_frame = tracks.relabel(np.ones(len(targets), np.uint8)).split(targets, len(ids))
     order = np.arange(len(tracks) * len(ids)).reshape(len(tracks), len(ids)).T
     masks = by_frame.take(order.ravel()).reshape(*order.shape)

@@ -17,13 +17,18 @@ _SAME_CLASS_BONUS, _SAME_NUMBER_BONUS = 0.5, 0.25
 
 def read_class_map(data: bytes, colours: Mapping[int, int]) -> Runs:
     """(H,W,1) class ids, uint8 where they fit."""
-    labels, coloured = _read_labels(open_mask(data))
+    return ids_in(open_mask(data), colours)
+
+
+def ids_in(picture: Image.Image, colours: Mapping[int, int]) -> Runs:
+    labels, coloured = _read_labels(picture)
     if coloured:
         ids = _ids_of_colours(labels.values, colours)
         if ids is None:
             unknown = next(colour for colour in labels.values.tolist() if colour not in colours)
             raise BadSample(
-                "unknown mask colour", f"#{unknown:06x} is no class; add a labelmap.txt"
+                "unknown mask colour",
+                f"#{unknown:06x} is no class; save ids or, for VOC, a labelmap.txt",
             )
         labels = labels.relabel(ids)
     return labels.relabel(labels.values.astype(np.uint8 if labels.values.max() < 256 else np.int32))

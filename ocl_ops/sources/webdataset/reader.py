@@ -27,6 +27,7 @@ from ocl_ops.sources.webdataset.tar import is_tar
 Tried = tuple[str, list[Part]]
 
 _SAMPLES_TRIED, _BYTES_TRIED = 16, 2 << 20
+_MOST_PICTURES = 256  # Of different names, in a dataset.
 # As OCLF's converters write them.
 _OCLF_BOXES = {
     "instance_bbox": replace(BOXES, box_format="xywh"),
@@ -58,6 +59,7 @@ def read_webdataset(
     if not allow_pickle:
         _refuse_pickles(files, shards)
 
+    _refuse_dotted_names(shards, where)
     tried = first_good(_first_samples(shards), lambda read: read(), where)
     decoder = Decoder(_picture_kinds(tried) | declared, allow_pickle)
     samples = first_good(tried, lambda each: decode_parts(decoder, *each), where)
@@ -77,6 +79,25 @@ def _refuse_pickles(files: Sequence[Container], shards: Sequence[Shard]) -> None
         for suffix in shard.examples:
             if parse_suffix(suffix).type in ("pickle", "torch"):
                 raise refusal(f"{file}, member *.{suffix},")
+
+
+def _refuse_dotted_names(shards: Sequence[Shard], where: str) -> None:
+    """Where no two samples name their picture alike, the dots are part of the files' names."""
+    count = sum(len(shard.keys) for shard in shards)
+    suffixes = {suffix for shard in shards for suffix in shard.examples}
+    pictures = [
+        s for s in sorted(suffixes) if parse_suffix(s).type == "image" and not parse_suffix(s).bare
+    ]
+    firsts = {
+        (n, shard.examples[s])
+        for n, shard in enumerate(shards)
+        for s in shard.examples.keys() & pictures
+    }
+    if len(pictures) > _MOST_PICTURES or len(pictures) >= len(firsts) > max(count / 2, 2):
+        raise SourceError(
+            f"{where} has members such as *.{pictures[0]}, whose names have dots before the "
+            "extension. A key ends at the first dot, so rename them, or unpack the tar."
+        )
 
 
 def _first_samples(shards: Sequence[Shard]) -> Iterator[Callable[[], Tried]]:
