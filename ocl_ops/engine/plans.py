@@ -79,3 +79,27 @@ def task_index() -> int:
 def _map_steps(dataset: Dataset) -> list[Any]:
     steps = dataset._logical_plan.dag.post_order_iter()
     return [step for step in steps if isinstance(step, AbstractMap)]
+
+
+def source_extent(ds: Dataset, count: int | None) -> tuple[int | None, int | None]:
+    """The rows and bytes that a Dataset starts from, where that is known without running it.
+
+    `count` is what its reader says.
+    """
+    # Dataset.count and size_bytes would run every step that follows the source.
+    known = [source.infer_metadata() for source in ds._logical_plan.sources()]
+    rows, sizes = [each.num_rows for each in known], [each.size_bytes for each in known]
+    return (count if len(known) == 1 else None) or _total(rows), _total(sizes)
+
+
+def gpus_taken(ds: Dataset) -> float:
+    """The GPUs that a Dataset's own steps need while it runs."""
+    return sum(
+        (getattr(step, "ray_remote_args", {}).get("num_gpus") or 0)
+        * getattr(getattr(step, "compute", None), "min_size", 1)
+        for step in ds._logical_plan.dag.post_order_iter()
+    )
+
+
+def _total(numbers: list[int | None]) -> int | None:
+    return None if None in numbers else sum(filter(None, numbers))

@@ -11,10 +11,11 @@ from ocl_ops.augment.draw import Augmentation, steps_in
 from ocl_ops.batching.normalization import Normalization
 from ocl_ops.engine.execution import Origin
 from ocl_ops.engine.files import PathLike
+from ocl_ops.engine.plans import gpus_taken, source_extent
 from ocl_ops.engine.startup import start_ray
 from ocl_ops.errors import SettingError
 from ocl_ops.fields.kinds import PLAIN, Kinds, is_per_instance
-from ocl_ops.inference.inputs import gpus_taken, select_inputs, source_extent
+from ocl_ops.inference.inputs import select_inputs
 from ocl_ops.inference.model import Factory, as_factory, shipped
 from ocl_ops.inference.outputs import PREDICTION, predicted_kinds
 from ocl_ops.inference.pool import Pool
@@ -87,7 +88,7 @@ def predict(
     _check_kept(settings, origin.kinds)
     start_ray()
 
-    images, size = source_extent(ds)
+    images, size = source_extent(ds, origin.count)
     pool = Pool.for_cluster(actors, gpus_per_actor, images, gpus_taken(ds))
     kept = {n: kind for n, kind in origin.kinds.items() if n in settings.carried}
     ds = replace(origin, kinds=kept | predicted_kinds(settings)).attach(ds)

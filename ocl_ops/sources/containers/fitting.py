@@ -45,6 +45,7 @@ class Fitting:
         picture: The field that gives the others their size, if there is one.
         scales: For pictures that are not uint8, what to multiply them by.
         moved: New names, for fields whose own are kept for something else.
+        black_and_white: The label maps in which 255 marks the object.
     """
 
     kinds: Kinds

@@ -11,7 +11,7 @@ import numpy as np
 from ray.data import Dataset
 
 from ocl_ops.engine.source import read_containers
-from ocl_ops.errors import BadSample
+from ocl_ops.errors import BadSample, SourceError
 from ocl_ops.fields.kinds import BOXES, CANONICAL, Kind, Kinds, parse_kinds
 from ocl_ops.fields.runs import Runs
 from ocl_ops.fields.types import Sample
