@@ -86,7 +86,7 @@ class Folder:
 
     @property
     def is_remote(self) -> bool:
-        return not isinstance(self.fs, pafs.LocalFileSystem)
+        return bool(self.fs.type_name != "local")
 
     def __truediv__(self, name: str) -> "Folder":
         return replace(self, path=self.join(name))
