@@ -5,6 +5,7 @@ Ray has no public switch for either promise, so this is the one module that reac
 
 import logging
 import os
+import re
 import site
 import sys
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from unittest.mock import patch
 import ray
 from ray._common.utils import get_ray_address_file
 from ray._private import ray_constants, services, utils
+from ray._private.ray_logging import stderr_deduplicator
 
 _LOOPBACK = "127.0.0.1"
 _PRIVATE_ENVIRONMENT = {
@@ -27,6 +29,10 @@ _PRIVATE_ENVIRONMENT = {
     # Otherwise Ray Train's ranks would listen at the address of the machine's name.
     **({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}),
 }
+# Ray Train prints the first every second where there is no dashboard, and actor pools the second.
+_HARMLESS_LINES = re.compile(
+    "Failed to query Ray Train Controller actor state|has constructor arguments in the object store"
+)
 
 
 def start_ray(**options: Any) -> None:
@@ -37,6 +43,7 @@ def start_ray(**options: Any) -> None:
     """
     if ray.is_initialized():
         return
+    stderr_deduplicator.skip_re = stderr_deduplicator.skip_re or _HARMLESS_LINES
     options = {"logging_level": logging.ERROR} | options
     address = options.get("address") or running_cluster()
     if address in (None, "local"):

@@ -25,6 +25,7 @@ T = TypeVar("T")
 # Compact batches go on in blocks of about this size, so that one window keeps many tasks busy.
 _BLOCK_BYTES = 8 << 20
 _TASKS_WITHOUT_CPUS = 2
+_BYTES_AHEAD_PER_CPU = 96 << 20
 
 
 def rendered_on_cluster(
@@ -56,7 +57,8 @@ def rendered_on_cluster(
             renderer, samples = assembler.operate(list(Rows(rows)), epoch)
             yield _packed((renderer.render(samples, draws, epoch, staging), total))
 
-    ds = ray.data.from_arrow([_packed(errand) for errand in errands])
+    # Unlike `from_arrow`, this starts no task that needs a CPU.
+    ds = ray.data.from_blocks([_packed(errand) for errand in errands])
     ds.context.target_max_block_size = _BLOCK_BYTES
     # Its own resources keep this stage from being fused with the next. It mostly waits for files.
     ds = ds.map_batches(
@@ -71,8 +73,14 @@ def rendered_on_cluster(
 
 
 def run_with(dataset: Dataset, stage: Callable[[pa.Table], Any]) -> Run:
-    """A run of the Dataset and one more stage, which goes on even if no CPU is free."""
+    """A run of the Dataset and one more stage, which stays close ahead and needs no free CPU."""
     dataset = dataset.map_batches(stage, batch_format="pyarrow", batch_size=None)
+    # Ray would let producers fill half of the object store before a slow consumer held them back.
+    dataset = Dataset.copy(dataset, _deep_copy=True)
+    most = _BYTES_AHEAD_PER_CPU * max(ray.cluster_resources().get("CPU", 0), 2)
+    limits = dataset.context.execution_options.resource_limits
+    if limits.object_store_memory > most:
+        dataset.context.execution_options.resource_limits = limits.copy(object_store_memory=most)
     return Run(without_cpus(dataset, _TASKS_WITHOUT_CPUS) if ranks_hold_every_cpu() else dataset)
 
 
