@@ -6,8 +6,8 @@ from ocl_ops.augment.draw import Colour
 from ocl_ops.fields.jit import kernel
 from ocl_ops.fields.types import Array
 
-_RED, _GREEN, _BLUE = np.float32([0.2989, 0.587, 0.114])
-_ZERO, _ONE, _SIX, _WHITE = np.float32([0, 1, 6, 255])
+_RED, _GREEN, _BLUE = np.array([0.2989, 0.587, 0.114], np.float32)
+_ZERO, _ONE, _SIX, _WHITE = np.array([0, 1, 6, 255], np.float32)
 
 
 def recolour(pixels: Array, colour: Colour) -> Array:

@@ -108,7 +108,7 @@ def _images(staged: StagedImages, device: torch.device) -> Tensor:
     if len(pixels) == prod(staged.shape):
         return put(torch.empty(staged.shape, dtype=dtype, device=device), pixels.view(staged.shape))
     canvas = torch.zeros(staged.shape, dtype=dtype, device=device)
-    parts = pixels.split([prod(size) for size in sizes]) if sizes else ()
+    parts = torch.split(pixels, [prod(size) for size in sizes]) if sizes else ()
     images = [
         (place, part.view(3, *size))
         for (place, size), part in zip(staged.drawn, parts, strict=True)

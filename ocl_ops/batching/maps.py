@@ -61,7 +61,7 @@ def draw_dense(canvas: Array, value: Array, geometry: Geometry, *, is_flow: bool
     (top, rows), (left, columns) = map(_sources, geometry.pixel_edges())
     moved = value.take(rows, -3).take(columns, -2)
     if is_flow:
-        moved *= np.float32(geometry.scales())
+        moved *= np.array(geometry.scales(), np.float32)
     moved = np.moveaxis(moved, -1, -3)
     canvas[..., top:, left:][tuple(map(slice, moved.shape))] = moved
 

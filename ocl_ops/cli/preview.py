@@ -95,7 +95,7 @@ def _tile(own: dict[str, Array], class_names: Mapping[int, str], normalize: Any)
 
     source = own["image"].transpose(1, 2, 0)
     if normalize is not None:
-        mean, std = np.float32(Normalization.of(normalize))
+        mean, std = np.array(Normalization.of(normalize), np.float32)
         source = ((source * std + mean) * 255).round().clip(0, 255).astype(np.uint8)
     pixels = np.array(Image.fromarray(source).resize(size), np.float32)
     shown = own.get("instance_valid", np.zeros(0, bool))
@@ -103,7 +103,7 @@ def _tile(own: dict[str, Array], class_names: Mapping[int, str], normalize: Any)
     for name in (name for name in _MAPS if name in own and own[name].shape[-2:] == shape):
         if _paint(pixels, name, own[name][..., rows, :][..., columns], objects):
             break
-    y, x = np.indices(pixels.shape[:2], sparse=True)
+    y, x = np.arange(len(rows))[:, None], np.arange(len(columns))
     padding = (rows[:, None] >= own["image_size"][0]) | (columns >= own["image_size"][1])
     pixels[padding] = np.where((x + y) // 5 % 2, 70, 120)[padding, None]
 

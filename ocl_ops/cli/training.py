@@ -35,7 +35,7 @@ def fit(
     from ray.train.torch import TorchTrainer
 
     whole_number("--epochs", args.epochs)
-    resources = ray.cluster_resources()  # type: ignore[no-untyped-call]
+    resources = ray.cluster_resources()
     usual = int(resources.get("GPU") or min(resources.get("CPU", 2), 2))
     workers = whole_number("--workers", usual if args.workers is None else args.workers)
     use_gpu = "GPU" in resources

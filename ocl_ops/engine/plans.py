@@ -58,7 +58,7 @@ def without_cpus(dataset: Dataset, at_once: int) -> Dataset:
     """The Dataset with stages that ask for no CPU, and run only so many tasks at once."""
 
     def lighten(stage: Any) -> Any:
-        if not isinstance(stage, AbstractMap) or "compute" not in vars(stage):
+        if not {"compute", "ray_remote_args"} <= vars(stage).keys():
             return stage
         is_tasks = isinstance(stage.compute, TaskPoolStrategy | None)
         compute = TaskPoolStrategy(at_once) if is_tasks else stage.compute

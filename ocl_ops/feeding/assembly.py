@@ -153,7 +153,7 @@ class Assembler:
             framing = name if self.columns.kinds[name].role in SPATIAL_ROLES else sizing
             own_geometries[name] = [
                 self._draw(
-                    steps, each.get(framing, each[sizing]).shape[-3:], each[KEY], epoch
+                    steps, each[framing if framing in each else sizing].shape[-3:], each[KEY], epoch
                 ).geometry
                 for each in samples
             ]

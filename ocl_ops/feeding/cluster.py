@@ -86,7 +86,7 @@ def run_with(dataset: Dataset, stage: Callable[[pa.Table], Any]) -> Run:
 
 def call_in_tasks(function: Callable[..., T], calls: Sequence[tuple[Any, ...]]) -> list[T]:
     """The result of each call. The function, with all that it refers to, travels once."""
-    task = ray.remote(num_cpus=0 if ranks_hold_every_cpu() else 1, max_retries=MOST_RETRIES)(
+    task: Any = ray.remote(num_cpus=0 if ranks_hold_every_cpu() else 1, max_retries=MOST_RETRIES)(
         lambda work, call: work(*call)
     )
     shared, results = ray.put(function), []

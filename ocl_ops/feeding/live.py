@@ -121,7 +121,8 @@ class LiveEpochs:
                     "ScalingConfig resources_per_worker={'CPU': 0.01}."
                 )
             with plain_errors():
-                for table in self._source.iter_batches(batch_size=None, batch_format="pyarrow"):
+                shard: Any = self._source
+                for table in shard.iter_batches(batch_size=None, batch_format="pyarrow"):
                     yield normalize_table(table, {})
             return
         known = Origin.of(self._source).kinds

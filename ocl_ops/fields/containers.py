@@ -158,7 +158,7 @@ def _frames(codec: str, packets: Numbered, wanted: Collection[int] | None = None
         if expected not in (None, number):
             yield from decoder.decode(None)
             decoder.flush_buffers()
-        packet = av.Packet(len(content))  # With the spare bytes at its end that FFmpeg reads.
+        packet: Any = av.Packet(len(content))  # With the spare bytes that FFmpeg reads past it.
         packet.update(content)
         packet.pts, expected = number, number + 1
         decoder.skip_frame = "DEFAULT" if wanted is None or number in wanted else "NONREF"

@@ -18,7 +18,7 @@ def decode_png(data: bytes) -> Array:
         raise BadSample("corrupt image", f"it is {picture.format}, not PNG")
     if data[_BIT_DEPTH_AT] == 16 and data[_COLOUR_TYPE_AT] in _DEEP_FORMATS:
         return _decode_deep_colour(data)
-    values = np.atleast_3d(open_picture(data, "corrupt image", load=True))
+    values: Array = np.atleast_3d(np.asarray(open_picture(data, "corrupt image", load=True)))
     return values.astype(np.uint16 if data[_BIT_DEPTH_AT] == 16 else np.uint8)
 
 

@@ -85,7 +85,7 @@ def _unit_pixels(batch: Batch, normalize: Any) -> Tensor:
             "of the Stream, or pass normalize=stream.normalize here too."
         )
     mean, std = _statistics(Normalization.of(normalize), pixels)
-    return (pixels * std + mean).clamp_(0, 1)
+    return torch.addcmul(mean, pixels, std).clamp_(0, 1)
 
 
 def _statistics(normalize: Normalization, beside: Tensor) -> Tensor:

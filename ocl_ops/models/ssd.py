@@ -76,7 +76,7 @@ def ssd_targets(
     matches = claimed.where(claimed >= 0, matches)
 
     own = torch.arange(len(boxes), device=kept.device)[:, None], matches
-    (low, high), (anchor_low, anchor_high) = boxes[own].split(2, -1), anchors.split(2, -1)
+    (low, high), (anchor_low, anchor_high) = boxes[own].chunk(2, -1), anchors.chunk(2, -1)
     sides = anchor_high - anchor_low
     shifts = ((low - anchor_low) + (high - anchor_high)) / (2 * sides)
     offsets = torch.cat([shifts, ((high - low) / sides).log()], dim=-1) * boxes.new_tensor(weights)

@@ -1,6 +1,7 @@
 """The repairs that boxes get, whatever format they come in."""
 
 from collections import Counter
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,7 @@ def repair_boxes(
     ordered = np.sort(corners, axis=1)
     edges = ordered - [[first_pixel], [0]]
     clipped = edges.clip(0, size[::-1]).astype(np.float32)
-    kept = (clipped[:, 1] > clipped[:, 0]).all(axis=1)
+    kept: Any = (clipped[:, 1] > clipped[:, 0]).all(axis=1)
     flat = (edges[:, 1] <= edges[:, 0]).any(axis=1)
     moved = (clipped != edges.astype(np.float32)).any(axis=(1, 2))
     faults = {

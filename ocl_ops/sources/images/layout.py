@@ -42,7 +42,7 @@ class Listing(NamedTuple):
         """With "a_mask" under the key "a", unless the images are named that way too."""
         if self.files.keys() & images.files.keys():
             return self
-        files = defaultdict(list)
+        files: dict[str, list[str]] = defaultdict(list)
         for key, names in self.files.items():
             files[_ADDED_TO_NAME.sub("", key)] += names
         return self._replace(files=dict(files))
