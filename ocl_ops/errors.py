@@ -25,6 +25,10 @@ class OperatorError(OclOpsError):
     """An operator raised an exception on a sample."""
 
 
+class ModelError(OclOpsError):
+    """A model that fails, or whose output does not fit its use."""
+
+
 class StoreError(OclOpsError):
     """A store that cannot be opened, or a place where one must not be written."""
 

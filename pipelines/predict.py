@@ -8,6 +8,7 @@ from ocl_ops import augment
 from ocl_ops.cli.script import Job, pipeline_parser, run_script
 from ocl_ops.engine.files import Folder
 from ocl_ops.inference.example import edge_finder
+from ocl_ops.inference.export import masks_folder
 from ocl_ops.inference.settings import Output
 from ocl_ops.sources.images.synthetic import generate_images
 
@@ -19,6 +20,8 @@ def main() -> None:
     add("--model", help="module:function, file.py:function or an exported program's file")
     add("--output", choices=get_args(Output), help="default: dense, or label_map with --masks")
     add("--tile", type=int, help="run larger images as tiles of this many pixels a side")
+    add("--halo", type=int, help="how far the model sees, in pixels; default: measured")
+    add("--stride", type=int, help="the model's stride, in pixels; default: measured")
     add("--blend", action="store_true", help="accept approximate tiles")
     add("--padding", action="store_true", help="pad batches, and pass the model a pixel mask")
     add("--resize", type=int, help="the short side to give the model")
@@ -35,10 +38,16 @@ def main() -> None:
         masks, photos = Folder.at(args.masks), Folder.at(args.source, reading=True)
         if f"{masks}/".startswith(f"{photos}/"):
             parser.error(f"--masks lies among the images in {photos}; choose a folder outside it")
-    if args.model is None:
-        print("No --model was given, so this run uses an EXAMPLE model, which marks edges.")
     maps: Output = "label_map" if args.masks or args.model is None else "dense"
     output: Output = args.output or ("detections" if args.coco else maps)
+    if args.coco and output != "detections":
+        parser.error(f"--coco needs --output detections, not {output}")
+    if args.masks and output not in ("label_map", "detections"):
+        parser.error(f"--masks needs --output label_map or detections, not {output}")
+    if args.masks:
+        masks_folder(args.masks, overwrite=args.overwrite)
+    if args.model is None:
+        print("No --model was given, so this run uses an EXAMPLE model, which marks edges.")
     resized = args.resize is not None or args.max_size is not None
 
     with job.source(lambda folder: generate_images(folder) / "images") as source:
@@ -47,6 +56,8 @@ def main() -> None:
             args.model or edge_finder,
             output=output,
             tile=args.tile,
+            halo=args.halo,
+            stride=args.stride,
             blend=args.blend,
             padding=args.padding,
             augment=augment.Resize(args.resize, max_size=args.max_size) if resized else None,

@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import signal
 import subprocess
 import sys
@@ -201,6 +202,24 @@ except ocl_ops.OclOpsError as error:
     assert ("hold the GPUs" in printed) == bool(gpus)
 
 
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (["--masks=."], "is not empty"),
+        (["--masks=new", "--output=dense"], "--masks needs"),
+        (["--coco=new.json", "--output=label_map"], "--coco needs"),
+    ],
+)
+def test_the_pipeline_checks_its_exports_first(tmp_path, monkeypatch, capsys, options, words):
+    (tmp_path / "old.png").touch()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["predict.py", *options])
+    with pytest.raises((OclOpsError, SystemExit)) as caught:
+        runpy.run_path(str(CHECKOUT / "pipelines" / "predict.py"))["main"]()
+    assert words in str(caught.value) + capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["old.png"]
+
+
 @pytest.mark.slow
 def test_the_pipeline(tmp_path):
     script = CHECKOUT / "pipelines" / "predict.py"
@@ -212,6 +231,7 @@ def test_the_pipeline(tmp_path):
     program = torch.export.export(edge_finder(), (torch.rand(1, 3, 50, 60),), dynamic_shapes=free)
     torch.export.save(program, tmp_path / "edges.pt2")
     options = ["--source=photos", "--model=edges.pt2", "--tile=64", "--masks=masks"]
+    options += ["--halo=1", "--stride=1"]
     python(script, *options, cwd=tmp_path)
     expected = alone(edge_finder(), image).argmax(0)
     np.testing.assert_array_equal(Image.open(tmp_path / "masks" / "a.png"), expected)

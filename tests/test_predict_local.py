@@ -108,6 +108,13 @@ def test_models_that_mix_a_batch_or_write_to_it_still_equal_one_by_one(model):
     assert_as_alone(model, photos(MIXED))
 
 
+@pytest.mark.parametrize("model", [lambda x: x / x.max(), lambda x: x - x.min()])
+def test_a_batchs_extremes_are_noticed_on_an_image_that_holds_both(model):
+    images = {key: image // 2 + 50 for key, image in photos([(20, 30)] * 2).items()}
+    images["k1"][0, :2] = [[0], [255]]
+    assert_as_alone(model, images)
+
+
 def test_an_output_buffer_that_the_model_reuses_is_copied():
     buffer = torch.empty(8, 3)
     assert_as_alone(lambda x: buffer[: len(x)].copy_(x.mean((2, 3))), photos(MIXED), "value")
@@ -169,6 +176,10 @@ def test_a_failure_on_one_image_names_it(error, words):
         (lambda x: x.mean((2, 3)), "dense", r"shaped \(1, 3\)"),
         (lambda x: x, "detections", "does not hold detections"),
         (lambda x: x[:, :1], "label_map", "needs a threshold"),
+        (lambda x: x[..., 10:-10, 14:-14], "label_map", "a part of its"),
+        (lambda x: x.view(-1, 3, 41, 57)[..., 1:, 1:], "label_map", "a part of its"),
+        (lambda x: x / 0 * 0, "label_map", "scores for 'k7' hold NaN"),
+        (lambda x: bright_box(x[..., :28, :28] + 1), "detections", "paste each into its box"),
         ({"weight": 1}, "value", "returned a dict"),
     ],
 )
@@ -187,6 +198,22 @@ def test_a_label_map_is_the_best_class_at_the_images_size(stride, monkeypatch):
         scores = functional.interpolate(scores, images[key].shape[:2], mode="bilinear")[0]
         chosen = scores.gather(0, torch.from_numpy(row["prediction"]).permute(2, 0, 1).long())
         torch.testing.assert_close(chosen[0], scores.amax(0))
+
+
+def test_a_cropped_map_of_half_the_size_is_not_taken_for_a_strided_one():
+    images = photos([(64, 64)])
+    with pytest.raises(OclOpsError, match="a part of its"):
+        run(lambda x: x[..., 16:-16, 16:-16], images, augment=[augment.RandomFlip(1)])
+    fixed = run(nn.AdaptiveAvgPool2d(50), images, "label_map")
+    assert fixed["k0"]["prediction"].shape == (64, 64, 1)
+
+
+def test_a_long_cause_keeps_its_two_ends():
+    def model(x):
+        raise ValueError("first " + "x" * 5000 + " last")
+
+    with pytest.raises(OclOpsError, match=r"first x{,200} \.\.\. x{,200} last"):
+        run(model, photos([(20, 30)]))
 
 
 def test_a_label_map_from_one_score_or_from_labels():
@@ -267,7 +294,10 @@ def test_padded_masks_are_cropped_to_their_image():
         np.testing.assert_array_equal(row["instance_mask"][0], images[key][..., :1] > 127)
 
 
-def test_a_torchvision_mask_rcnn_needs_no_glue():
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore:.*RCNN always returns")
+@pytest.mark.parametrize("scripted", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_torchvision_mask_rcnn_needs_no_glue(scripted, tmp_path):
     detection = torchvision.models.detection
     torch.manual_seed(0)
     backbone = nn.Sequential(nn.Conv2d(3, 8, 8, 8), nn.ReLU())
@@ -280,7 +310,10 @@ def test_a_torchvision_mask_rcnn_needs_no_glue():
         box_detections_per_img=3,
     )
     images = photos(MIXED[2:6])
-    for key, row in run(model, images, "detections").items():
+    if scripted:
+        torch.jit.script(model).save(tmp_path / "rcnn.pt")
+    given = str(tmp_path / "rcnn.pt") if scripted else model
+    for key, row in run(given, images, "detections").items():
         expected = alone(model, images[key])
         assert len(expected["boxes"]) == 3
         np.testing.assert_allclose(row["instance_bbox"], expected["boxes"], atol=1e-4)
@@ -326,7 +359,12 @@ def test_models_load_from_files_and_import_paths(tmp_path, monkeypatch):
         "import torch\ndef build():\n    net = torch.nn.Conv2d(3, 2, 3)\n"
         "    net.load_state_dict(torch.load('weights.pt'))\n    return net\n"
     )
-    for name in ("net.pt2", "traced.pt", "own_net:build", "own_net.py:build"):
+    files = ["my-model.py", "unet.v2.py", "code.py"]
+    (tmp_path / "nets").mkdir()
+    (tmp_path / "nets" / "sibling.py").write_text((tmp_path / "own_net.py").read_text())
+    for file in files:
+        (tmp_path / "nets" / file).write_text("from sibling import build\n")
+    for name in ("net.pt2", "traced.pt", "own_net:build", *(f"nets/{f}:build" for f in files)):
         for key, row in run(name, images).items():
             np.testing.assert_allclose(row["prediction"], alone(model, images[key]), atol=1e-5)
     for name, words in {
@@ -336,6 +374,17 @@ def test_models_load_from_files_and_import_paths(tmp_path, monkeypatch):
     }.items():
         with pytest.raises(OclOpsError, match=words):
             run(name, images)
+
+
+@pytest.mark.parametrize("layer", [nn.Dropout(), nn.Dropout2d(), nn.BatchNorm2d(3)])
+def test_a_program_exported_in_train_mode_is_refused(layer):
+    images = photos([(20, 30)])
+    model = nn.Sequential(layer, nn.BatchNorm2d(3, track_running_stats=False), nn.InstanceNorm2d(3))
+    example = (tensor(images["k0"]),)
+    with pytest.raises(OclOpsError, match=r"after model.eval\(\)"):
+        run(torch.export.export(model.train(), example), images)
+    row = run(torch.export.export(model.eval(), example), images)["k0"]
+    np.testing.assert_allclose(row["prediction"], alone(model, images["k0"]), atol=1e-5)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")

@@ -107,6 +107,17 @@ def test_a_model_that_hides_nan_needs_a_halo():
     assert_as_alone(lambda x: smooth(x.nan_to_num()), images, tile=64, halo=2)
 
 
+def test_a_halo_is_checked_on_real_images_if_the_probes_labels_are_flat():
+    def model(x):
+        return (functional.max_pool2d(x.amax(1, keepdim=True), 5, 1, 2) > 0.01).long()
+
+    specks = (np.random.default_rng(0).random((200, 200, 3)) > 0.99).astype(np.uint8) * 255
+    images = {"blank": np.zeros_like(specks), "specks": specks}
+    with pytest.raises(OclOpsError, match=r"disagree on 'specks'.*halo=0"):
+        run(model, images, tile=64, halo=0)
+    assert_as_alone(model, images, tile=64, halo=2)
+
+
 @pytest.mark.parametrize("steps", [[], [augment.Resize(150), augment.RandomFlip(1)]])
 def test_tiled_label_maps_equal_whole_ones(steps):
     model, images = convolutions({"kernel_size": 5, "padding": 2}), photos([(101, 133)])

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ocl_ops.augment.geometry import Geometry
+from ocl_ops.errors import ModelError
 from ocl_ops.fields.runs import Runs
 from ocl_ops.fields.types import Sample, Size
 from ocl_ops.inference.inverse import restore_boxes, restore_planes
-from ocl_ops.inference.model import ModelError
 
 Detections = dict[str, Tensor]
 
@@ -29,6 +29,8 @@ def split_detections(raw: Any, sizes: Sequence[Size], config: Any) -> list[Detec
     if isinstance(raw, Mapping) and all(name in raw for name in _REQUIRED):
         names = [name for name in (*_REQUIRED, "masks") if name in raw]
         raw = [{name: raw[name][index] for name in names} for index in range(len(raw["boxes"]))]
+    if isinstance(raw, tuple) and len(raw) == 2 and isinstance(raw[1], list):
+        raw = raw[1]  # A scripted torchvision detector returns its losses first.
     if not isinstance(raw, list | tuple) or len(raw) != len(sizes) or not all(map(_fits, raw)):
         raise ModelError(
             f"The model returned a {type(raw).__name__} that does not hold detections. Return, for "
@@ -36,9 +38,15 @@ def split_detections(raw: Any, sizes: Sequence[Size], config: Any) -> list[Detec
             "'masks'; or DETR's 'logits' and 'pred_boxes'."
         )
     split = [{name: each[name] for name in (*_REQUIRED, "masks") if name in each} for each in raw]
-    for each in split:
-        if "masks" in each and each["masks"].ndim == 4:
-            each["masks"] = each["masks"][:, 0]
+    height, width = map(max, zip(*sizes, strict=True))
+    for each in (each for each in split if "masks" in each):
+        masks = each["masks"] = each["masks"][:, 0] if each["masks"].ndim == 4 else each["masks"]
+        if len(masks) and masks.shape[1:] != (height, width):
+            raise ModelError(
+                f"The model returned masks shaped {tuple(masks.shape)} for an input of {height} x "
+                f"{width}. Return them at the input's size: paste each into its box if it shows "
+                "only that, and otherwise enlarge it."
+            )
     return split
 
 

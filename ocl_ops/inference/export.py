@@ -43,12 +43,7 @@ def export_masks(
     A label map's pixels hold its ids. For detections, pixel k+1 marks object k, and the higher
     score wins an overlap. Files have VOC's palette or, for ids above 255, 16 bits of grey.
     """
-    target = Folder.at(folder)
-    if not overwrite and (target.files() or target.folders()):
-        raise StoreError(
-            f"{target} is not empty, and masks would replace images of the same name. Choose "
-            "another folder, or pass overwrite=True (--overwrite)."
-        )
+    target = masks_folder(folder, overwrite=overwrite)
     names: set[str] = set()
     for sample in samples(predictions):
         key = sample[KEY]
@@ -61,6 +56,17 @@ def export_masks(
         names.add(str(path))
         _write(target, str(path), _png(_labels(sample), key))
     return len(names)
+
+
+def masks_folder(folder: PathLike, *, overwrite: bool) -> Folder:
+    """The folder, if masks may be written there."""
+    target = Folder.at(folder)
+    if not overwrite and (target.files() or target.folders()):
+        raise StoreError(
+            f"{target} is not empty, and masks would replace images of the same name. Choose "
+            "another folder, or pass overwrite=True (--overwrite)."
+        )
+    return target
 
 
 def _coco_results(sample: Sample) -> Iterator[dict[str, Any]]:

@@ -8,7 +8,9 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from importlib import import_module, util
 from inspect import signature
+from operator import attrgetter
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -18,13 +20,11 @@ from ray import cloudpickle
 from torch.export.passes import move_to_device_pass
 
 from ocl_ops.engine.files import local_path
-from ocl_ops.errors import OclOpsError, SettingError
+from ocl_ops.errors import ModelError, OclOpsError, SettingError
 
 Factory = Callable[[], Any]
 
-
-class ModelError(OclOpsError):
-    """A model that fails, or whose output does not fit its use."""
+_LONGEST_CAUSE = 400
 
 
 class Model:
@@ -39,6 +39,7 @@ class Model:
                 made.to(device)
                 with suppress(NotImplementedError):  # An exported module's mode is fixed.
                     made.eval()
+                _refuse_training(made)
         if not callable(made):
             raise ModelError(
                 f"model_factory returned a {type(made).__name__}, which cannot be called. Return "
@@ -48,16 +49,37 @@ class Model:
         self.config = getattr(made, "config", None)  # Hugging Face's models have one.
         self._mask_by_name = False
         forward: Any = getattr(made, "forward", made)
+        # A scripted torchvision detector takes a list of (3,H,W) images.
+        arguments = forward.schema.arguments if isinstance(forward, torch.ScriptMethod) else []
+        self._takes_list = any(isinstance(each.type, torch.ListType) for each in arguments[1:2])
         with suppress(ValueError):  # Compiled code has no signature.
             self._mask_by_name = "pixel_mask" in signature(forward).parameters
 
     def __call__(self, images: torch.Tensor, mask: torch.Tensor | None = None) -> Any:
+        given = list(images) if self._takes_list else images
         with torch.inference_mode():
             if mask is None:
-                return self.module(images)
+                return self.module(given)
             if self._mask_by_name:
-                return self.module(images, pixel_mask=mask)
-            return self.module(images, mask)
+                return self.module(given, pixel_mask=mask)
+            return self.module(given, mask)
+
+
+def _refuse_training(module: torch.nn.Module) -> None:
+    """An exported graph holds its mode in its operators' arguments, where eval() does not reach."""
+    graphs = (each.graph for each in module.modules() if isinstance(each, torch.fx.GraphModule))
+    for node in (node for graph in graphs for node in graph.nodes):
+        if (schema := getattr(node.target, "_schema", None)) is None:
+            continue
+        names = (argument.name for argument in schema.arguments)
+        given = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+        training = any(map(given.get, ("train", "training", "use_input_stats")))
+        matters = any(map(given.get, ("p", "dropout", "running_mean")))
+        if (training and matters) or given.get("dropout_p"):
+            raise ModelError(
+                f"The model was exported in train mode, as its {schema.name} shows, and cannot "
+                "leave it. Export it again after model.eval()."
+            )
 
 
 @contextmanager
@@ -69,6 +91,8 @@ def blaming_model(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         cause = " ".join(str(error).split()).rstrip(".")
+        if len(cause) > _LONGEST_CAUSE:  # TorchScript puts its source first and the reason last.
+            cause = f"{cause[: _LONGEST_CAUSE // 2]} ... {cause[-_LONGEST_CAUSE // 2 :]}"
         blame = ModelError(f"{what}: {type(error).__name__}: {cause}.")
         blame.add_note(traceback.format_exc())
         raise blame from None
@@ -102,7 +126,7 @@ def _named_factory(given: str) -> Factory:
         return partial(_saved_loader(path), path)
     module, _, name = given.rpartition(":")
     if module.endswith(".py") and (path := local_path(module, reading=True)).is_file():
-        return partial(_imported, str(path.parent), f"{path.stem}:{name}")
+        return partial(_from_file, path, name)
     if module and not module.endswith(".py"):
         return partial(_imported, str(Path.cwd()), given)
     raise SettingError(
@@ -116,13 +140,19 @@ def _saved_loader(path: Path) -> Callable[[Path], Any]:
     with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
         members = {name.rpartition("/")[2] for name in archive.namelist()}
         if "constants.pkl" in members:
-            return partial(torch.jit.load, map_location="cpu")
+            return _scripted
         if "archive_format" in members:
             return _exported
     raise SettingError(
         f"{path} is not an exported program or TorchScript. Save the model with torch.export.save, "
         "or name a function that builds it and loads its weights, as 'file.py:function'."
     )
+
+
+def _scripted(path: Path) -> Any:
+    with suppress(ImportError):  # It registers the operators that its detectors call.
+        import_module("torchvision")
+    return torch.jit.load(path, map_location="cpu")  # type: ignore[no-untyped-call]
 
 
 def _exported(path: Path) -> Any:
@@ -132,5 +162,17 @@ def _exported(path: Path) -> Any:
 
 def _imported(folder: str, name: str) -> Any:
     sys.path.insert(0, folder)
-    found = pkgutil.resolve_name(name)
+    return _built(pkgutil.resolve_name(name))
+
+
+def _from_file(path: Path, name: str) -> Any:
+    """Under a private name, since the file's own may be taken, or not be one that imports."""
+    sys.path.insert(0, str(path.parent))
+    spec: Any = util.spec_from_file_location("_ocl_ops_model", path)
+    module = sys.modules[spec.name] = util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return _built(attrgetter(name)(module))
+
+
+def _built(found: Any) -> Any:
     return found if isinstance(found, torch.nn.Module) else found()

@@ -13,14 +13,15 @@ import torch
 from ocl_ops.augment.draw import draw_geometry
 from ocl_ops.augment.geometry import Geometry
 from ocl_ops.batching.plan import group_by_shape
+from ocl_ops.errors import ModelError
 from ocl_ops.fields.arrow import Rows, recover_kinds, to_tables
 from ocl_ops.fields.image import EncodedImage
 from ocl_ops.fields.kinds import KEY, Kinds
 from ocl_ops.fields.layout import conform, present
 from ocl_ops.fields.types import Sample
 from ocl_ops.inference.model import Factory, Model
-from ocl_ops.inference.outputs import fields_of, labels_of, predicted_kinds
-from ocl_ops.inference.probing import measure_tiling
+from ocl_ops.inference.outputs import agree, fields_of, labels_of, predicted_kinds
+from ocl_ops.inference.probing import is_flat, measure_tiling
 from ocl_ops.inference.running import Batch, Piece, Runner
 from ocl_ops.inference.settings import Settings
 from ocl_ops.inference.tiling import Mosaic, Tile, Tiling
@@ -29,6 +30,7 @@ from ocl_ops.inference.tiling import Mosaic, Tile, Tiling
 _GPU_PIXELS, _CPU_PIXELS = 1 << 22, 1 << 19
 # Images share batches of tiles until they hold this much; their unfinished maps are in memory.
 _WINDOW_PIXELS = 1 << 23
+_MOST_TIES = 2  # Labels that rounding alone may change in a strip.
 
 
 class Predictor:
@@ -63,6 +65,9 @@ class Predictor:
             return conform(present(kept, kinds) | fields, kinds | self._kinds)
 
         if self._tiling:
+            for piece in samples:
+                if not self._tiling.proven and max(piece.geometry.size) > self._tiling.tile:
+                    self._tiling = self._tiling._replace(proven=self._prove(piece, self._tiling))
             results = self._tiled(list(samples), self._tiling)
         else:
             results = self._runner(self._batches(list(samples)))
@@ -81,6 +86,29 @@ class Predictor:
             sizes = np.array([piece.geometry.size for piece in group])
             for batch in group_by_shape(sizes, self._settings.batch_size, self._max_pixels):
                 yield [group[index] for index in batch]
+
+    def _prove(self, image: Piece, tiling: Tiling) -> bool:
+        """Compare tiles with the whole on two strips of an image. False if its map is flat too."""
+        telling, short, long = False, tiling.tile // 2, 2 * tiling.tile
+        size = image.geometry.size
+        for limits in ((short, long), (long, short)):
+            sides = zip(size, limits, (tiling.rows, tiling.columns), strict=True)
+            height, width = (min(n, most + (n - most) % axis.stride) for n, most, axis in sides)
+            top, left = (size[0] - height) // 2, (size[1] - width) // 2
+            strip = replace(image, geometry=image.geometry.crop(top, left, (height, width)))
+            tiled, whole = (
+                next(self._tiled([strip], each))[1].to("cpu", copy=True)
+                for each in (tiling, tiling._replace(tile=max(height, width)))
+            )
+            labels = tiled.shape == whole.shape and not whole.is_floating_point()
+            if not (agree(tiled, whole) or (labels and (tiled != whole).sum() <= _MOST_TIES)):
+                raise ModelError(
+                    f"Tiles and the whole disagree on {image.key!r}, so the model sees further "
+                    f"than halo={self._settings.halo} or has another stride. Pass a larger halo= "
+                    "and its stride=, or return the scores and leave both out."
+                )
+            telling |= max(height, width) > tiling.tile and not is_flat(whole)
+        return telling
 
     def _tiled(self, images: Sequence[Piece], tiling: Tiling) -> Iterator[tuple[Piece, Any]]:
         places: dict[Piece, tuple[Piece, Mosaic, Tile]] = {}

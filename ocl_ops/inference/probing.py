@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ocl_ops.errors import SettingError
-from ocl_ops.inference.model import Model, ModelError, blaming_model
+from ocl_ops.errors import ModelError, SettingError
+from ocl_ops.inference.model import Model, blaming_model
 from ocl_ops.inference.outputs import agree, split_batch
 from ocl_ops.inference.tiling import Axis, Mosaic, Tiling
 
@@ -53,7 +53,9 @@ def measure_tiling(
         # cuDNN's Fourier convolutions would spread NaN everywhere.
         with torch.backends.cudnn.flags(enabled=False):
             rows, columns = (_measure_axis(each, halo, stride) for each in (sideways, forward))
-        return _fitting(Tiling(tile, rows, columns))
+        return _fitting(
+            Tiling(tile, rows, columns, proven=halo is None or _reacts(forward, columns))
+        )
     except (_Inexact, ModelError, SettingError) as reason:
         if blend:
             return _fitting(_blended(forward, tile, halo, stride))
@@ -63,6 +65,18 @@ def measure_tiling(
             f"This model cannot be tiled exactly: {reason}{_suspect(model.module)}. Leave out "
             "tile=, or pass blend=True for approximate tiles."
         ) from None
+
+
+def is_flat(output: Tensor) -> bool:
+    """Whether a (C,h,w) map is the same everywhere."""
+    return bool((output == output[:, :1, :1]).all())
+
+
+def _reacts(forward: Forward, axis: Axis) -> bool:
+    with suppress(ModelError):
+        strip = _pattern(_thickness(forward, axis.stride), _round_up(_LEAD, axis.stride))
+        return not is_flat(forward(strip))
+    return False
 
 
 def _measure_axis(forward: Forward, halo: int | None, stride: int | None) -> Axis:

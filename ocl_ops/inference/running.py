@@ -18,14 +18,16 @@ from ocl_ops.augment.geometry import Geometry
 from ocl_ops.batching.canvas import Staging
 from ocl_ops.batching.device import deliver, finish, to_tensors
 from ocl_ops.batching.render import Renderer
+from ocl_ops.errors import ModelError
 from ocl_ops.feeding.ahead import run_ahead
 from ocl_ops.fields.kinds import CANONICAL
 from ocl_ops.fields.types import Size
-from ocl_ops.inference.model import Model, ModelError, blaming_model
+from ocl_ops.inference.model import Model, blaming_model
 from ocl_ops.inference.outputs import agree, split_batch
 from ocl_ops.inference.settings import MAPS, Settings
 
-_THIN = 64
+_THIN = _GROWTH = 64
+_STRANGENESS = 100  # Beyond any image's extremes, but not so far that float16 overflows.
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +53,7 @@ class Runner:
         self._most_pixels = inf  # Falls when a batch fails, so that the next need not.
         self._known_independent = settings.padding
         self._map_size = cache(self._measure_map)
+        self._known_resampling = False
 
     def __call__(self, batches: Iterable[Batch]) -> Iterator[tuple[Piece, Any]]:
         """In the order given. A result may be overwritten once the next is asked for."""
@@ -114,8 +117,42 @@ class Runner:
         sizes = [piece.geometry.size for piece in batch]
         images = self._scaled(images, sizes)
         if self._known_independent or len(batch) == 1:
-            return self._forward(images, sizes)
-        return self._forward_checked(images, sizes)
+            results: list[Any] | None = self._forward(images, sizes)
+        else:
+            results = self._forward_checked(images, sizes)
+        return results and self._usable(batch, results)
+
+    def _usable(self, batch: Batch, results: list[Any]) -> list[Any]:
+        """The results, unless they are maps that would give wrong labels or be misplaced."""
+        labels = self._settings.output == "label_map"
+        if not (labels or (self._settings.output == "dense" and self._settings.augment)):
+            return results
+        for index, piece in enumerate(batch):
+            if labels and results[index].is_floating_point() and results[index].max().isnan():
+                raise ModelError(
+                    f"The model's scores for {piece.key!r} hold NaN, so no class is the best. "
+                    "Check its weights and normalize=, and run it in float32."
+                )
+            own, size = results[index].shape[1:], piece.geometry.size
+            if not self._known_resampling and (own[0] < size[0] or own[1] < size[1]):
+                results = [each.clone() for each in results]  # The model is about to run again.
+                if self._crops(own, size):
+                    raise ModelError(
+                        f"The model's map of {piece.key!r} is {own[0]} x {own[1]}, a part of its "
+                        f"{size[0]} x {size[1]} input, and it does not say which. Pad the input or "
+                        "the map in the model, so that the map covers the image."
+                    )
+                self._known_resampling = True
+        return results
+
+    def _crops(self, own: Size, size: Size) -> bool:
+        """Whether a map that is smaller than its input grows with it pixel for pixel."""
+        try:
+            grown = self._map_size(size[0] + _GROWTH, size[1] + _GROWTH)
+        except Exception:  # It takes one size only. Any stride would at least halve that.
+            return any(ceil(side / 2) < n < side for n, side in zip(own, size, strict=True))
+        sides = zip(own, size, grown, strict=True)
+        return any(n < side and more - n == _GROWTH for n, side, more in sides)
 
     def _scaled(self, pixels: Tensor, sizes: list[Size]) -> Tensor:
         """uint8 -> float32, rounded as torchvision does: deep models amplify the last bit."""
@@ -129,7 +166,8 @@ class Runner:
     def _forward_checked(self, images: Tensor, sizes: list[Size]) -> list[Any] | None:
         """Also see whether images affect each other, as batch statistics make them do."""
         middle = len(images) // 2
-        strangers = torch.rand_like(images)
+        extreme = _STRANGENESS * max(float(images.abs().max()), 1)
+        strangers = torch.empty_like(images).uniform_(-extreme, extreme)
         strangers[middle] = images[middle]
         among_strangers = _snapshot(self._forward(strangers, sizes)[middle])
         results = self._forward(images, sizes)

@@ -76,12 +76,16 @@ Tile = tuple[Cut, Cut]
 
 
 class Tiling(NamedTuple):
-    """`blend` fades tiles into each other, for a model that cannot be tiled exactly."""
+    """`blend` fades tiles into each other, for a model that cannot be tiled exactly.
+
+    It is not `proven` if the model's map of the probe was flat, so that any tiles would agree.
+    """
 
     tile: int
     rows: Axis
     columns: Axis
     blend: bool = False
+    proven: bool = True
 
 
 class Mosaic:
