@@ -13,7 +13,10 @@ from ocl_ops.fields.types import Array
 
 
 class Buffers:
-    """Lends arrays to any thread. One comes back only when its last view or tensor has gone."""
+    """Lends arrays for one field to any thread.
+
+    One comes back only when its last view or tensor has gone.
+    """
 
     def __init__(self, most_spare: int = 32) -> None:
         self._spare: deque[Array] = deque(maxlen=most_spare)
@@ -29,11 +32,8 @@ class Buffers:
         return np.frombuffer(lease, dtype).reshape(shape)
 
     def _block(self, size: int) -> Array:
-        with suppress(IndexError):  # Another thread took the last one.
-            for _ in range(len(self._spare)):
-                block = self._spare.pop()
-                if size <= len(block) <= 2 * size:
-                    return block
-                self._spare.appendleft(block)
+        with suppress(IndexError):
+            if len(block := self._spare.pop()) >= size:
+                return block  # Otherwise it goes, so there are never more than were in use at once.
         # Pages past `size` cost nothing until a larger batch touches them.
         return np.empty(1 << max(size - 1, 0).bit_length(), np.uint8)

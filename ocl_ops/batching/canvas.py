@@ -35,7 +35,7 @@ class Column(NamedTuple):
 
 
 class Painter:
-    """Makes (B,...,3,H,W) of images, (B,...,C,H,W) of dense maps and (B,...,H,W) of runs."""
+    """For one field, makes (B,...,3,H,W) of images, (B,...,C,H,W) of dense maps or (B,...,H,W)."""
 
     def __init__(self, normalize: Normalization | None) -> None:
         self._buffers, self._levels = Buffers(), None

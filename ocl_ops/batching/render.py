@@ -36,7 +36,7 @@ class Renderer:
     ) -> None:
         self._kinds, self._fields, self._optional = kinds, fields, optional
         self._padding, self._pixel_mask = padding or Padding(), pixel_mask
-        self._paint = Painter(normalize)
+        self._painters = {name: Painter(normalize) for name in fields}
         self._instance_fields = [name for name, kind in kinds.items() if kind.per_instance]
         self._locators = instance_locators(kinds)
 
@@ -76,7 +76,7 @@ class Renderer:
             column = Column(kind, values[name], placings[name], own_kept)
             if kind.role in SPATIAL_ROLES:
                 follows = column.geometries is geometries
-                batch[name] = self._paint(
+                batch[name] = self._painters[name](
                     column,
                     size if follows else self._padding.round_up(_largest(column.geometries)),
                     counts if self._packs(name) else rows,

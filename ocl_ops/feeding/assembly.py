@@ -1,6 +1,6 @@
 """From tables of compact rows to batches: draw each sample's steps, plan on that, and render."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import reduce
 from math import prod
@@ -21,6 +21,16 @@ from ocl_ops.fields.clips import select, select_frames
 from ocl_ops.fields.kinds import KEY, SPATIAL_ROLES, Kinds, frame_axis, merge_kinds
 from ocl_ops.fields.types import Array, Sample
 from ocl_ops.ragged.stacking import pad_stack
+
+
+class Measured(NamedTuple):
+    """What no epoch changes. `shape` is (H,W,C) or (T,H,W,C), and `planes` counts masks."""
+
+    rows: Rows
+    row: int
+    key: str
+    shape: tuple[int, ...]
+    planes: int
 
 
 class Placed(NamedTuple):
@@ -50,31 +60,31 @@ class Assembler:
         )
         self._after_operators: Assembler | None = None
 
-    def place(self, table: pa.Table, epoch: int, image_bytes: Reader | None = None) -> list[Placed]:
+    def measure(self, table: pa.Table, image_bytes: Reader | None = None) -> list[Measured]:
         """The table needs only `columns.for_planning`, unless the samples are to be rendered."""
-        columns, rows, padding = (
-            self.columns,
-            Rows(table, image_bytes),
-            self.settings.budget.padding,
-        )
+        columns, rows = self.columns, Rows(table, image_bytes)
         axis = frame_axis(columns.sizing, columns.kinds[columns.sizing])
         planes = np.zeros(len(table), np.int64)
         for name in set(columns.masks).intersection(table.column_names):
             planes += [shape[0] if shape else 0 for shape in shapes_in(table[name])]
-        read_key, read_boxes = rows.columns[KEY], rows.columns.get(columns.boxes, lambda _: None)
-        placed = []
-        for row, shape in enumerate(shapes_in(table[columns.sizing])):
-            assert shape
-            shape = shape[-3:] if axis is None else (shape[axis], *shape[-3:])
+        shapes: Any = shapes_in(table[columns.sizing])
+        if axis is not None:
+            shapes = [(shape[axis], *shape[-3:]) for shape in shapes]
+        return [
+            Measured(rows, row, rows.columns[KEY](row), shape[-3 if axis is None else 0 :], count)
+            for row, (shape, count) in enumerate(zip(shapes, planes.tolist(), strict=True))
+        ]
+
+    def place(self, samples: Iterable[Measured], epoch: int) -> list[Placed]:
+        steps, padding, placed = self.settings.augment, self.settings.budget.padding, []
+        for rows, row, key, shape, planes in samples:
+            read_boxes = rows.columns.get(self.columns.boxes)
             try:
-                draw = self._draw(
-                    self.settings.augment, shape, read_key(row), epoch, read_boxes(row)
-                )
+                draw = self._draw(steps, shape, key, epoch, read_boxes and read_boxes(row))
                 canvas = padding.canvas(draw.geometry.size)
             except SettingError as error:
-                raise SettingError(f"Sample {read_key(row)!r}: {error}") from None
-            extent = len(draw.frames or (0,)), *canvas, int(planes[row])
-            placed.append(Placed(rows, row, draw, extent))
+                raise SettingError(f"Sample {key!r}: {error}") from None
+            placed.append(Placed(rows, row, draw, (len(draw.frames or (0,)), *canvas, planes)))
         return placed
 
     def plan(self, window: Sequence[Placed], epoch: int, number: int) -> list[Array]:

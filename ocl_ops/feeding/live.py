@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from functools import reduce
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -72,7 +73,7 @@ class LiveEpochs:
                     ranks.gather((0, []))
                     raise SourceError(f"The Stream's source, {self.identity()}, has no samples.")
                 assembler = Assembler(self._settings, kinds, kinds.keys() - lacking, "The Dataset")
-                samples = [placed for table in window for placed in assembler.place(table, epoch)]
+                samples = assembler.place(chain(*map(assembler.measure, window)), epoch)
                 yield self._share(assembler, samples, assembler.plan(samples, epoch, number), ranks)
                 if not rows:
                     return

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ocl_ops.feeding.assembly import Assembler, Job, Placed, padded_pixels
-from ocl_ops.feeding.windows import Piece, plan_windows
+from ocl_ops.feeding.assembly import Assembler, Job, Measured, Placed, padded_pixels
+from ocl_ops.feeding.windows import Piece, bytes_held, plan_windows
 from ocl_ops.fields.arrow import all_but_data
 from ocl_ops.fields.types import Array
 from ocl_ops.store.manifest import Store
@@ -19,6 +19,7 @@ from ocl_ops.store.manifest import Store
 # Past this many samples their sizes are not kept between epochs, and Ray, if it runs, counts them.
 LARGE_STORE = 1_000_000
 _REMOTE_READS = 32
+_BYTES_AROUND_A_SAMPLE = 2000  # In Python's objects.
 
 
 class Window(NamedTuple):
@@ -49,6 +50,10 @@ class StoredEpochs:
         self.store, self.assembler = store, assembler
         self._plan: Plan | None = None
         self._sizes: dict[tuple[str, int], pa.Table] = {}
+        # Labels that take no more memory than one window are read once, and not in each epoch.
+        self._labels: dict[tuple[str, int], list[Measured]] = {}
+        held = bytes_held(store) + _BYTES_AROUND_A_SAMPLE * len(store)
+        self._keeps_labels = store.reads_by_page and held <= assembler.settings.window_bytes
 
     def __reduce__(self) -> tuple[type, tuple[Store, Assembler]]:
         return StoredEpochs, (self.store, self.assembler)
@@ -99,15 +104,20 @@ class StoredEpochs:
 
     def _load(self, piece: Piece, epoch: int) -> list[Placed]:
         (file, group, start, stop), kinds = piece, self.assembler.columns.kinds
-        if not (self.store.reads_by_page and "image" in kinds):
-            table = self.store.read_row_group(file, group, list(kinds))
-            return self.assembler.place(table[start:stop], epoch)
-        columns = [*all_but_data("image", kinds["image"]), *(n for n in kinds if n != "image")]
-        table, read = (
-            self.store.read_row_group(file, group, columns),
-            self.store.image_bytes(file, group),
-        )
-        return self.assembler.place(table[start:stop], epoch, lambda row: read(start + row))
+        samples = self._labels.get((file, group))
+        if samples is None:
+            columns, image_bytes = list(kinds), None
+            if self.store.reads_by_page and "image" in kinds:
+                columns = [
+                    *all_but_data("image", kinds["image"]),
+                    *(n for n in kinds if n != "image"),
+                ]
+                image_bytes = self.store.image_bytes(file, group)
+            table = self.store.read_row_group(file, group, columns)
+            samples = self.assembler.measure(table, image_bytes)
+            if self._keeps_labels:
+                self._labels[file, group] = samples
+        return self.assembler.place(samples[start:stop], epoch)
 
     def _make_plan(self, epoch: int) -> Plan:
         settings, count = self.assembler.settings, len(self.store)
@@ -141,7 +151,7 @@ class StoredEpochs:
         """The sizes of a window's batches, and the pixels in its first. No image is read."""
         with ThreadPoolExecutor(_REMOTE_READS if self.store.is_remote else 1) as pool:
             tables = list(pool.map(self._read_sizes, pieces))
-        window = [placed for table in tables for placed in self.assembler.place(table, epoch)]
+        window = self.assembler.place(self.assembler.measure(pa.concat_tables(tables)), epoch)
         batches = self.assembler.plan(window, epoch, number)
         return np.array(list(map(len, batches))), padded_pixels([window[i] for i in batches[0]])
 

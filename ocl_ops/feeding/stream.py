@@ -246,7 +246,7 @@ class Stream(TrainerDataset):
             with closing(self._stretches(replace(position), ranks, staging, pool)) as stretches:
                 for stretch in stretches:
                     calls = (partial(finish, render) for render in stretch)
-                    for batch in deliver(run_ahead(calls, pool, threads + 1), device):
+                    for batch in deliver(run_ahead(calls, pool, threads), device):
                         position.step += 1
                         yield batch
         finally:

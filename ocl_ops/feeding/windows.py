@@ -48,6 +48,12 @@ def plan_windows(
     return windows
 
 
+def bytes_held(store: Store) -> int:
+    """What windows of the whole store would keep in memory."""
+    sizes = (size for part in store.parts for _, size in part.row_groups)
+    return sum(sizes) - store.reads_by_page * sum(part.paged_bytes for part in store.parts)
+
+
 def _shares_held(store: Store) -> list[float]:
     """How much of each part's bytes a window keeps in memory."""
     return [

@@ -15,13 +15,15 @@ from ocl_ops.fields.image import EncodedImage
 from ocl_ops.fields.kinds import CANONICAL, RUN_ROLES, TEXT_DTYPES, Kind, Kinds, merge_kinds
 from ocl_ops.fields.layout import conform, present
 from ocl_ops.fields.runs import Runs
-from ocl_ops.fields.types import Sample
+from ocl_ops.fields.types import Array, Sample
 from ocl_ops.fields.video import EncodedVideo
 
 Reader = Callable[[int], Any]
 
 _PIECE_BYTES = 80 << 20  # A little more than a read task takes in, so that most give one piece.
 _KIND_METADATA = b"ocl_ops.kind"
+_DTYPES = ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
+_NUMBERS = {pa.from_numpy_dtype(np.dtype(code)): np.dtype(code) for code in _DTYPES}
 _SHAPE = ("shape", pa.list_(pa.int32()))
 _IMAGE = pa.struct(
     [
@@ -251,13 +253,13 @@ def _reader_without_nulls(column: pa.Array) -> Reader:
         shape, dtype, data = _member_readers(column, _TENSOR)
         return lambda row: np.frombuffer(data(row), dtype(row)).reshape(shape(row))
     if _is_number(column.type):
-        return partial(getitem, column.to_numpy(zero_copy_only=False))
+        return partial(getitem, _numbers(column))
     if _is_list(column.type):
-        items, trailing = column.flatten(), []
+        items, trailing = _items(column), []
         if pa.types.is_fixed_size_list(items.type):
-            items, trailing = items.flatten(), [items.type.list_size]
+            items, trailing = _items(items), [items.type.list_size]
         if _is_number(items.type):
-            return _list_reader(column, items.to_numpy(zero_copy_only=False).reshape(-1, *trailing))
+            return _list_reader(column, _numbers(items).reshape(-1, *trailing))
     return partial(getitem, column.to_pylist())
 
 
@@ -265,17 +267,43 @@ def _member_readers(column: pa.Array, layout: pa.DataType) -> Iterator[Reader]:
     for member in layout:
         values = column.field(member.name)
         if member.type == pa.large_binary():
-            _, offsets, data = (values := values.cast(member.type)).buffers()
+            _, offsets, data = (values := _as_large(values)).buffers()
             edges = np.frombuffer(offsets, np.int64)[values.offset :][: len(values) + 1]
             yield _slicer(memoryview(data or b"").cast("B").toreadonly(), edges.tolist())
         elif _is_list(member.type):
-            yield _list_reader(values, tuple(values.flatten().to_numpy().tolist()))
+            yield _list_reader(values, tuple(_numbers(_items(values)).tolist()))
         else:
             yield partial(getitem, values.to_pylist())
 
 
+def _as_large(values: pa.Array) -> pa.Array:
+    return values if values.type == pa.large_binary() else values.cast(pa.large_binary())
+
+
 def _list_reader(column: pa.Array, flat: Any) -> Reader:
-    return _slicer(flat, [0, *accumulate(column.value_lengths().to_numpy().tolist())])
+    if isinstance(column, pa.FixedSizeListArray):
+        return _slicer(flat, [row * column.type.list_size for row in range(len(column) + 1)])
+    edges = _numbers(column.offsets)
+    return _slicer(flat, (edges - edges[0]).tolist())
+
+
+def _items(column: pa.Array) -> pa.Array:
+    """The lists' items, end to end. `flatten` would import pyarrow.compute."""
+    if isinstance(column, pa.FixedSizeListArray):
+        size = column.type.list_size
+        return column.values.slice(column.offset * size, len(column) * size)
+    first, last = _numbers(column.offsets)[[0, -1]].tolist()
+    return column.values.slice(first, last - first)
+
+
+def _numbers(array: pa.Array) -> Array:
+    """Shared where possible. `to_numpy` would import pandas, which takes a quarter of a second."""
+    if array.null_count:
+        return np.asarray(array.to_numpy(zero_copy_only=False))
+    data, chosen = array.buffers()[1] or b"", slice(array.offset, array.offset + len(array))
+    if array.type == pa.bool_():
+        return np.unpackbits(np.frombuffer(data, np.uint8), bitorder="little")[chosen].view(bool)
+    return np.frombuffer(memoryview(data).toreadonly(), _NUMBERS[array.type], chosen.stop)[chosen]
 
 
 def _slicer(flat: Any, edges: list[int]) -> Reader:
@@ -291,5 +319,4 @@ def _is_list(type_: pa.DataType) -> bool:
 
 
 def _is_number(type_: pa.DataType) -> bool:
-    checks = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)
-    return any(check(type_) for check in checks)
+    return type_ in _NUMBERS

@@ -192,11 +192,12 @@ def _reader(folder: Folder, part: Part) -> Any:
 def _members(schema: pa.Schema, columns: Sequence[str] | None) -> dict[str, list[str] | None]:
     """Field -> the members wanted of its struct, or None for the whole field."""
     wanted: dict[str, list[str] | None] = {}
-    for column in schema.names if columns is None else columns:
+    names = schema.names
+    for column in names if columns is None else columns:
         name, _, member = column.rpartition(".")
-        if column in schema.names:
+        if column in names:
             wanted[column] = None
-        elif name in schema.names and member in getattr(schema.field(name).type, "names", ()):
+        elif name in names and member in getattr(schema.field(name).type, "names", ()):
             if (members := wanted.setdefault(name, [])) is not None:
                 members.append(member)
         else:
