@@ -18,7 +18,8 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 
 bench: .venv/.installed-dev
-	$(BIN)/python benchmarks/streams.py $(ARGS)
+	$(BIN)/python -m pip install --editable '.[bench]'
+	$(BIN)/python benchmarks/everything.py $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
