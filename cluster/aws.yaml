@@ -1,4 +1,4 @@
-# For `ray up`. Change the region, the image and the instance profile; see docs/clusters.md.
+# For `ray up`. Change the region, the image and the instance profiles; see docs/clusters.md.
 cluster_name: ocl-ops
 max_workers: 28
 idle_timeout_minutes: 5
@@ -27,6 +27,8 @@ available_node_types:
     resources: {CPU: 0}  # It runs the driver, and no tasks.
     node_config:
       InstanceType: r6i.2xlarge
+      # It starts the workers, so it needs EC2, and iam:PassRole on their role, as well as S3.
+      IamInstanceProfile: {Name: HEAD_PROFILE}
       BlockDeviceMappings: &disk
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 200}
@@ -37,7 +39,7 @@ available_node_types:
     node_config:
       InstanceType: m6i.8xlarge
       InstanceMarketOptions: {MarketType: spot}  # A lost node costs only its running tasks.
-      IamInstanceProfile: &profile {Name: PROFILE_WITH_S3_ACCESS}
+      IamInstanceProfile: &profile {Name: WORKER_PROFILE}
       BlockDeviceMappings: *disk
   gpu:
     min_workers: 0

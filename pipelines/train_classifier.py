@@ -63,7 +63,7 @@ def main() -> None:
     job, stores = Job("train_classifier", args), {}
 
     with job.source(generate_tfrecords) as source:
-        for split, out in (("train", job.out), ("val", f"{job.out}-val")):
+        for split, out in (("train", job.out), ("val", job.beside("-val"))):
             ds = ocl_ops.read_tfrecords(source, args.features or FEATURES, split=split)
             ds = ocl_ops.apply(ds, [ops.OneHotLabel(args.classes)])
             stores[split] = ocl_ops.write(ds, out, **job.options_for(out))

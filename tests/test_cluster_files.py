@@ -1,8 +1,10 @@
 """The files in cluster/, and requests that a cluster can or cannot ever meet."""
 
+import os
 import shlex
 from pathlib import Path
 
+import pyarrow.fs as pafs
 import pytest
 import ray
 import yaml
@@ -11,6 +13,8 @@ from ray.core.generated.autoscaler_pb2 import ClusterConfig
 from ray.experimental import internal_kv
 
 from ocl_ops import OclOpsError
+from ocl_ops.engine import resources
+from ocl_ops.engine.files import Folder
 from ocl_ops.engine.resources import check_resources
 
 CHECKOUT = Path(__file__).parents[1]
@@ -25,6 +29,7 @@ def test_the_launcher_file_fits_rays_schema():
     validate_config(config)
     groups = config["available_node_types"]
     assert (groups["cpu"]["resources"].get("GPU"), groups["gpu"]["resources"]["GPU"]) == (None, 8)
+    assert all("IamInstanceProfile" in group["node_config"] for group in groups.values())
     with pytest.raises(Exception, match="max_wrokers"):
         validate_config(config | {"max_wrokers": 1})
 
@@ -69,3 +74,14 @@ def test_only_what_can_never_be_given_is_refused():
             check_resources(cpus=4, others={"TPU": 1}, count=17)
     finally:
         internal_kv._internal_kv_del(**key)
+
+
+@pytest.mark.usefixtures("cluster")
+@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="it needs Linux's /proc")
+def test_paths_are_checked_on_a_node_that_had_yet_to_start(monkeypatch):
+    answers = iter([[], resources._working_nodes()])
+    monkeypatch.setattr(resources, "_working_nodes", lambda: next(answers))
+    monkeypatch.setattr(type(ray.get_runtime_context()), "get_node_id", lambda _: "the head")
+    only_here = Folder(pafs.LocalFileSystem(), f"/proc/self/task/{os.getpid()}")
+    with pytest.raises(OclOpsError, match="does not see /proc"):
+        resources.check_shared([only_here])

@@ -21,6 +21,7 @@ from ocl_ops.engine.source import read_items
 from ocl_ops.errors import BadSample
 from ocl_ops.fields.kinds import CANONICAL, KEY
 from ocl_ops.store import lease
+from ocl_ops.store.resuming import Job
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -207,8 +208,7 @@ from ocl_ops.engine.fingerprint import fingerprint
 
 KEEP, WEIGHTS, UNUSED = {"cat", "dog", "bird"}, np.arange(3), 1
 
-@functools.cache
-def cached(x):
+def double(x):
     return x * 2
 
 def recursive(x):
@@ -224,18 +224,18 @@ class Scale:
 
     def __call__(self, x, extra=6):
         from late import LATE
-        return [cached(x) + WEIGHTS + helper.f(x) + LATE for name in KEEP], os.getenv("MODE")
+        return [double(x) + WEIGHTS + helper.f(x) + LATE for name in KEEP], os.getenv("MODE")
 
 def closure(n):
     return lambda x: recursive(x) + n
 
-steps = [Scale(), closure(7), functools.partial(cached, 8), ops.InstanceMasksToDenseMasks()]
+steps = [Scale(), closure(7), functools.partial(double, 8), ops.InstanceMasksToDenseMasks()]
 print(fingerprint(steps)[0])
 """
 EDITS = [
     *[('"bird"', '"fish"'), ("arange(3)", "arange(3.0)"), ("x * 2", "x + 2"), ("+ 3", "+ 9")],
     *[("Scale()", "Scale(9)"), ("+ 5", "+ 9"), ("extra=6", "extra=9"), ("(7)", "(9)")],
-    *[("cached, 8", "cached, 9"), ("N = 1", "N = 9"), ("LATE = 1", "LATE = 9"), ("'a'", "'b'")],
+    *[("double, 8", "double, 9"), ("N = 1", "N = 9"), ("LATE = 1", "LATE = 9"), ("'a'", "'b'")],
 ]
 
 
@@ -278,3 +278,9 @@ def test_what_cannot_be_pinned_down_has_no_fingerprint():
     assert fingerprint(lambda: np.zeros(1))
     assert fingerprint(lambda: lock) is None
     assert fingerprint(lambda cv2: cv2.imread("depth.png")) is None
+
+
+def test_the_readers_and_operators_have_fingerprints(synthetic, store):
+    for ds in (ocl_ops.read_voc(synthetic), ocl_ops.read(store)):
+        ds = ocl_ops.resize(ocl_ops.apply(ds, ocl_ops.ops.InstanceMasksToDenseMasks()), 32)
+        assert all(Job.of(ds, "parquet").names)

@@ -44,6 +44,11 @@ class Job:
         beside = local_path(f"output/{name}") if remote else Path(self.out)
         self.picture = beside.with_name(f"{beside.name}-batch.png")
 
+    def beside(self, suffix: str) -> str:
+        """`out` with a longer name. An address keeps its options at the end."""
+        path, mark, query = self.out.partition("?") if "://" in self.out else (self.out, "", "")
+        return path.rstrip("/") + suffix + mark + query
+
     @contextmanager
     def source(self, generate: Callable[[Path], PathLike]) -> Iterator[PathLike]:
         """--source, or what `generate` makes in a folder that is deleted afterwards."""
@@ -60,11 +65,12 @@ class Job:
         return self.options_for(self.out)
 
     def options_for(self, store: str) -> dict[str, Any]:
-        """For `write`. A script replaces its own earlier output without asking."""
-        folder = Folder.at(store)
-        own = folder.is_file(MANIFEST) and Store.open(folder).made_by == self._script
+        """For `write`. A script replaces its own store unasked, but not real data by synthetic."""
+        folder, synthetic = Folder.at(store), f"{self._script} on synthetic data"
+        made_by = synthetic if self._args.source is None else self._script
+        own = folder.is_file(MANIFEST) and Store.open(folder).made_by in (made_by, synthetic)
         overwrite = self._args.overwrite or own
-        return {"overwrite": overwrite, "max_bad": self._args.max_bad, "made_by": self._script}
+        return {"overwrite": overwrite, "max_bad": self._args.max_bad, "made_by": made_by}
 
     def show(self, stream: "Stream") -> None:
         """Describe the store, draw a batch and time an epoch."""

@@ -47,7 +47,7 @@ def fit(
         scaling_config=ScalingConfig(num_workers=workers, use_gpu=use_gpu),
         run_config=RunConfig(
             name=name,
-            storage_path=f"{job.out}-runs",
+            storage_path=job.beside("-runs"),
             failure_config=FailureConfig(max_failures=2),
             checkpoint_config=CheckpointConfig(num_to_keep=2),
         ),

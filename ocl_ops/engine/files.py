@@ -1,5 +1,6 @@
 """Folders on any of pyarrow's file systems, and where a relative path points."""
 
+import errno
 import os
 import re
 import time
@@ -149,10 +150,16 @@ class Folder:
             file.write(data)
 
     def sync(self, names: Sequence[str]) -> None:
-        """Wait until these local files are on the disk."""
+        """Wait until these local files are on the disk; "" is the folder's own list of names."""
         for name in names:
-            with open(self.join(name), "r+b") as file:
-                os.fsync(file.fileno())
+            descriptor = os.open(self.join(name), os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            except OSError as error:
+                if error.errno != errno.EINVAL:  # Some network mounts cannot sync a folder.
+                    raise
+            finally:
+                os.close(descriptor)
 
     def delete(self, names: Sequence[str]) -> None:
         """Files that have already gone are passed over."""

@@ -28,7 +28,9 @@ _UNTRACEABLE = frozenset(
     {"imread", "VideoCapture", "read_image", "decode_image", "read_file", "File", "load_file"}
     | {"safe_open", "InferenceSession", "read_table", "read_parquet", "memory_map", "Popen"}
     | {"subprocess", "globals", "exec", "import_module", "__import__"}
+    | {"expandvars", "multiprocessing", "shelve"}
 )
+_ENVIRONMENT = frozenset({"environ", "getenv"})
 _BOOKKEEPING = frozenset(
     {"__dict__", "__weakref__", "__slotnames__", "__dataclass_fields__", "__dataclass_params__"}
     | {"__annotations__", "__builtins__", "__loader__", "__spec__", "__file__", "__cached__"}
@@ -65,6 +67,8 @@ class _Describer(pickle.Pickler):
             if value in self._environment:
                 self.variables.add(value)
             return None
+        if callable(value):
+            self._check_callable(value)
         if isinstance(value, FunctionType | type | ModuleType):
             if id(value) in self._seen:
                 return "again", self._seen[id(value)][0]
@@ -76,6 +80,22 @@ class _Describer(pickle.Pickler):
         if isinstance(value, CodeType):
             return self._code(value)
         return _stand_in(value)
+
+    def _check_callable(self, value: Any) -> None:
+        """Judge it by its own name, whatever name it was imported under."""
+        module, name = getattr(value, "__module__", None) or "", getattr(value, "__name__", "")
+        if module.partition(".")[0] == PACKAGE.name:
+            return
+        # A worker may have filled the cache from a file before any Trace began.
+        if hasattr(value, "cache_clear"):
+            raise pickle.PicklingError(f"{name} remembers what cannot be traced")
+        if not module or _is_installed_module(module):
+            self._check_names({name})
+
+    def _check_names(self, names: set[str]) -> None:
+        if found := names & _UNTRACEABLE:
+            raise pickle.PicklingError(f"What {min(found)} reads cannot be traced")
+        self.reads_environment |= bool(names & _ENVIRONMENT)
 
     def _function(self, function: FunctionType) -> Any:
         code = function.__code__
@@ -90,9 +110,7 @@ class _Describer(pickle.Pickler):
         return code, state, used, list(_imported_by(function))
 
     def _code(self, code: CodeType) -> Any:
-        if not _UNTRACEABLE.isdisjoint(code.co_names):
-            raise pickle.PicklingError(f"{code.co_name} reads what cannot be traced")
-        self.reads_environment |= not {"environ", "getenv"}.isdisjoint(code.co_names)
+        self._check_names(set(code.co_names))
         arguments = code.co_argcount, code.co_kwonlyargcount, code.co_flags, code.co_varnames
         return code.co_code, code.co_consts, code.co_names, code.co_exceptiontable, arguments
 

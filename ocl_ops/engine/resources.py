@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from typing import Any
 
 import ray
 from ray._private.state import state
@@ -50,12 +51,11 @@ def check_resources(
 
 def check_shared(folders: Iterable[Folder]) -> None:
     """Raise SettingError unless every node that runs tasks sees these files or folders."""
+    if not any("CPU" in node["Resources"] for node in _working_nodes()):
+        check_resources(cpus=1)
+        ray.wait([ray.remote(num_cpus=1)(_first_unseen).remote([])])  # The autoscaler adds a node.
     here = ray.get_runtime_context().get_node_id()
-    nodes = [
-        node
-        for node in ray.nodes()
-        if node["Alive"] and node["NodeID"] != here and node["Resources"].keys() & {"CPU", "GPU"}
-    ]
+    nodes = [node for node in _working_nodes() if node["NodeID"] != here]
     if not nodes:
         return
     visible = [folder for folder in folders if folder.exists()]
@@ -74,6 +74,10 @@ def check_shared(folders: Iterable[Folder]) -> None:
                     f"The node {node['NodeManagerAddress']} does not see {unseen}. Use a path "
                     "that every node mounts, or an s3:// address that every node may use."
                 )
+
+
+def _working_nodes() -> list[dict[str, Any]]:
+    return [n for n in ray.nodes() if n["Alive"] and n["Resources"].keys() & {"CPU", "GPU"}]
 
 
 def _first_unseen(folders: list[Folder]) -> str:

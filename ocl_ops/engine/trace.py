@@ -4,8 +4,9 @@ import os
 import site
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -16,6 +17,10 @@ from ocl_ops.engine.report import Report
 PACKAGE = Path(__file__).parents[1]
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/")
 _COMPILED = (".pyc", ".nbi", ".nbc")
+_UNTRACEABLE_EVENTS = frozenset(
+    {"socket.connect", "socket.sendto", "subprocess.Popen", "os.system", "os.posix_spawn"}
+    | {"os.spawn", "os.fork", "os.forkpty"}
+)
 
 
 @dataclass
@@ -24,18 +29,19 @@ class Trace:
 
     Attributes:
         sources: What was opened through a Folder.
-        side_files: What other Python code opened, such as an operator's table.
-        used_network: Whether Python code asked a server, whose answer cannot be checked later.
+        side_files: What other Python code opened, such as an operator's table, named as it was.
+        untraceable: Whether Python code asked a server or a program, which cannot be checked later.
     """
 
     sources: dict[str, str] = field(default_factory=dict)
     side_files: dict[str, str] = field(default_factory=dict)
-    used_network: bool = False
+    untraceable: bool = False
     report: Report = field(default_factory=Report)
 
 
 _active: list[Trace] = []  # A worker runs one task at a time, but the task may start threads.
 _written: set[str] = set()
+_connections: set[tuple[int, int]] = set()  # The descriptor and inode of each that tasks opened.
 
 
 def active_trace() -> Trace | None:
@@ -45,13 +51,16 @@ def active_trace() -> Trace | None:
 @contextmanager
 def tracing() -> Iterator[Trace]:
     _listen()
-    _active.append(trace := Trace())
+    # A connection that is kept alive serves later tasks, and later runs, with no new event.
+    _connections.intersection_update([_identity(descriptor) for descriptor, _ in _connections])
+    _active.append(trace := Trace(untraceable=bool(_connections)))
     try:
         yield trace
     finally:
         _active.pop()
         # What the task itself writes, such as a log or a temporary file, is no input.
-        trace.side_files = {p: s for p, s in trace.side_files.items() if p not in _written}
+        opened = trace.side_files.items()
+        trace.side_files = {p: s for p, s in opened if os.path.abspath(p) not in _written}
         _written.clear()
 
 
@@ -81,13 +90,30 @@ def _listen() -> None:
     sys.addaudithook(_on_event)
 
 
+def _identity(descriptor: int) -> tuple[int, int] | None:
+    with suppress(OSError):
+        return descriptor, os.fstat(descriptor).st_ino
+    return None
+
+
+def _is_importing_a_package() -> bool:
+    """As it loads, a package such as torch may run a program to find its own libraries."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "<module>":
+            is_main = frame.f_globals.get("__name__") == "__main__"
+            return not is_main and is_installed(frame.f_code.co_filename)
+    return False
+
+
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     if not _active:
         return
-    if event == "socket.connect":
-        _active[-1].used_network = True
+    if event in _UNTRACEABLE_EVENTS and not _is_importing_a_package():
+        _active[-1].untraceable = True
+        if event == "socket.connect" and (connection := _identity(arguments[0].fileno())):
+            _connections.add(connection)
     elif event in ("open", "sqlite3.connect") and not isinstance(arguments[0], int):
-        path = os.path.abspath(os.fsdecode(arguments[0]))
+        path = os.path.abspath(given := os.fsdecode(arguments[0]))
         if event == "open" and arguments[2] & (os.O_WRONLY | os.O_CREAT):
             _written.add(path)
         elif not (
@@ -96,4 +122,4 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
             or path.endswith(_COMPILED)
             or os.path.isdir(path)
         ):
-            _active[-1].side_files.setdefault(path, local_stamp(path))
+            _active[-1].side_files.setdefault(given, local_stamp(given))

@@ -1,5 +1,6 @@
 """Make a write visible, deleting only what earlier writes made."""
 
+import os
 import re
 import time
 import uuid
@@ -11,7 +12,7 @@ from pathlib import PurePosixPath
 
 from ocl_ops.engine.files import Folder
 from ocl_ops.errors import StoreError
-from ocl_ops.store.lease import LEASE_PREFIX, Lease
+from ocl_ops.store.lease import LEASE_NAME, Lease
 from ocl_ops.store.manifest import MANIFEST, PART_NAME, STAGING_PREFIX, Store
 
 RECEIPT_SUFFIX = ".receipt"
@@ -62,6 +63,7 @@ class Transaction:
 
     def keep_only(self, names: Collection[str]) -> None:
         """Delete the workspace's other parts and receipts."""
+        self._check_lease()  # A successor works in the same workspace.
         staging = self.workspace.staging
         staging.delete([name for name in staging.files() if name not in names])
         self._folder.delete([n for n in self._unlisted({self.workspace.id}) if n not in names])
@@ -70,8 +72,7 @@ class Transaction:
         """Publish the parts that `store` lists; any others are retries' leftovers."""
         folder, workspace = self._folder, self.workspace
         with writing_to(folder):
-            if not self.lease.is_held():
-                raise StoreError(f"Another write to {folder} took over from this one. Let it end.")
+            self._check_lease()
             sizes = workspace.parts.files()
             for part in store.parts:
                 if sizes.get(part.name) != part.bytes:
@@ -89,6 +90,8 @@ class Transaction:
                 for name in names:
                     folder.fs.move(workspace.staging.join(name), folder.join(name))
         with suppress(OSError):  # The store stands, and the next write sweeps again.
+            if old and not folder.is_remote:
+                folder.sync([""])  # The renames must reach the disk before the deletions do.
             self._sweep(self._unfinished_writes())
         self.lease.release()
 
@@ -102,12 +105,18 @@ class Transaction:
                     self._sweep({self.workspace.id})
         self._leave()
 
+    def _check_lease(self) -> None:
+        if not self.lease.is_held():
+            raise StoreError(
+                f"Another write to {self._folder} took over from this one. Let it end."
+            )
+
     def _leave(self) -> None:
         self.lease.release()
         with suppress(OSError):
             for folder in self._new_folders:
-                if not (folder.files() or folder.folders()):
-                    folder.fs.delete_dir(folder.path)
+                with suppress(FileNotFoundError):
+                    os.rmdir(folder.path)  # It fails if anything has been put there.
 
     def _take_workspace(self, format: str) -> Workspace:
         folder = self._folder
@@ -136,7 +145,7 @@ class Transaction:
         names, unfinished = (*folder.files(), *folder.folders()), self._unfinished_writes()
         for name in names:
             ours = _write_of(name) in unfinished or _STAGING_NAME.fullmatch(name)
-            if not (ours or name.startswith(LEASE_PREFIX) or name in _HARMLESS):
+            if not (ours or LEASE_NAME.fullmatch(name) or name in _HARMLESS):
                 raise StoreError(
                     f"{folder} is not a store and is not empty (it holds {name!r}), so it is "
                     "left alone. Name a new or empty folder."

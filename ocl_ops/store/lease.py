@@ -1,6 +1,7 @@
 """One writer to a folder at a time, on any file system, with no lock that a kill could leave."""
 
 import os
+import re
 import socket
 import sys
 import threading
@@ -14,7 +15,7 @@ import psutil
 from ocl_ops.engine.files import Folder
 from ocl_ops.errors import StoreError
 
-LEASE_PREFIX = "_lease-"
+LEASE_NAME = re.compile("_lease-[0-9a-f]{32}")
 _BEAT_SECONDS, _SILENCE_SECONDS = 2, 30
 
 
@@ -33,7 +34,7 @@ class Lease:
 
     def __init__(self, folder: Folder) -> None:
         self._folder, self._state = folder, "waiting"
-        self.name = f"{LEASE_PREFIX}{uuid.uuid4().hex}"
+        self.name = f"_lease-{uuid.uuid4().hex}"
         self._released = threading.Event()
         self._heart = threading.Thread(target=self._keep_beating, name="ocl-ops-lease", daemon=True)
 
@@ -58,7 +59,7 @@ class Lease:
             self._folder.delete([self.name])
 
     def _rivals(self) -> list[str]:
-        return [n for n in self._folder.files() if n.startswith(LEASE_PREFIX) and n != self.name]
+        return [n for n in self._folder.files() if LEASE_NAME.fullmatch(n) and n != self.name]
 
     def _outlast(self, rival: str) -> None:
         """Return once a rival has gone or is dead; give way if it lives and comes first."""

@@ -4,6 +4,7 @@ A receipt is named by the fingerprint of its task and operators, and lists the f
 """
 
 import json
+import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -28,6 +29,8 @@ from ocl_ops.store.receipts import Receipt, write_tables
 from ocl_ops.store.verify import fault_of
 
 _LOOKUP_THREADS = 16
+# One task may ask a server or a program, and remember the answer for others. This voids them all.
+_UNTRACEABLE = "untraceable"
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,8 @@ class Job:
 
     def finished(self, workspace: Workspace) -> dict[str, Receipt]:
         """The receipts of earlier runs that still hold, by name."""
+        if workspace.staging.exists(_UNTRACEABLE):
+            return {}
         names = list(workspace.staging.files().keys() & self.names)
         check, folders = ray.remote(_check_receipt), ray.put(self.folders)
         with plain_errors():
@@ -98,13 +103,19 @@ def _work(
     name: str | None,
 ) -> Iterator[pa.Table]:
     with tracing() as trace:
-        tables = read()
-        for stage in stages:
-            tables = chain.from_iterable(map(stage, tables))
-        receipt = write_tables(workspace, task, tables, known, {})
+        try:
+            tables = read()
+            for stage in stages:
+                tables = chain.from_iterable(map(stage, tables))
+            receipt = write_tables(workspace, task, tables, known, {})
+        finally:
+            if trace.untraceable:
+                with writing_to(workspace.store):
+                    workspace.staging.write(_UNTRACEABLE, b"")
     receipt.report = trace.report
-    if name and not trace.used_network:
+    if name and not trace.untraceable:
         saved = receipt.to_json() | {"sources": trace.sources, "side_files": trace.side_files}
+        saved["cwd"] = os.getcwd()
         with writing_to(workspace.store):
             workspace.staging.write(name, json.dumps(saved).encode())
     yield receipt_table(receipt)
@@ -116,6 +127,8 @@ def _check_receipt(
     """The receipt if its sources and parts are as they were, and whether a side file changed."""
     with suppress(ValueError):  # It was cut by a kill, or by a full disk.
         saved = json.loads(workspace.staging.read(name))
+        if saved["side_files"] and saved["cwd"] != os.getcwd():
+            return None, True  # A relative path may have been made absolute before it was opened.
         if any(local_stamp(path) != stamp for path, stamp in saved["side_files"].items()):
             return None, True
         with ThreadPoolExecutor(_LOOKUP_THREADS) as pool:

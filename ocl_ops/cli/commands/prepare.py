@@ -29,6 +29,7 @@ def run(args: argparse.Namespace) -> None:
     check_max_bad(args.max_bad)
     side = None if args.resize is None else whole_number("--resize", args.resize)
     recipe = args.recipe and ocl_ops.recipes.get(args.recipe)
+    source = Folder.at(args.source, reading=True)  # It prints without an address's keys.
     format_ = args.format or find_format(args)
     reader, options = reader_for(format_, args)
     ds = getattr(ocl_ops, reader)(args.source, **options)
@@ -44,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
         max_bad=args.max_bad,
         made_by="ocl-ops prepare",
     )
-    print(f"Read {args.source} as {format_} in {time.perf_counter() - started:.1f} s.")
+    print(f"Read {source} as {format_} in {time.perf_counter() - started:.1f} s.")
     print(describe_store(store))
     print(f"Its fields are {', '.join(store.kinds)}.")
 

@@ -7,7 +7,7 @@ from PIL import Image
 
 from ocl_ops.cli.commands.streaming import open_stream
 from ocl_ops.cli.preview import save_preview
-from ocl_ops.engine.files import local_path
+from ocl_ops.engine.files import Folder, local_path
 from ocl_ops.errors import SettingError, whole_number
 
 
@@ -19,8 +19,8 @@ def run(args: argparse.Namespace) -> None:
     batches = list(islice(stream, count))
     if "image" not in batches[0]:
         raise SettingError(
-            f"{args.store} has no field 'image' to draw on. Rename a picture field to that, or "
-            "for predictions pass keep='image'."
+            f"{Folder.at(args.store, reading=True)} has no field 'image' to draw on. Rename a "
+            "picture field to that, or for predictions pass keep='image'."
         )
     path.parent.mkdir(parents=True, exist_ok=True)
     save_preview(batches, path, stream.class_names, stream.normalize)

@@ -95,7 +95,7 @@ def expand_braces(text: str) -> list[str]:
     first, last, listed = match.groups()
     tails = expand_braces(text[match.end() :])
     if first and (int(last) - int(first)) * len(tails) >= _MOST_FILES:
-        raise SettingError(f"{text} names more than {_MOST_FILES:,} files. Check the range.")
+        raise SettingError(f"{match[0]} names more than {_MOST_FILES:,} files. Check the range.")
     width = len(first) if first and first.startswith("0") else 0
     numbers = range(int(first), int(last) + 1) if first else ()
     choices = listed.split(",") if listed else [f"{number:0{width}}" for number in numbers]
@@ -115,8 +115,9 @@ def _places(text: str) -> Iterator[Folder]:
             yield Folder.at(name, reading=True)
             continue
         base = Folder.at(path[: magic.start()] + mark + options, reading=True)
-        if not (matches := list(_matching(base, path[magic.start() :].split("/")))):
-            raise SourceError(f"Nothing matches {name}. Check the pattern.")
+        pattern = path[magic.start() :]
+        if not (matches := list(_matching(base, pattern.split("/")))):
+            raise SourceError(f"Nothing matches {base / pattern}. Check the pattern.")
         yield from matches
 
 

@@ -1,0 +1,197 @@
+"""Without Ray: what a write may delete, what a receipt vouches for, and what a script replaces."""
+
+import json
+import os
+import socket
+from dataclasses import replace
+from functools import cache, partial
+from os import getenv as setting
+from os.path import expandvars as expand
+from subprocess import check_output
+from types import SimpleNamespace
+
+import pyarrow as pa
+import pyarrow.fs as pafs
+import pytest
+from pyarrow.parquet import read_table as load
+
+from ocl_ops import OclOpsError
+from ocl_ops.cli import script
+from ocl_ops.cli.commands import prepare, preview
+from ocl_ops.cli.main import build_parser
+from ocl_ops.engine.files import Folder
+from ocl_ops.engine.fingerprint import fingerprint
+from ocl_ops.engine.trace import tracing
+from ocl_ops.sources.containers.finding import expand_braces, find_containers
+from ocl_ops.store import resuming
+from ocl_ops.store.commit import Transaction
+from ocl_ops.store.manifest import MANIFEST, Store
+
+
+def begin(path, overwrite=False):
+    return Transaction(Folder.at(path), "parquet", overwrite=overwrite)
+
+
+@pytest.fixture
+def transaction(tmp_path):
+    yield (begun := begin(tmp_path / "store"))
+    begun.lease.release()
+
+
+def do_task(transaction, action=str, name="a.receipt"):
+    def read():
+        action()
+        return [pa.table({"__key__": ["a"]})]
+
+    list(resuming._work(transaction.workspace, [], {}, 0, read, name))
+
+
+def holds(transaction):
+    return resuming._check_receipt(transaction.workspace, "a.receipt", set())[0]
+
+
+def publish(path, made_by=""):
+    transaction = begin(path, overwrite=True)
+    do_task(transaction)
+    [(part, kinds)] = holds(transaction).parts
+    transaction.commit(Store(Folder.at(path), kinds, {"__key__": 1}, 0, [part], {}, made_by))
+
+
+@pytest.mark.parametrize("spell", [str, os.path.abspath])
+def test_a_relative_side_file_is_another_file_in_another_folder(
+    transaction, tmp_path, monkeypatch, spell
+):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "labels.json").write_text(name)
+    monkeypatch.chdir(tmp_path / "a")
+    do_task(transaction, lambda: open(spell("labels.json")).close())
+    assert holds(transaction)
+    saved = json.loads(transaction.workspace.staging.read("a.receipt"))
+    assert spell("labels.json") in saved["side_files"]
+    monkeypatch.chdir(tmp_path / "b")
+    assert not holds(transaction)
+
+
+@pytest.mark.parametrize(
+    "start",
+    [partial(check_output, "true"), lambda: os.popen("true").close(), lambda: os.system("")],
+)
+def test_one_task_that_starts_a_program_voids_every_receipt(transaction, start):
+    def start_and_fail():
+        start()
+        raise KeyError
+
+    do_task(transaction)
+    with pytest.raises(KeyError):
+        do_task(transaction, start_and_fail, "b.receipt")
+    job = resuming.Job(None, None, [], ["a.receipt", "b.receipt"], set())
+    assert holds(transaction)
+    assert job.finished(transaction.workspace) == {}
+
+
+def test_a_connection_counts_for_as_long_as_it_is_open():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        with tracing() as first:
+            connection = socket.create_connection(server.getsockname())
+        with connection, tracing() as second:
+            connection.send(b"?")
+    with tracing() as third:
+        pass
+    assert [each.untraceable for each in (first, second, third)] == [True, True, False]
+
+
+def test_caches_and_other_names_hide_nothing_from_a_fingerprint(monkeypatch):
+    table = cache(lambda: 1)
+    for operator in (
+        lambda: table(),
+        lambda: load("a.parquet"),
+        lambda: expand("$MODE"),
+        lambda: os.path.expandvars("$MODE"),
+    ):
+        assert fingerprint(operator) is None
+    digests = set()
+    for mode in "aab":
+        monkeypatch.setenv("MODE", mode)
+        digests.add(fingerprint(lambda: setting("MODE"))[0])
+    assert len(digests) == 2
+
+
+def test_a_users_file_is_not_taken_for_a_lease(tmp_path):
+    (agreement := tmp_path / "_lease-agreement.txt").write_text("mine")
+    with pytest.raises(OclOpsError, match="not empty"):
+        begin(tmp_path)
+    publish(tmp_path / "store")
+    agreement = agreement.rename(tmp_path / "store" / agreement.name)
+    publish(tmp_path / "store")
+    assert agreement.read_text() == "mine"
+
+
+def test_a_displaced_writer_deletes_nothing(transaction, tmp_path):
+    transaction.lease.release()
+    successor = begin(tmp_path / "store")
+    do_task(successor)
+    with pytest.raises(OclOpsError, match="took over"):
+        transaction.keep_only(())
+    transaction.abort()
+    assert holds(successor)
+    successor.abort()
+
+
+def test_an_aborted_write_removes_only_its_empty_folders(tmp_path):
+    transaction = begin(tmp_path / "a/b/c")
+    (tmp_path / "a/mine").touch()
+    transaction.abort()
+    assert os.listdir(tmp_path / "a") == ["mine"]
+
+
+def test_the_folder_is_synced_with_the_new_manifest_and_the_old_parts(tmp_path, monkeypatch):
+    def note(descriptor):
+        if os.path.samestat(os.fstat(descriptor), tmp_path.stat()):
+            seen.append((Store.open(tmp_path).made_by, len(list(tmp_path.glob("part-*")))))
+
+    seen = []
+    monkeypatch.setattr(os, "fsync", note)
+    publish(tmp_path, "old")
+    publish(tmp_path, "new")
+    assert seen == [("new", 2)]
+    assert sorted(os.listdir(tmp_path)) == [MANIFEST, Store.open(tmp_path).parts[0].name]
+
+
+def job_for(*arguments):
+    return script.Job("voc", script.pipeline_parser("", "").parse_args(map(str, arguments)))
+
+
+def test_synthetic_data_does_not_replace_real_data_unasked(tmp_path):
+    synthetic, real = job_for("--out", tmp_path), job_for("--out", tmp_path, "--source", "VOC")
+    for earlier, allowed in ((synthetic, [True, True]), (real, [False, True])):
+        publish(tmp_path, earlier.write_options["made_by"])
+        assert [job.write_options["overwrite"] for job in (synthetic, real)] == allowed
+    assert job_for("--out", tmp_path, "--overwrite").write_options["overwrite"]
+
+
+def test_a_suffix_goes_on_the_path(tmp_path):
+    assert job_for("--out", "s3://b/x/?region=r").beside("-val") == "s3://b/x-val?region=r"
+    assert job_for("--out", tmp_path / "why?").beside("-val") == f"{tmp_path}/why?-val"
+
+
+def test_a_refused_range_does_not_show_keys():
+    with pytest.raises(OclOpsError, match="more than") as raised:
+        expand_braces("s3://KEY:SECRET@b/{0..9999999}.tar")
+    assert "SECRET" not in str(raised.value)
+
+
+def test_commands_do_not_show_the_keys_in_an_address(tmp_path, monkeypatch, capsys):
+    bucket, address = pafs._MockFileSystem(), "s3://KEY:SECRET@b/x"
+    publish(tmp_path)
+    monkeypatch.setattr(pafs, "FileSystem", SimpleNamespace(from_uri=lambda _: (bucket, "b/x")))
+    written = replace(Store.open(tmp_path), report={"set_aside": []})
+    library = SimpleNamespace(read_voc=str, write=lambda *_, **__: written)
+    monkeypatch.setattr(prepare, "ocl_ops", library)
+    monkeypatch.setattr(preview, "open_stream", lambda _: [{}])
+    prepare.run(build_parser().parse_args(["prepare", address, "out", "--format", "voc"]))
+    assert capsys.readouterr().out.startswith("Read mock://b/x as voc")
+    with pytest.raises(OclOpsError, match=r"^mock://b/x has no field"):
+        preview.run(build_parser().parse_args(["preview", address, "-o", str(tmp_path / "a.png")]))
+    with pytest.raises(OclOpsError, match=r"Nothing matches mock://b/x/\*\.tar"):
+        find_containers(f"{address}/*.tar", bool, "tar")
