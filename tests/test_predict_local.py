@@ -6,12 +6,14 @@ import torch
 import torchvision
 from helpers import photo
 from networks import UNet, resnet_trunk, small_classifier
+from PIL import Image
 from torch import nn
 from torch.nn import functional
 from torchvision.ops import masks_to_boxes
 
 from ocl_ops import IMAGENET, augment
 from ocl_ops.batching import device as device_steps
+from ocl_ops.cli.preview import save_preview
 from ocl_ops.errors import OclOpsError
 from ocl_ops.fields.arrow import Rows, kinds_of, to_table
 from ocl_ops.fields.layout import conform, expand, present
@@ -223,6 +225,19 @@ def test_a_label_map_from_one_score_or_from_labels():
     for key, image in images.items():
         np.testing.assert_array_equal(cut[key]["prediction"], image[..., :1] > 127)
         np.testing.assert_array_equal(given[key]["prediction"], (image[..., :1] > 127) * 700)
+
+
+def test_a_preview_draws_a_strided_map_as_it_would_the_enlarged_one(tmp_path):
+    scores = torch.rand(2, 3, 5, 8, generator=torch.Generator().manual_seed(0))
+    scores[1, :, 3:] = 0  # Padding.
+    batch = {"__key__": ["a", "b"], "image": torch.zeros(2, 3, 20, 32, dtype=torch.uint8)}
+    batch["image_size"] = torch.tensor([[20, 32], [12, 32]])
+    sheets = []
+    for maps in (scores, functional.interpolate(scores, scale_factor=4), scores * 0):
+        save_preview([batch | {"prediction": maps}], tmp_path / "sheet.png", {})
+        sheets.append(np.array(Image.open(tmp_path / "sheet.png")))
+    np.testing.assert_array_equal(sheets[0], sheets[1])
+    assert (sheets[0] != sheets[2]).any()
 
 
 def bright_box(x, mask=None):

@@ -100,6 +100,9 @@ def _tile(own: dict[str, Array], class_names: Mapping[int, str], normalize: Any)
     pixels = np.array(Image.fromarray(source).resize(size), np.float32)
     shown = own.get("instance_valid", np.zeros(0, bool))
     objects = np.flatnonzero(shown & (own.get("instance_score", 1) >= _LEAST_SCORE))
+    if "prediction" in own and own["prediction"].ndim == 3 and own["prediction"].shape[1:] != shape:
+        cells = _stretched(own["prediction"], own["image_size"], shape, (rows, columns))
+        _paint(pixels, "prediction", cells, objects)
     for name in (name for name in _MAPS if name in own and own[name].shape[-2:] == shape):
         if _paint(pixels, name, own[name][..., rows, :][..., columns], objects):
             break
@@ -111,6 +114,17 @@ def _tile(own: dict[str, Array], class_names: Mapping[int, str], normalize: Any)
     for k in objects:
         _outline(ImageDraw.Draw(tile), own, int(k), scale, class_names)
     return tile
+
+
+def _stretched(values: Array, size: Array, padded: Sequence[int], at: Sequence[Array]) -> Array:
+    """A padded, strided (C,h,w) map's cells at these rows and columns of its image."""
+    filled = np.asarray(values.any(axis=0))
+    for axis, (length, most, pixels) in enumerate(zip(size, padded, at, strict=True)):
+        # A batch does not give a map's own size. Zeros beyond its image's share are padding.
+        last = np.flatnonzero(filled.any(axis=1 - axis)).max(initial=0)
+        cells = max(last + 1, filled.shape[axis] * length // most)
+        values = values.take(pixels * cells // max(length, 1), axis + 1, mode="clip")
+    return values
 
 
 def _paint(pixels: Array, name: str, values: Array, objects: Array) -> bool:
