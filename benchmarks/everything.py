@@ -10,12 +10,17 @@ from pathlib import Path
 def suites(data):
     """Name -> its scripts and their arguments."""
     voc, coco = data / "voc2007", data / "coco2017"
-    workloads = ["--workloads", "224", "native", "800/1333"]
+    fastest = ["--peers", "hand-tuned", "SPDL", "DALI"]  # The others trail these at 224.
+    workloads = [
+        ["--workloads", "224"],
+        ["--workloads", "native", *fastest],
+        ["--workloads", "800/1333", "--samples", "400", *fastest],
+    ]
     videos = [data / "video_flow/test.mp4", data / "davis2016/DAVIS/JPEGImages/480p/blackswan"]
     return {
-        "voc": [["streams.py", voc, "--only-masked", *workloads]],
-        "coco": [["streams.py", coco, *workloads]],
-        "unusual": [["streams.py", coco, "--unusual", "--peers", "hand-tuned", "SPDL", "DALI"]],
+        "voc": [["streams.py", voc, "--only-masked", *each] for each in workloads],
+        "coco": [["streams.py", coco, *each] for each in workloads],
+        "unusual": [["streams.py", coco, "--unusual", *fastest]],
         "clips": [["clips.py", *videos]],
         "readers": [["coco_reader.py", coco], ["record_readers.py"], ["image_reader.py", voc]],
         "interfaces": [["interfaces.py", voc]],

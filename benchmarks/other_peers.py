@@ -1,5 +1,6 @@
 """SPDL, Ray Data and DALI, each running the hand-tuned loader's code where it has none faster."""
 
+import logging
 import pickle
 from collections import deque
 
@@ -48,6 +49,7 @@ class RayData(Loader):
         if not self.shared:
             ocl_ops.start_ray(address="local")
             ray.data.DataContext.get_current().enable_progress_bars = False
+            logging.getLogger("ray.data").setLevel(logging.ERROR)
             self.shared = ray.put(self.dataset)
         shared = self.shared
 

@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import logging
 import os
 import statistics
 import subprocess
@@ -36,7 +37,7 @@ TARGETS = {
     ("COCO", "800/1333"): {"fastest peer": 4},
     ("12 megapixels", "224"): {"hand-tuned": 3},
 }
-SAMPLES = {"VOC": 4080, "COCO": 2000}
+SAMPLES = {"VOC": 2040, "COCO": 1000}
 _SHORTEST_TURN = 1.5
 CORES = len(psutil.Process().cpu_affinity()) if sys.platform == "linux" else os.cpu_count()
 
@@ -71,7 +72,6 @@ def serve(name, workload, folder, workers):
     answers, sys.stdout = os.fdopen(os.dup(1), "w"), sys.stderr
     os.dup2(2, 1)  # Some peers print.
     loader = make_loader(name, workload, Path(folder), int(workers))
-    deque(loader, maxlen=0)
     print("ready", file=answers, flush=True)
     for _ in sys.stdin:
         images, started = 0, time.perf_counter()
@@ -229,13 +229,13 @@ def race(workload, names, folder, rounds):
             0 if n.startswith("ocl-ops") else best_workers(n, workload, folder) for n in heat
         ]
         contenders = [Contender(n, workload, folder, w) for n, w in zip(heat, workers, strict=True)]
+        memory = {each.name: each.peak_megabytes() for each in contenders}  # And so warms up.
         for _ in range(rounds):
             for contender in contenders:
                 contender.rates.append(contender.epoch())
             limits += [decoding_limit(folder)] if "ocl-ops" in heat else []
         for each in contenders:
-            results[each.name] = each.workers, statistics.median(each.rates), each.peak_megabytes()
-        for each in contenders:
+            results[each.name] = each.workers, statistics.median(each.rates), memory[each.name]
             each.close()
     return results | ({LIMIT: (CORES, statistics.median(limits), 0)} if max(limits) else {})
 
@@ -319,7 +319,8 @@ def main():
         "--sizes", type=Path, help="CSV of width,height; default: trainval_sizes.csv"
     )
     args, checks = parser.parse_args(), []
-    warnings.filterwarnings("ignore", "This DataLoader will create")
+    warnings.filterwarnings("ignore", "This DataLoader will create|The external source node")
+    logging.getLogger("ray.data").setLevel(logging.ERROR)
     if args.unusual is None:
         name = format_of(args.source)
         copy = copy_coco if name == "COCO" else partial(copy_voc, only_masked=args.only_masked)

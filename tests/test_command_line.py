@@ -110,7 +110,7 @@ def test_preview_draws_masks_and_padding(command, tmp_path, generate, options):
     command("prepare", generate(tmp_path / "in", count=5), tmp_path / "store")
     command("preview", tmp_path / "store", "-o", tmp_path / "sheet.png", *options)
     sheet = np.array(Image.open(tmp_path / "sheet.png"))
-    assert all((sheet == grey).all(axis=2).sum() > 1000 for grey in (70, 120))  # The chequers.
+    assert all((sheet == grey).all(axis=2).sum() > 1000 for grey in (70, 120))  # The hatching.
 
 
 @pytest.mark.parametrize(

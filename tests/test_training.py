@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -118,3 +119,11 @@ def test_torchrun_ranks_find_their_shares(store, tmp_path):
     first, second = (json.loads((tmp_path / rank).read_text()) for rank in "01")
     assert len(first) == len(second) == 4
     assert sorted(key for batch in first + second for key in batch) == KEYS
+
+
+def test_the_classifier_pipeline_passes_95_percent(tmp_path):
+    script = Path(__file__).parents[1] / "pipelines" / "train_classifier.py"
+    command = [sys.executable, script, "--epochs", "5"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stderr
+    assert float(re.search(r"Finished with .*accuracy ([\d.]*\d)", done.stdout)[1]) > 0.95

@@ -144,6 +144,9 @@ def _paint(pixels: Array, name: str, values: Array, objects: Array) -> bool:
         regions = [(int(k), values[k] != 0) for k in planes]
     for number, covered in regions:
         pixels[covered] += _MASK_OPACITY * (_colour(number) - pixels[covered])
+        around = np.pad(covered, 1, mode="edge")
+        inner = around[2:, 1:-1] & around[:-2, 1:-1] & around[1:-1, 2:] & around[1:-1, :-2]
+        pixels[covered & ~inner] = 255
     return any(covered.any() for _, covered in regions)
 
 
