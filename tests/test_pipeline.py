@@ -120,6 +120,7 @@ def test_a_mistake_is_one_line(shell, synthetic, store, tmp_path):
         assert words in printed.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_jobs_on_the_laptop_cluster(shell):
     ports = ["--port", str(free_port()), "--dashboard-port", str(dashboard := free_port())]
     try:

@@ -28,7 +28,11 @@ def keys(stream):
 
 
 def stream_threads():
-    return [thread for thread in threading.enumerate() if "ocl-ops" in thread.name]
+    return [
+        thread
+        for thread in threading.enumerate()
+        if thread.name.startswith(("ocl-ops-stream", "ocl-ops-read"))
+    ]
 
 
 @pytest.fixture(params=[("synthetic", "store"), ("real", "real_store")], ids=["synthetic", "real"])

@@ -3,10 +3,11 @@
 import traceback
 from collections import Counter
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import chdir, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -60,7 +61,7 @@ def from_torch(
         )
     declared = {"instance_keypoints": NAMED["keypoints"]} | parse_kinds(kinds)
     start_ray()
-    loader = _Loader(ray.put([dataset]), convert, len(str(len(dataset) - 1)))
+    loader = _Loader(ray.put([dataset]), convert, len(str(len(dataset) - 1)), Path.cwd())
     with generators_restored():
         first, found = conform(_first_good(loader, len(dataset)), declared)
     found = {n: k for n, k in found.items() if n in declared or n in CANONICAL}
@@ -78,6 +79,7 @@ class _Loader:
     reference: Any
     convert: Callable[[Any], Sample] | None
     digits: int
+    folder: Path
 
     @cached_property
     def _dataset(self) -> Any:
@@ -87,7 +89,8 @@ class _Loader:
         dataset = self._dataset  # Loading it imports torch, whose generator is seeded next.
         try:
             seed_generators(index)
-            item = dataset[index]
+            with chdir(self.folder if self.folder.is_dir() else "."):  # For its relative paths.
+                item = dataset[index]
             sample = _as_sample(self.convert(item) if self.convert else item, repairs)
         except OclOpsError as error:
             raise FieldError(f"dataset[{index}]: {error}") from None
