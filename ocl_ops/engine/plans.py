@@ -14,6 +14,8 @@ from ocl_ops.engine.resources import check_resources
 
 # Ray's default is no limit, so a task that always crashes would never end its job.
 MOST_RETRIES = 3
+# An actor's task also uses tries up while Ray finds out that its node is dead, for up to a minute.
+MOST_ACTOR_RETRIES = 16
 
 
 def straight_line(dataset: Dataset) -> tuple[Any, list[Any]] | None:
@@ -45,7 +47,9 @@ def bounded_retries(dataset: Dataset) -> Iterator[None]:
             "max_task_retries" if isinstance(step.compute, ActorPoolStrategy) else "max_retries"
         )
         if option not in step.ray_remote_args:
-            step.ray_remote_args[option] = MOST_RETRIES
+            step.ray_remote_args[option] = (
+                MOST_RETRIES if option == "max_retries" else MOST_ACTOR_RETRIES
+            )
             unbounded.append((step.ray_remote_args, option))
     try:
         yield

@@ -12,7 +12,7 @@ import ray
 import torch
 from ray.data import ActorPoolStrategy, Dataset
 
-from ocl_ops.engine.plans import MOST_RETRIES
+from ocl_ops.engine.plans import MOST_ACTOR_RETRIES
 from ocl_ops.engine.resources import check_resources
 from ocl_ops.errors import SettingError, whole_number
 from ocl_ops.fields.kinds import Kinds
@@ -88,7 +88,7 @@ class Pool:
                 ),
                 num_cpus=0,  # Actors that held the CPUs would wait for ever for the reading tasks.
                 num_gpus=self.gpus,
-                max_task_retries=MOST_RETRIES,
+                max_task_retries=MOST_ACTOR_RETRIES,
                 label_selector=selector,
             )
 
