@@ -21,7 +21,7 @@ from ray.exceptions import (
 )
 
 from ocl_ops.engine.ledger import Ledger
-from ocl_ops.engine.plans import MOST_RETRIES, bounded_retries, check_needs
+from ocl_ops.engine.plans import MOST_RETRIES, bounded_retries, check_needs, poll_often
 from ocl_ops.engine.report import Report
 from ocl_ops.engine.startup import start_ray
 from ocl_ops.engine.trace import active_trace
@@ -48,6 +48,7 @@ class Origin:
     def begin(cls, count: int | None, kinds: Kinds) -> "Origin":
         """For a reader. This connects to Ray."""
         start_ray()
+        poll_often()
         return cls(count, kinds, Ledger.of_this_driver())
 
     @classmethod
@@ -103,6 +104,7 @@ class Run:
         if stage:
             dataset = dataset.map_batches(stage, batch_format="pyarrow", batch_size=None)
         check_needs(dataset)
+        poll_often()
         with bounded_retries(dataset), plain_errors(lambda: ray.get(ledger.end(self._id))):
             blocks = iter(dataset.iter_batches(batch_size=None, batch_format="pyarrow"))
             with closing(cast(Any, blocks)):

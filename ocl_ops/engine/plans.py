@@ -1,4 +1,4 @@
-"""What a Dataset's logical plan says. Ray has no public view of it, so only this module looks."""
+"""Ray Data's plans and scheduler. Ray has no public view of them, so only this module looks."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,7 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from ray.data import ActorPoolStrategy, Dataset, TaskPoolStrategy
+from ray.data._internal.execution import streaming_executor_state
 from ray.data._internal.execution.interfaces import TaskContext
+from ray.data._internal.execution.resource_manager import ResourceManager
 from ray.data._internal.logical.interfaces import LogicalPlan
 from ray.data._internal.logical.operators import AbstractMap, MapBatches, Read
 
@@ -16,6 +18,18 @@ from ocl_ops.engine.resources import check_resources
 MOST_RETRIES = 3
 # An actor's task also uses tries up while Ray finds out that its node is dead, for up to a minute.
 MOST_ACTOR_RETRIES = 16
+_POLL_SECONDS = 0.025  # Any less, and the driver takes more time than the workers gain.
+
+
+def poll_often() -> None:
+    """Have Ray Data look at its cluster and its tasks more often, in this process.
+
+    A run's first look finds no resources, so it would do one task at a time for a second; and
+    between two tasks a core would idle for several rounds of 0.1 s.
+    """
+    scheduler: Any = ResourceManager
+    scheduler.GLOBAL_LIMITS_UPDATE_INTERVAL_S = _POLL_SECONDS / 2
+    streaming_executor_state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S = _POLL_SECONDS
 
 
 def straight_line(dataset: Dataset) -> tuple[Any, list[Any]] | None:

@@ -28,7 +28,7 @@ Loader = Callable[[Counter[str]], Sample]
 Task = tuple[Callable[[], Iterable[pa.Table]], int | None, int]
 
 # Tasks are cut by bytes, not by cluster size, so the same files always give the same store.
-# They are few, since a core idles for about a quarter of a second between two.
+# They are few, since a core idles between two.
 _FEWEST_TASK_BYTES, _MOST_TASK_BYTES, _TASKS_WANTED = 4 << 20, 64 << 20, 8
 _ROWS_AT_A_TIME = 128
 
