@@ -99,12 +99,15 @@ def make_stream(store, side=64, **options):
 
 
 def epoch(stream):
-    """Seconds, and a sum of each batch by its keys."""
+    """Seconds, and a sum of each image by its key."""
     started = time.perf_counter()
-    sums = {tuple(batch["__key__"]): batch["image"][:, :, 0].sum().item() for batch in stream}
-    seconds, keys = time.perf_counter() - started, [key for batch in sums for key in batch]
-    assert len(keys) == len(set(keys)) == len(stream.store)
-    return seconds, sums
+    sums = [(batch["__key__"], batch["image"][:, 0, 0].sum(dim=1).tolist()) for batch in stream]
+    seconds, pairs = (
+        time.perf_counter() - started,
+        [p for own in sums for p in zip(*own, strict=True)],
+    )
+    assert len(pairs) == len(dict(pairs)) == len(stream.store)
+    return seconds, dict(pairs)
 
 
 def stream_epochs(store, epochs):
@@ -214,9 +217,8 @@ def row(what, first, second, *, most=None, least=None, digits=1):
     print(f"| {what} | {cells} | {'met' if met else 'MISSED'} |", flush=True)
 
 
-def measure(root, count, photos):
+def measure(root, count):
     warm_up = generate(root / "warm-up", 1500, SMALL)
-    print("| | first | second | ratio | target | |\n|---|---|---|---|---|---|")
     stores = [root / "few", root / "many"]
     few, many = (
         alone(prepare, generate(root / f"source-{n}", n, SMALL), warm_up, store)
@@ -237,6 +239,9 @@ def measure(root, count, photos):
         what = f"samples, and those made ahead of a stopped consumer: {place}"
         row(what, 10 * count, ahead, most=0.1, digits=0)
 
+
+def measure_latency(root, photos):
+    warm_up = generate(root / "photos-warm-up", 1500, SMALL)
     costs = alone(prepare, generate(root / "photos", photos, PHOTO), warm_up, root / "parquet")
     alone(as_arrow, root / "parquet", root / "arrow")
     with late_s3(root) as bucket:
@@ -252,11 +257,14 @@ def measure(root, count, photos):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--samples", type=int, default=5000, help="the smaller of the two sizes")
+    parser.add_argument("--samples", type=int, default=5000, help="the smaller size; 0 to skip")
     parser.add_argument("--photos", type=int, default=6000, help="full-size images, for S3")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as root:
-        measure(Path(root), args.samples, args.photos)
+        print("| | first | second | ratio | target | |\n|---|---|---|---|---|---|")
+        if args.samples:
+            measure(Path(root), args.samples)
+        measure_latency(Path(root), args.photos)
 
 
 if __name__ == "__main__":
