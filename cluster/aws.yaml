@@ -12,7 +12,7 @@ auth:
   ssh_user: ubuntu
 
 docker:
-  image: REGISTRY/ocl-ops:0.1.0
+  image: REGISTRY/ocl-ops:0.2.0
   container_name: ocl-ops
   run_options: ["--ulimit nofile=65536:65536"]
 
