@@ -184,7 +184,14 @@ def test_category_ids_are_kept(one):
 
 @pytest.mark.parametrize(
     ("listed", "used", "kept"),
-    [(2, "2", 2), ("2", 2, "2"), ("007", 7, "007"), ("x", "x", "x"), (2**40, 2.0**40, 2**40)],
+    [
+        (2, "2", 2),
+        ("2", 2, "2"),
+        ("007", 7, "007"),
+        ("", "", ""),
+        ("x", "x", "x"),
+        (2**40, 2.0**40, 2**40),
+    ],
 )
 def test_image_ids_join_and_orphans_are_counted(one, listed, used, kept):
     result = one(thing(image_id=used), thing(image_id=99), images=[image(listed)])

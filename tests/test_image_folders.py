@@ -258,6 +258,12 @@ def test_detection_and_segmentation_items():
     assert (samples["2"]["image"] == 5).all()
 
 
+def test_a_dropped_box_takes_its_row_of_a_declared_field():
+    item = {"image": photo(6, 9), "instance_bbox": [[1, 1, 1, 2], [1, 1, 3, 2]], "mass": [5, 7]}
+    [sample] = ocl_ops.samples(ocl_ops.from_torch([item], kinds={"mass": "per_instance"}))
+    assert (sample["instance_bbox"].tolist(), sample["mass"].tolist()) == ([[1, 1, 3, 2]], [7])
+
+
 @pytest.mark.parametrize(
     ("dataset", "error", "message"),
     [

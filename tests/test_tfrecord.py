@@ -144,6 +144,21 @@ def test_detection_records_as_people_write_them(tmp_path):
     ]
 
 
+def test_boxes_follow_masks_that_were_drawn_without_the_exif_turn(tmp_path):
+    turned, mask = file_bytes(PIXELS, "JPEG", exif=exif(6)), file_bytes(PIXELS[..., 0], "PNG")
+    record = detection([[0.25, 0.5, 0.5, 1]], "a", turned, object__mask=[mask])
+    [sample] = in_order(ocl_ops.read_tfrecords(write(tmp_path / "a.record", [record])))
+    assert sample["image"].shape == (20, 40, 3)
+    assert sample["instance_bbox"].tolist() == [[10, 10, 20, 20]]
+
+
+def test_a_dropped_box_does_not_hide_a_missing_class(tmp_path):
+    records = [detection([[0, 0, 1, 1]], "a"), detection([[0, 0, 0, 1], [0, 0, 1, 1]], "a")]
+    ds = ocl_ops.read_tfrecords(write(tmp_path / "a.record", records))
+    [bad] = ocl_ops.write(ds, tmp_path / "store").report["set_aside"]
+    assert (bad["cause"], bad["file"][-8:]) == ("fields that do not fit together", "record 1")
+
+
 def test_features_that_first_appear_late_are_kept(tmp_path):
     mask, boxes = file_bytes(PIXELS[..., 0], "PNG"), [[0, 0, 0, 1], [0, 0, 1, 1]]
     late = detection(boxes, "ab", object__mask=[mask] * 2, object__area=[0.0, 8.0], note=b"x")

@@ -26,6 +26,7 @@ from ocl_ops.engine.files import Folder
 from ocl_ops.errors import BadSample, OperatorError, SourceError
 from ocl_ops.sources.containers.finding import containers_in
 from ocl_ops.sources.containers.streams import Container, inflate
+from ocl_ops.sources.recognition import recognise
 from ocl_ops.sources.webdataset import shards
 from ocl_ops.sources.webdataset.members import Decoder
 from ocl_ops.sources.webdataset.tar import is_webdataset, read_members
@@ -175,7 +176,7 @@ def test_one_large_tar_is_shared_out(tmp_path, adjacent):
     members.sort(key=lambda member: member[0][:3] if adjacent else member[0][3:])
     path = write_tar(tmp_path / "big.tar", members)
     [file] = containers_in(Folder.at(path))
-    assert len(shards.look_through(file, 4 << 20).pieces) == 3
+    assert len(shards.look_through(file, 4 << 20).shares) == 3
     labels = {key: each["label"] for key, each in by_key(ocl_ops.read_webdataset(path)).items()}
     assert labels == {f"{number:03}": number for number in range(30)}
 
@@ -320,6 +321,11 @@ def test_a_damaged_array_is_read_or_set_aside(type_, at, flip):
     except BadSample as bad:
         fields = {"cause": bad.cause}
     assert len(fields) <= 1
+
+
+@pytest.mark.parametrize("suffix", ["tar", "tgz", "tar.gz", "tar.bz2", "tar.zst"])
+def test_a_pattern_of_tars_is_recognised(tmp_path, suffix):
+    assert recognise(Folder.at(tmp_path / f"shard-{{0..9}}.{suffix}")) == "webdataset"
 
 
 def test_recognition_loads_no_ray(tmp_path):

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ocl_ops.errors import import_extra
 from ocl_ops.fields.kinds import CLASS_MASKS, DETACHED, PLAIN, Kind, Kinds
 from ocl_ops.fields.tensors import as_array
 from ocl_ops.fields.types import Sample
@@ -14,10 +15,7 @@ from ocl_ops.ops.mask_tensors import DenseMaskToTensor
 from ocl_ops.ops.resizing import ResizeNearestExact
 from ocl_ops.ops.video import VideoToTensor
 
-try:
-    from torchvision import transforms
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError("This operator needs torchvision: pip install torchvision") from error
+transforms: Any = import_extra("torchvision.transforms", "vision")
 
 _RATIO = (3 / 4, 4 / 3)
 

@@ -42,9 +42,8 @@ def unpad(padded: Any, lengths: Any) -> Any:
             f"unpad needs (B,K,...) and B counts, not {tuple(padded.shape)} and {len(counts)}."
         )
     width = padded.shape[1]
-    counts = _checked(
-        xp, lengths, counts, (counts > width).sum() > 0, lambda: f"be at most {width}"
-    )
+    too_long = (counts > width).sum() > 0
+    counts = _checked(xp, lengths, counts, too_long, lambda: f"be at most {width}")
     return padded[xp.arange(width, device=counts.device) < counts[:, None]]
 
 
@@ -54,9 +53,8 @@ def _arrays(values: Any, lengths: Any) -> tuple[Any, Any, Any, Any]:
     if is_tensor(values):
         import torch as xp
 
-        lengths = (lengths if is_tensor(lengths) else xp.tensor(np.array(lengths))).to(
-            values.device
-        )
+        lengths = lengths if is_tensor(lengths) else xp.tensor(np.array(lengths))
+        lengths = lengths.to(values.device)
         counts = lengths.to(xp.int64)
     else:
         values, lengths = np.asarray(values), as_array(lengths)
@@ -68,6 +66,7 @@ def _arrays(values: Any, lengths: Any) -> tuple[Any, Any, Any, Any]:
 
 
 def _checked(xp: Any, lengths: Any, counts: Any, misfit: Any, fit: Callable[[], str]) -> Any:
+    """The counts, unless they are invalid or a `misfit`. `fit` words the rule, only if needed."""
     invalid = misfit | (((counts != lengths) | (counts < 0)).sum() > 0)
     if xp is not np and xp.compiler.is_compiling():
         # ONNX has no assertions, but it does refuse an index that is out of range.

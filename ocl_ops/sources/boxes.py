@@ -5,7 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from ocl_ops.fields.types import Array, Size
+from ocl_ops.errors import BadSample
+from ocl_ops.fields.clips import length_of, select
+from ocl_ops.fields.kinds import PLAIN, Kinds, is_per_instance
+from ocl_ops.fields.tensors import as_array
+from ocl_ops.fields.types import Array, Sample, Size
 
 
 def repair_boxes(
@@ -30,3 +34,20 @@ def repair_boxes(
     }
     repairs.update({cause: int(np.count_nonzero(found)) for cause, found in faults.items()})
     return clipped.reshape(-1, 4), kept
+
+
+def repair_objects(sample: Sample, size: Size, kinds: Kinds, repairs: Counter[str]) -> Sample:
+    """Repair `instance_bbox`. An object whose box is dropped goes from every per-instance field."""
+    boxes, kept = repair_boxes(as_array(sample["instance_bbox"]), size, repairs)
+    repaired = sample | {"instance_bbox": boxes}
+    if kept.all():
+        return repaired
+    for name, value in repaired.items():
+        if value is None or not is_per_instance(name, kinds.get(name, PLAIN)):
+            continue
+        has_rows = isinstance(value, list | tuple) or getattr(value, "shape", ()) != ()
+        if not has_rows or length_of(value) != len(kept):
+            detail = f"{name!r} does not have a row for each of the {len(kept)} boxes"
+            raise BadSample("fields that do not fit together", detail)
+        repaired[name] = select(value, np.flatnonzero(kept).tolist())
+    return repaired

@@ -1,7 +1,8 @@
-"""The files of a dataset: which of them count, and errors that name them."""
+"""Read a dataset's files, with errors that name them, and fit an image to its labels."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 from PIL import Image
@@ -13,16 +14,14 @@ from ocl_ops.fields.types import Size
 
 T = TypeVar("T")
 
-IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff"),
-    *(".webp", ".gif", ".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2"),
-    *(".heic", ".heif"),  # Not read, but set aside by name rather than passed over.
-)
 
-
-def is_system_file(name: str) -> bool:
-    """Whether a path is, or lies in, something that an operating system or editor leaves behind."""
-    return any(part.startswith(".") or part in ("__MACOSX", "@eaDir") for part in name.split("/"))
+@contextmanager
+def naming(place: Folder | str) -> Iterator[None]:
+    """A BadSample that names no file comes out naming this one."""
+    try:
+        yield
+    except BadSample as bad:
+        raise BadSample(bad.cause, bad.detail, bad.file or str(place)) from bad
 
 
 def read_lines(folder: Folder, name: str) -> list[str]:
@@ -36,9 +35,8 @@ def read_lines(folder: Folder, name: str) -> list[str]:
 def parse_file(folder: Folder, name: str, parse: Callable[[bytes], T]) -> T:
     """What `parse` makes of a file. A BadSample comes out with the file's path in it."""
     try:
-        return parse(folder.read(name))
-    except BadSample as bad:
-        raise BadSample(bad.cause, bad.detail, str(folder / name)) from bad
+        with naming(folder / name):
+            return parse(folder.read(name))
     except FileNotFoundError as error:
         detail = "it is a link that leads nowhere, or was deleted"
         raise BadSample("missing file", detail, str(folder / name)) from error
@@ -53,12 +51,31 @@ def parse_only_file(folder: Folder, names: Sequence[str], parse: Callable[[bytes
 
 
 def settle_image(image: EncodedImage, labelled: Size | None, repairs: Counter[str]) -> EncodedImage:
-    """The image in the frame of labels that have this size, if any, with its repairs counted."""
+    """As `in_frame_of`, for the last look at an image: it also counts a slow JPEG."""
     if image.codec == "file" and image.data[:2] == b"\xff\xd8":
         repairs["CMYK or irregular JPEG, read by a slower decoder"] += 1
+    return in_frame_of(image, labelled, repairs)
+
+
+def in_frame_of(image: EncodedImage, labelled: Size | None, repairs: Counter[str]) -> EncodedImage:
+    """The image without its EXIF turn, if labels of this size were drawn without it."""
     if labelled and (unturned := image.as_labelled(labelled)) is not image:
         repairs["EXIF rotation ignored, since the labels were drawn without it"] += 1
         return unturned
+    return image
+
+
+def settle_with_masks(
+    image: EncodedImage,
+    masks: Mapping[Folder, tuple[int, ...]],
+    labelled: Size | None,
+    repairs: Counter[str],
+) -> EncodedImage:
+    """From each mask file's (...,H,W,C) shape, which outranks `labelled` and must fit the image."""
+    sizes = ((shape[-3], shape[-2]) for shape in masks.values())
+    image = settle_image(image, next(sizes, labelled), repairs)
+    for file, shape in masks.items():
+        check_mask_size(shape, image.shape, str(file))
     return image
 
 

@@ -1,4 +1,4 @@
-"""A class for each file, from its folder or its name; and folders that are splits."""
+"""A class for each file, from its folder or its name."""
 
 import re
 from collections import Counter
@@ -6,7 +6,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ocl_ops.engine.files import Folder
 from ocl_ops.errors import BadSample, SettingError, SourceError
 from ocl_ops.fields.kinds import CANONICAL, Kinds
 
@@ -40,21 +39,12 @@ class Classes(NamedTuple):
         return {key: {name: ids[name] for name in names} for key, names in self.found.items()}
 
 
-def only_label(choices: dict[str, int], file: str) -> int:
+def only_label(choices: dict[str, int], file: str = "") -> int:
     if not choices:
         raise BadSample("no class", "neither its folder nor its name gives one", file)
     if len(choices) > 1:
         raise BadSample("several classes", f"its name fits {' and '.join(choices)}", file)
     return next(iter(choices.values()))
-
-
-def keys_in_split(keys: Collection[str], split: str | None, folder: Folder) -> list[str]:
-    chosen = [key for key in keys if split is None or key.startswith(f"{split.rstrip('/')}/")]
-    if not chosen:
-        folders = sorted({key.partition("/")[0] for key in keys if "/" in key})
-        remedy = f"Choose from {', '.join(folders[:20])}" if folders else "Leave it out"
-        raise SourceError(f"{folder} has no sub-folder for the split {split!r}. {remedy}.")
-    return chosen
 
 
 def find_classes(keys: Collection[str], labels: Labels) -> Classes:

@@ -6,10 +6,10 @@ from posixpath import dirname, splitext
 from ocl_ops.engine.files import Folder
 from ocl_ops.errors import SourceError
 from ocl_ops.sources.coco.layout import is_coco
-from ocl_ops.sources.files import IMAGE_SUFFIXES, is_system_file
+from ocl_ops.sources.folders import IMAGE_SUFFIXES, base_name, is_system_file
 from ocl_ops.sources.tfrecord.records import is_tfrecord
 from ocl_ops.sources.video.layout import VIDEO_SUFFIXES, is_davis
-from ocl_ops.sources.webdataset.tar import is_webdataset
+from ocl_ops.sources.webdataset.tar import TAR_NAME, is_webdataset
 
 _VOC_FOLDERS = {"segmentationobject", "segmentationclass"}
 _FILES_TRIED = 20
@@ -23,27 +23,25 @@ def recognise(location: Folder) -> str:
     if not location.exists():
         return _by_name(location)
     if location.is_file():
-        names = [location.path.rpartition("/")[2]]
+        names = [base_name(location)]
     else:
         names = [name for name in location.files(recursive=True) if not is_system_file(name)]
     images, videos = (_with_suffix(names, each) for each in (IMAGE_SUFFIXES, VIDEO_SUFFIXES))
     voc_masks = any(_VOC_FOLDERS.intersection(name.lower().split("/")[:-1]) for name in images)
     stems = {_stem(name) for name in (*images, *videos)}
     xml = _with_suffix(names, (".xml",))
-    found = {
-        "voc": voc_masks or any(not stems or _stem(name) in stems for name in xml),
-        "coco": is_coco(location),
-    }
-    formats = [name for name, fits in found.items() if fits]
-    if len(formats) > 1:
-        raise SourceError(
-            f"{location} holds both VOC and COCO labels. Name the folder or file of one, or "
-            "choose with --format."
-        )
-    if formats == ["voc"] and xml:
-        _check_not_above(location, xml[0])
-    if formats:
-        return formats[0]
+    voc = voc_masks or any(not stems or _stem(name) in stems for name in xml)
+    if is_coco(location):
+        if voc:
+            raise SourceError(
+                f"{location} holds both VOC and COCO labels. Name the folder or file of one, or "
+                "choose with --format."
+            )
+        return "coco"
+    if voc:
+        if xml:
+            _check_not_above(location, xml[0])
+        return "voc"
     if is_tfrecord(location):
         return "tfrecord"
     if is_webdataset(location):
@@ -63,12 +61,12 @@ def recognise(location: Folder) -> str:
 
 def _by_name(location: Folder) -> str:
     """A glob or a brace range exists under no name of its own."""
-    name = location.path.rpartition("/")[2].lower()
+    name = base_name(location).lower()
     is_pattern = any(sign in location.path for sign in "*?[{")
     if is_pattern and name.endswith((*IMAGE_SUFFIXES, *VIDEO_SUFFIXES, ".json", ".xml")):
         raise SourceError(f"{location} is a pattern, and only archives take one. Name the folder.")
     if is_pattern:
-        return "webdataset" if name.endswith((".tar", ".tgz", ".tar.gz")) else "tfrecord"
+        return "webdataset" if TAR_NAME.search(name) else "tfrecord"
     raise SourceError(f"{location} does not exist. Check the path.")
 
 

@@ -18,15 +18,14 @@ from ray.data import Dataset
 from ocl_ops.engine.source import read_items
 from ocl_ops.engine.startup import start_ray
 from ocl_ops.errors import BadSample, FieldError, OclOpsError, OperatorError, SettingError
-from ocl_ops.fields.clips import select
 from ocl_ops.fields.image import to_rgb
-from ocl_ops.fields.kinds import CANONICAL, KEY, NAMED, Kind, is_per_instance, parse_kinds
+from ocl_ops.fields.kinds import CANONICAL, KEY, NAMED, Kind, Kinds, parse_kinds
 from ocl_ops.fields.layout import conform
 from ocl_ops.fields.tensors import as_array, is_tensor
 from ocl_ops.fields.types import Array, Sample
 from ocl_ops.ops.boxes import convert_boxes
 from ocl_ops.ops.chain import generators_restored, seed_generators
-from ocl_ops.sources.boxes import repair_boxes
+from ocl_ops.sources.boxes import repair_objects
 
 # The names in torchvision's detection targets.
 _TARGET_FIELDS = {
@@ -61,7 +60,7 @@ def from_torch(
         )
     declared = {"instance_keypoints": NAMED["keypoints"]} | parse_kinds(kinds)
     start_ray()
-    loader = _Loader(ray.put([dataset]), convert, len(str(len(dataset) - 1)), Path.cwd())
+    loader = _Loader(ray.put([dataset]), convert, declared, len(str(len(dataset) - 1)), Path.cwd())
     with generators_restored():
         first, found = conform(_first_good(loader, len(dataset)), declared)
     found = {n: k for n, k in found.items() if n in declared or n in CANONICAL}
@@ -69,7 +68,8 @@ def from_torch(
         found["label"] = replace(found["label"], class_names=tuple(enumerate(names)))
     size = sum(getattr(value, "nbytes", 8) for value in first.values())
     items = [(index, size) for index in range(len(dataset))]
-    return read_items("Torch", items, replace(loader), found, resumable=False)
+    fresh = replace(loader)  # Without the dataset that it has cached.
+    return read_items("Torch", items, fresh, found, resumable=False)
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,7 @@ class _Loader:
 
     reference: Any
     convert: Callable[[Any], Sample] | None
+    declared: Kinds
     digits: int
     folder: Path
 
@@ -92,6 +93,9 @@ class _Loader:
             with chdir(self.folder if self.folder.is_dir() else "."):  # For its relative paths.
                 item = dataset[index]
             sample = _as_sample(self.convert(item) if self.convert else item, repairs)
+            if {"image", "instance_bbox"} <= sample.keys():
+                size = sample["image"].shape[-3:-1]
+                sample = repair_objects(sample, size, self.declared, repairs)
         except OclOpsError as error:
             raise FieldError(f"dataset[{index}]: {error}") from None
         except Exception as error:
@@ -104,10 +108,11 @@ class _Loader:
 
 
 def _first_good(loader: _Loader, count: int) -> Sample:
-    for index in range(min(count, _ITEMS_TO_TRY) - 1):
+    *earlier, last = range(min(count, _ITEMS_TO_TRY))
+    for index in earlier:
         with suppress(BadSample):
             return loader(index, Counter())
-    return loader(min(count, _ITEMS_TO_TRY) - 1, Counter())
+    return loader(last, Counter())
 
 
 def _as_sample(item: Any, repairs: Counter[str]) -> Sample:
@@ -131,11 +136,6 @@ def _as_sample(item: Any, repairs: Counter[str]) -> Sample:
         elif name == "class_map" and np.shape(value)[:-2] == (1,):
             value = value[0]
         sample[name] = np.asarray(value) if isinstance(value, Image.Image) else value
-    if {"image", "instance_bbox"} <= sample.keys():
-        boxes = as_array(sample["instance_bbox"])
-        sample["instance_bbox"], kept = repair_boxes(boxes, sample["image"].shape[-3:-1], repairs)
-        for name in [] if kept.all() else filter(is_per_instance, sample):
-            sample[name] = select(sample[name], np.flatnonzero(kept).tolist())
     return sample
 
 

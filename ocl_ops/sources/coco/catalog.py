@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ocl_ops.engine.files import Folder, PathLike
 from ocl_ops.errors import SettingError, SourceError
@@ -13,7 +13,7 @@ from ocl_ops.fields.kinds import IGNORE
 from ocl_ops.fields.types import Size
 from ocl_ops.ops.coco_classes import FIRST_STUFF, OTHER
 from ocl_ops.sources.coco.categories import join_categories
-from ocl_ops.sources.coco.document import Document, ImageRecord, id_text, read_document
+from ocl_ops.sources.coco.document import Document, Id, ImageRecord, id_text, read_document
 from ocl_ops.sources.coco.layout import find_files
 from ocl_ops.sources.coco.pictures import Finder, Found, clean_path
 from ocl_ops.sources.coco.sample import Entry, Labels, Role, SampleLoader
@@ -70,11 +70,8 @@ def _roles(documents: Sequence[Document]) -> list[Role]:
         ids = {category.id for category in document.categories}
         if document.pictures:
             return "panoptic"
-        if "stuff" in re.findall("[a-z]+", document.file.stem.lower()) or ids == set(
-            range(FIRST_STUFF, OTHER + 1)
-        ):
-            return "stuff"
-        return "objects"
+        named_so = "stuff" in re.findall("[a-z]+", document.file.stem.lower())
+        return "stuff" if named_so or ids == set(range(FIRST_STUFF, OTHER + 1)) else "objects"
 
     roles = [role(document) for document in documents]
     pairs = zip(documents, roles, strict=True)
@@ -99,25 +96,22 @@ def _loader(
     with_class_maps = "panoptic" in groups and IGNORE not in dict(categories["panoptic"].names)
     if "panoptic" in groups and not with_class_maps:
         repairs[f"category with the id {IGNORE}, which means ignore, so no class_map is made"] += 1
-    ids = (image.id for document in documents for image in document.images)
-    return SampleLoader(
-        folder,
-        categories,
-        with_masks=any(each.has_masks for each in groups.get("objects", ()))
-        or ("panoptic" in groups and "objects" not in groups),
-        with_class_maps=with_class_maps,
-        with_captions=captions,
-        with_text_ids=any(
-            isinstance(id_, str) or id_ % 1 != 0 or abs(id_) >= 2**63 for id_ in ids if id_
-        ),
-    )
+    with_masks = any(each.has_masks for each in groups.get("objects", ()))
+    with_masks |= "panoptic" in groups and "objects" not in groups
+    with_text_ids = any(_is_text_id(image.id) for each in documents for image in each.images)
+    return SampleLoader(folder, categories, with_masks, with_class_maps, captions, with_text_ids)
+
+
+def _is_text_id(id_: Id) -> bool:
+    """Whether an image's id is there, and is no int64."""
+    return id_ is not None and (isinstance(id_, str) or id_ % 1 != 0 or abs(id_) >= 2**63)
 
 
 def _common_folder(places: Sequence[Found]) -> Folder:
     first = places[0].folder
     if any(not place.folder.fs.equals(first.fs) for place in places):
         raise SettingError("The images are on several file systems. Read each file by itself.")
-    return Folder(first.fs, posixpath.commonpath([place.folder.path for place in places]))
+    return replace(first, path=posixpath.commonpath([place.folder.path for place in places]))
 
 
 def _add_entries(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ocl_ops.engine.files import Folder, PathLike
 from ocl_ops.errors import SettingError, SourceError
-from ocl_ops.sources.files import is_system_file
+from ocl_ops.sources.folders import base_name, is_system_file, parent
 
 _GLIMPSE = 1 << 16
 _SIGNS = re.compile(rb'"(images|annotations)"\s*:\s*\[|"category_id"\s*:')
@@ -48,15 +48,6 @@ class JsonFile:
         """Such as val2017 for instances_val2017.json, or train for train/annotations.json."""
         named, around = _NOT_THE_SPLIT.sub("", self.stem).strip("."), base_name(self.root)
         return around if not named or (is_split(around) and not purpose(named)) else named
-
-
-def parent(folder: Folder) -> Folder:
-    above, slash, _ = folder.path.rpartition("/")
-    return Folder(folder.fs, above or slash) if slash else folder
-
-
-def base_name(folder: Folder) -> str:
-    return folder.path.rpartition("/")[2]
 
 
 def subfolders(folder: Folder) -> list[str]:

@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 
 from ocl_ops.engine.files import Folder
 from ocl_ops.errors import SourceError
-from ocl_ops.sources.coco.layout import JsonFile, is_split, parent, purpose, subfolders
+from ocl_ops.sources.coco.layout import JsonFile, is_split, purpose, subfolders
+from ocl_ops.sources.folders import parent
 
 _IMAGE_FOLDERS = ("images", "JPEGImages", "data")
 

@@ -22,7 +22,7 @@ from ocl_ops.sources.coco.objects import (
     read_segment_ids,
     segment_planes,
 )
-from ocl_ops.sources.files import check_mask_size, parse_file, settle_image
+from ocl_ops.sources.files import naming, parse_file, settle_with_masks
 
 Role = Literal["objects", "stuff", "panoptic"]
 
@@ -92,14 +92,10 @@ class SampleLoader:
         return "uint8" if all(0 <= id_ < IGNORE for id_ in ids) else "int64"
 
     def __call__(self, entry: Entry, repairs: Counter[str]) -> Sample:
-        try:
+        with naming(self.folder / entry.file):
             if entry.fault:
                 raise BadSample(*entry.fault)
             return self._load(entry, repairs)
-        except BadSample as bad:
-            raise BadSample(
-                bad.cause, bad.detail, bad.file or str(self.folder / entry.file)
-            ) from bad
 
     def _load(self, entry: Entry, repairs: Counter[str]) -> Sample:
         image = parse_file(self.folder, entry.file, EncodedImage.from_file)
@@ -107,14 +103,12 @@ class SampleLoader:
         pictures = [each.picture for each in entry.labels if each.picture]
         ids = parse_file(pictures[0], "", read_segment_ids) if pictures else None
         everything = [each for group in objects.values() for each in group]
-        drawn = (ids.shape[0], ids.shape[1]) if ids else None
-        drawn = drawn or next(filter(None, (each.mask_size for each in everything)), None)
-        image = settle_image(image, drawn or entry.size, repairs)
+        drawn = {pictures[0]: ids.shape} if ids else {}
+        rle_size = next(filter(None, (each.mask_size for each in everything)), None)
+        image = settle_with_masks(image, drawn, rle_size or entry.size, repairs)
         size = image.height, image.width
-        if ids:
-            check_mask_size(ids.shape, image.shape, str(pictures[0]))
         if entry.size != size:
-            if entry.size and everything and not drawn:
+            if entry.size and everything and not (drawn or rle_size):
                 _check_frame(entry.size, size, everything)
             repairs["width or height absent or wrong, taken from the image"] += 1
 

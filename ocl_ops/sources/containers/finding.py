@@ -3,13 +3,14 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from fnmatch import filter as filter_names
 from typing import Any, TypeVar
 
 from ocl_ops.engine.files import Folder, PathLike
 from ocl_ops.errors import SettingError, SourceError
 from ocl_ops.sources.containers.streams import Container
-from ocl_ops.sources.files import is_system_file
+from ocl_ops.sources.folders import base_name, is_system_file, parent
 
 T = TypeVar("T")
 Paths = PathLike | Iterable[PathLike]
@@ -33,7 +34,7 @@ def find_containers(
     if len({file.root.fs.type_name for file in files}) > 1:
         raise SettingError("The paths are on different file systems. Read each alone, and union.")
     shared = os.path.commonpath([os.path.dirname(path) for path in found])
-    root = Folder(files[0].root.fs, shared)
+    root = replace(files[0].root, path=shared)
     return [
         Container(root, path[len(shared) :].lstrip("/"), found[path].size) for path in sorted(found)
     ]
@@ -43,8 +44,7 @@ def containers_in(location: Folder) -> list[Container]:
     """A file itself, or all the files below a folder."""
     info = location.fs.get_file_info(location.path)
     if info.is_file:
-        parent, _, name = location.path.rpartition("/")
-        return [Container(Folder(location.fs, parent), name, info.size)]
+        return [Container(parent(location), base_name(location), info.size)]
     files = location.files(recursive=True).items()
     return [Container(location, name, size) for name, size in files if not is_system_file(name)]
 
@@ -63,6 +63,11 @@ def in_split(files: Sequence[Container], split: str | None) -> list[Container]:
         f"{files[0].root} has no file with {split!r} in its name. It has {', '.join(kinds[:8])}. "
         "Choose another split, or none."
     )
+
+
+def place_of(files: Sequence[Container]) -> str:
+    """For a message about all of them."""
+    return str(files[0] if len(files) == 1 else files[0].root)
 
 
 def piece_bytes(files: Sequence[Container]) -> dict[str, int]:

@@ -5,16 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from ocl_ops.errors import SourceError
 from ocl_ops.fields.kinds import CANONICAL, DETACHED, NAMED, PLAIN, Kind
 from ocl_ops.fields.runs import Runs
-from ocl_ops.fields.types import Array, Sample
+from ocl_ops.fields.types import Sample
 
 LABELS = re.compile(r"mask|(?<![a-z])seg|label|class|annot|instance|panoptic|semantic")
 _PICTURES = re.compile(r"image|img|video|rgb|frame|photo|picture")
 MEASURES = re.compile(r"depth|disparity|normal|coord|flow")
-# Resampling overshoots a little. Values further out were normalised, and are not pixels.
-_OVERSHOOT = 32
 
 
 def looks_like_picture(name: str, value: Any) -> bool:
@@ -63,26 +60,3 @@ def guess_kind(name: str, value: Any, picture: tuple[int, ...]) -> Kind:
         return NAMED["masks" if planes else "label_map"]
     is_flow = "flow" in name and value.dtype.kind == "f" and channels_last and shape[-1] == 2
     return NAMED["flow" if is_flow else "dense"]
-
-
-def pixel_scale(values: list[Array]) -> int:
-    """What a field's pictures must be multiplied by to span 0..255."""
-    fractions = all(value.dtype.kind in "fb" and not value.max(initial=0) > 1.5 for value in values)
-    return 255 if fractions else 1
-
-
-def as_pixels(name: str, value: Array, scale: int, where: str) -> tuple[Array, bool]:
-    """uint8 pixels of the same shape, and whether they had to be rounded."""
-    scaled = value if scale == 1 else value * np.float32(scale)
-    with np.errstate(invalid="ignore"):
-        pixels = (scaled if scale == 1 else scaled + 0.5).astype(np.uint8)
-    if np.array_equal(pixels, scaled):
-        return pixels, False
-    if not (scaled.min() >= -_OVERSHOOT and scaled.max() <= 255 + _OVERSHOOT):
-        raise SourceError(
-            f"{where}: {name!r} holds {value.min():g} to {value.max():g}, but was taken for pixels "
-            f"in 0..{255 // scale}. To keep its numbers as they are, give it the kind 'dense' and "
-            "a name other than 'image'."
-        )
-    rounded = np.rint(scaled).clip(0, 255)
-    return rounded.astype(np.uint8), bool(np.abs(rounded - scaled).max() > 1e-3)

@@ -2,12 +2,12 @@
 
 import re
 from collections import defaultdict
-from posixpath import splitext
+from posixpath import basename
 from typing import NamedTuple
 
 from ocl_ops.engine.files import Folder
 from ocl_ops.errors import SourceError
-from ocl_ops.sources.files import IMAGE_SUFFIXES, is_system_file
+from ocl_ops.sources.folders import IMAGE_SUFFIXES, files_below
 from ocl_ops.sources.labels import IMAGE_FOLDER, LABEL_FOLDER
 
 _ADDED_TO_NAME = re.compile(r"[_. -](mask|label|gt|seg(mentation)?|flow)$", re.I)
@@ -26,11 +26,10 @@ class Listing(NamedTuple):
             raise SourceError(f"{folder} does not exist. Name the folder that holds the {what}.")
         if folder.is_file():
             raise SourceError(f"{folder} is a file. Name the folder that holds the {what}.")
-        sizes, files = folder.files(recursive=True), defaultdict(list)
-        for name in sizes:
-            key, suffix = splitext(name)
-            if suffix.lower() in suffixes and not is_system_file(name):
-                files[key].append(name)
+        sizes, files = {}, defaultdict(list)
+        for key, name, size in files_below(folder, suffixes):
+            files[key].append(name)
+            sizes[name] = size
         if not files:
             raise SourceError(f"{folder} holds no {what} ({' '.join(suffixes)}). Check the path.")
         return cls(folder, dict(files), sizes)
@@ -58,31 +57,34 @@ class Listing(NamedTuple):
 
 def images_and_label_maps(everything: Listing) -> tuple[Listing, Listing | None]:
     """Tell a folder such as masks/ from the images beside it, which would pass for two classes."""
-    stems = defaultdict(set)
+    stems = defaultdict(set)  # Each folder of the top two levels -> the keys below it.
     for key in everything.files:
         folders = key.split("/")[:-1]
         for depth in range(1, min(len(folders), 2) + 1):
             stems["/".join(folders[:depth])].add(key.split("/", depth)[-1])
+
+    def holds_label_maps(name: str) -> bool:
+        files = (everything.files[f"{name}/{key}"][0] for key in stems[name])
+        return bool(LABEL_FOLDER.fullmatch(basename(name))) and not any(map(_is_jpeg, files))
+
+    def mostly_match(images: str, labels: str) -> bool:
+        matching = sum(_ADDED_TO_NAME.sub("", key) in stems[images] for key in stems[labels])
+        return matching > len(stems[labels]) / 2
+
     pairs = [
         (images, labels)
-        for labels in stems
-        if LABEL_FOLDER.fullmatch(labels.rpartition("/")[2])
-        if not any(_is_jpeg(everything.files[f"{labels}/{key}"][0]) for key in stems[labels])
+        for labels in filter(holds_label_maps, stems)
         for images in stems
-        if IMAGE_FOLDER.fullmatch(images.rpartition("/")[2])
-        if 2 * sum(_ADDED_TO_NAME.sub("", key) in stems[images] for key in stems[labels])
-        > len(stems[labels])
+        if IMAGE_FOLDER.fullmatch(basename(images)) and mostly_match(images, labels)
     ]
     if not pairs:
         return everything, None
-    folder = everything.folder
+    folder, (images, labels) = everything.folder, pairs[0]
     if len(pairs) > 1 or sum(len(stems[name]) for name in pairs[0]) < len(everything.files):
-        images, labels = pairs[0]
         raise SourceError(
             f"{folder / labels} looks like the label maps of {folder / images}. Name the images' "
             "folder and pass label_maps= (--label-maps), or pass labels='folders' if it is a class."
         )
-    images, labels = pairs[0]
     return (
         Listing.of(folder / images, IMAGE_SUFFIXES, "images"),
         Listing.of(folder / labels, IMAGE_SUFFIXES, "label maps"),

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from random import Random
 from typing import NamedTuple
 
@@ -18,20 +17,12 @@ from ocl_ops.fields.kinds import CANONICAL, IGNORE, KEY, Kind
 from ocl_ops.fields.runs import Runs
 from ocl_ops.fields.types import Array, Sample
 from ocl_ops.sources.black_and_white import are_black_and_white, as_two_classes
-from ocl_ops.sources.files import (
-    IMAGE_SUFFIXES,
-    check_mask_size,
-    parse_file,
-    parse_only_file,
-    settle_image,
-)
+from ocl_ops.sources.files import parse_file, parse_only_file, settle_with_masks
+from ocl_ops.sources.folders import IMAGE_SUFFIXES, keys_in_split
 from ocl_ops.sources.images.flow import FLOW_SUFFIXES, read_flow
 from ocl_ops.sources.images.layout import Listing, images_and_label_maps
-from ocl_ops.sources.labels import Labels, find_classes, keys_in_split, only_label
-from ocl_ops.sources.voc.classes import VOC_COLOURS
+from ocl_ops.sources.labels import Labels, find_classes, only_label
 from ocl_ops.sources.voc.masks import read_class_map
-
-_read_map = partial(read_class_map, colours=VOC_COLOURS)
 
 
 def read_images(
@@ -76,19 +67,13 @@ def read_images(
         kinds["flow"] = Kind("flow", dtype="float32", ndim=3)
         kinds["flow_valid"] = Kind("label_map", dtype="bool", ndim=3)
 
-    choices, listings = classes.choices(), (images, maps, flows)
+    choices = classes.choices()
     every_key = sorted({key for each in (images, *others) for key in each.files})
-    items = [
-        (
-            _Entry(
-                key,
-                choices.get(key),
-                *(each.files.get(key, []) if each else [] for each in listings),
-            ),
-            sum(each.bytes(key) for each in (images, *others)),
-        )
-        for key in keys_in_split(every_key, split, images.folder)
-    ]
+    items = []
+    for key in keys_in_split(every_key, split, images.folder):
+        files = (each.files.get(key, []) if each else [] for each in (images, maps, flows))
+        size = sum(each.bytes(key) for each in (images, *others))
+        items.append((_Entry(key, choices.get(key), *files), size))
     loader = _Loader(
         images.folder,
         maps.folder if maps else None,
@@ -117,24 +102,25 @@ class _Loader:
         image = parse_only_file(self.images, entry.images, EncodedImage.from_file)
         if image is None:
             detail = f"{[*entry.maps, *entry.flows][0]} has its name"
-            raise BadSample("missing image", detail, self.images.join(entry.key))
+            raise BadSample("missing image", detail, str(self.images / entry.key))
         sample: Sample = {KEY: entry.key}
         if entry.classes is not None:
-            sample["label"] = only_label(entry.classes, self.images.join(entry.images[0]))
+            sample["label"] = only_label(entry.classes, str(self.images / entry.images[0]))
         drawn = {}
-        if self.maps and (runs := parse_only_file(self.maps, entry.maps, _read_map)) is not None:
-            file = self.maps.join(entry.maps[0])
+        if (
+            self.maps
+            and (runs := parse_only_file(self.maps, entry.maps, read_class_map)) is not None
+        ):
+            file = self.maps / entry.maps[0]
             sample["class_map"] = (
-                as_two_classes(runs, file, repairs) if self.black_and_white else runs
+                as_two_classes(runs, str(file), repairs) if self.black_and_white else runs
             )
             drawn[file] = runs.shape
         if self.flows and (flow := parse_only_file(self.flows, entry.flows, read_flow)):
             sample["flow"], sample["flow_valid"] = flow
-            drawn[self.flows.join(entry.flows[0])] = flow[0].shape
+            drawn[self.flows / entry.flows[0]] = flow[0].shape
 
-        image = settle_image(image, next(((s[0], s[1]) for s in drawn.values()), None), repairs)
-        for file, shape in drawn.items():
-            check_mask_size(shape, image.shape, file)
+        image = settle_with_masks(image, drawn, None, repairs)
         plane = image.height, image.width, 1
         if self.maps and not entry.maps:
             repairs["image without a label map, kept with every pixel ignored"] += 1
@@ -159,4 +145,4 @@ def _check_names_match(images: Listing, other: Listing) -> None:
 def _some_maps(maps: Listing) -> Iterator[Array]:
     for names in Random(0).sample(list(maps.files.values()), len(maps.files)):
         with suppress(BadSample):
-            yield parse_file(maps.folder, names[0], _read_map).values
+            yield parse_file(maps.folder, names[0], read_class_map).values

@@ -1,45 +1,47 @@
 """The Object Detection API's layout, which ImageNet's and DeepLab's converters share."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
-from google.protobuf.text_format import ParseError
 
-from ocl_ops.errors import BadSample, SourceError
+from ocl_ops.errors import BadSample
 from ocl_ops.fields.image import EncodedImage
 from ocl_ops.fields.kinds import BOXES, CANONICAL, DETACHED, MASKS, Kinds
 from ocl_ops.fields.runs import Runs
 from ocl_ops.fields.types import Array, Sample
-from ocl_ops.sources.containers.finding import survey
+from ocl_ops.sources.containers.fitting import size_of_masks
 from ocl_ops.sources.containers.streams import Container
-from ocl_ops.sources.files import is_system_file, read_lines
-from ocl_ops.sources.tfrecord.example import Example, parse_label_map
+from ocl_ops.sources.files import in_frame_of
+from ocl_ops.sources.tfrecord.classes import LABEL_ID, OBJECT_ID, OBJECT_TEXT, find_classes
+from ocl_ops.sources.tfrecord.example import Example
 from ocl_ops.sources.tfrecord.features import ENCODED, TEXT, Feature, as_text
-from ocl_ops.sources.tfrecord.records import Span, read_records
 
 IMAGE = "image/encoded"
 
 _OBJECT = "image/object/"
 _CORNERS = [f"{_OBJECT}bbox/{corner}" for corner in ("xmin", "ymin", "xmax", "ymax")]
-_ID, _TEXT = f"{_OBJECT}class/label", f"{_OBJECT}class/text"
-_LABEL, _LABEL_TEXT = "image/class/label", "image/class/text"
 _SIDES = ("image/height", "image/width")
-_USED = (IMAGE, *_CORNERS, _ID, _TEXT, *_SIDES, "image/format", "image/segmentation/class/format")
+_USED = (
+    IMAGE,
+    *_CORNERS,
+    OBJECT_ID,
+    OBJECT_TEXT,
+    *_SIDES,
+    "image/format",
+    "image/segmentation/class/format",
+)
 _KNOWN = [
     Feature(f"{_OBJECT}mask", "instance_mask", ENCODED, (-1,), MASKS),
     Feature(f"{_OBJECT}difficult", "instance_difficult", "bool", (-1,)),
     Feature(f"{_OBJECT}is_crowd", "instance_crowd", "bool", (-1,)),
     Feature(f"{_OBJECT}bbox/label", "instance_category", "int64", (-1,)),
     Feature("image/segmentation/class/encoded", "class_map", ENCODED, (), CANONICAL["class_map"]),
-    Feature(_LABEL, "label", "int64"),
+    Feature(LABEL_ID, "label", "int64"),
 ]
-_LARGEST_LABEL_MAP = 16 << 20
 _LARGEST_FRACTION = 2
-
-Pairs = set[tuple[int | None, str]]
 
 
 @dataclass(frozen=True)
@@ -57,15 +59,8 @@ class Detection:
         others = _other_features(examples, set().union(*examples) - set(_USED))
         with_boxes = any(name.startswith(_OBJECT) for example in examples for name in example)
         with_boxes |= not {"label", "class_map"} & {feature.name for feature in others}
-        pairs = _pairs(examples)
-        items = _label_map(files, pairs)
-        if not items and (with_boxes or pairs):
-            pairs = set().union(*survey(_pairs_in, [(file,) for file in files]))
-            items = sorted((id_, text, "") for id_, text in pairs if id_ is not None)
-            unnumbered = sorted({text for _, text in pairs} - {text for _, text, _ in items})
-            first = max((id_ for id_, _, _ in items), default=0) + 1
-            items += [(id_, text, "") for id_, text in enumerate(unnumbered, first)]
-        names = {id_: shown or name for id_, name, shown in items}
+        items = find_classes(files, examples, with_boxes=with_boxes)
+        names = {item.id: item.display_name or item.name for item in items}
         ids = {text: id_ for id_, *texts in items for text in texts if text}
         return cls(names, ids, others, with_boxes)
 
@@ -79,18 +74,17 @@ class Detection:
         return kinds | ({"instance_bbox": BOXES} if self.with_boxes else {})
 
     def __call__(self, example: Example, repairs: Counter[str], where: str) -> Sample:
-        image = Feature(IMAGE, "image", ENCODED).read(example, repairs, where)["image"]
-        declared = tuple(side for name in _SIDES for side in list(example.get(name, []))[:1])
-        if declared and declared != image.shape[:2]:
-            if (image := image.as_labelled(declared)).shape[:2] == declared:
-                repairs["EXIF rotation ignored, since the labels were drawn without it"] += 1
-            else:
-                repairs["image/height or image/width wrong, taken from the image"] += 1
-        sample = {"image": image}
+        sample = Feature(IMAGE, "image", ENCODED).read(example, repairs, where)
         late = set(example).difference(_USED, (feature.source for feature in self.others))
         for feature in (*self.others, *_other_features([example], late, listed=True)):
             if feature.source in example:
                 sample |= feature.read(example, repairs, where)
+        # The boxes are fractions of the image, so its frame must be settled before them.
+        declared: Any = tuple(side for name in _SIDES for side in list(example.get(name, []))[:1])
+        image = in_frame_of(sample["image"], size_of_masks(sample) or declared, repairs)
+        sample["image"] = image
+        if declared and declared != image.shape[:2]:
+            repairs["image/height or image/width wrong, taken from the image"] += 1
         if not self.with_boxes and _CORNERS[0] not in example:
             return sample
         boxes = _boxes(example, image, repairs)
@@ -109,23 +103,22 @@ class Detection:
         return sample
 
     def _categories(self, example: Example, count: int, repairs: Counter[str]) -> Array:
-        ids = example.get(_ID, [])
+        ids = example.get(OBJECT_ID, [])
         if not len(ids):
-            texts = [as_text(bytes(text), repairs) for text in example.get(_TEXT, [])]
+            texts = [as_text(bytes(text), repairs) for text in example.get(OBJECT_TEXT, [])]
             if unknown := [text for text in texts if text not in self.ids]:
                 raise BadSample("unknown class", f"{unknown[0]!r} is not in the label map")
             return np.array([self.ids[text] for text in texts] or [-1] * count, np.int64)
         if isinstance(ids, list):
-            raise BadSample("feature of another type", f"{_ID!r} holds bytes, not numbers")
+            raise BadSample("feature of another type", f"{OBJECT_ID!r} holds bytes, not numbers")
         return ids
 
 
 def _boxes(example: Example, image: EncodedImage, repairs: Counter[str]) -> Array:
     """(K,4) corners in pixels."""
     columns = [example.get(name, []) for name in _CORNERS]
-    if len({len(column) for column in columns}) > 1 or any(
-        isinstance(c, list) and c for c in columns
-    ):
+    has_bytes = any(isinstance(column, list) and column for column in columns)
+    if has_bytes or len({len(column) for column in columns}) > 1:
         lengths = ", ".join(str(len(column)) for column in columns)
         raise BadSample("bad box", f"xmin, ymin, xmax and ymax are not numbers alike: {lengths}")
     boxes = np.array(columns, np.float64).T
@@ -159,50 +152,3 @@ def _other_features(
                 feature = replace(feature, shape=(-1,))
             features.append(feature)
     return features
-
-
-def _pairs(examples: Iterable[Example]) -> Pairs:
-    """The class ids that these records use, if any, each with its name."""
-    pairs: Pairs = set()
-    for example in examples:
-        for id_source, text_source in ((_ID, _TEXT), (_LABEL, _LABEL_TEXT)):
-            texts = [as_text(bytes(text), Counter()) for text in example.get(text_source, [])]
-            ids = example.get(id_source, [])
-            numbered = not isinstance(ids, list) and len(ids) == len(texts)
-            if numbered or id_source == _ID:
-                pairs.update(
-                    zip(map(int, ids) if numbered else [None] * len(texts), texts, strict=True)
-                )
-            if texts:
-                break
-    return {(id_, text) for id_, text in pairs if text}
-
-
-def _pairs_in(file: Container) -> Pairs:
-    pairs: Pairs = set()
-    for _, record in read_records(Span(file)):
-        with suppress(BadSample):  # It is set aside when it is read.
-            pairs |= _pairs([Example(record)])
-    return pairs
-
-
-def _label_map(files: Sequence[Container], pairs: Pairs) -> list[tuple[int, str, str]]:
-    """The first `.pbtxt` beside or above the files that agrees with the records."""
-    root = files[0].root
-    for folder in dict.fromkeys([files[0].name.rpartition("/")[0], ""]):
-        for name, size in (root / folder).files().items():
-            if not name.lower().endswith(".pbtxt") or is_system_file(name):
-                continue
-            if size > _LARGEST_LABEL_MAP:
-                continue
-            try:
-                items = parse_label_map("\n".join(read_lines(root / folder, name)))
-            except (ParseError, RecursionError) as error:
-                path, cause = (root / folder).join(name), " ".join(str(error).split()).rstrip(".")
-                raise SourceError(
-                    f"{path} is not a label map: {cause}. Mend it, or move it away."
-                ) from None
-            known = {(i, text) for id_, *texts in items for i in (id_, None) for text in texts}
-            if items and pairs <= known:
-                return items
-    return []

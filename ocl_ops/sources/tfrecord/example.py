@@ -1,7 +1,7 @@
 """`tf.train.Example` and the label map's text, from message types that are built here."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
@@ -11,6 +11,15 @@ from ocl_ops.errors import BadSample
 from ocl_ops.fields.types import Array
 
 Values = Array | list[bytes]
+
+
+class ClassItem(NamedTuple):
+    """One item of a label map."""
+
+    id: int
+    name: str
+    display_name: str = ""
+
 
 # Message -> its fields, numbered from 1. "*" repeats. An entry's value stays bytes until it is
 # asked for, so a feature that nobody reads costs nothing.
@@ -59,7 +68,7 @@ class Example(Mapping[str, Values]):
         for field, values in _parse("Feature", self._entries[name].value).ListFields():
             if field.name == "bytes_list":
                 return list(values.value)
-            return np.asarray(values.value, field.name.replace("float_", "float32_")[:-5])
+            return np.asarray(values.value, np.float32 if field.name == "float_list" else np.int64)
         return []
 
     def __contains__(self, name: object) -> bool:
@@ -108,10 +117,10 @@ def serialize(features: Mapping[str, Values]) -> bytes:
     return bytes(_TYPES["Example"](features={"feature": entries}).SerializeToString())
 
 
-def parse_label_map(text: str) -> list[tuple[int, str, str]]:
-    """Each class's id, name and display name. Raises `text_format.ParseError`."""
+def parse_label_map(text: str) -> list[ClassItem]:
+    """Raises `text_format.ParseError`."""
     items = text_format.Parse(text, _TYPES["LabelMap"](), allow_unknown_field=True).item
-    return [(item.id, item.name, item.display_name) for item in items]
+    return [ClassItem(item.id, item.name, item.display_name) for item in items]
 
 
 def _parse(message: str, data: bytes) -> Any:

@@ -15,6 +15,7 @@ from ocl_ops.fields.kinds import Kind
 from ocl_ops.fields.types import Array, Sample
 from ocl_ops.fields.video import EncodedVideo
 from ocl_ops.limits import check_bytes
+from ocl_ops.ragged import pad
 from ocl_ops.sources.containers.fitting import padded_rows
 from ocl_ops.sources.containers.pictures import decode_map
 from ocl_ops.sources.containers.streams import inflate
@@ -72,7 +73,8 @@ class Feature:
     def _shaped(self, values: Array | bytes, shape: Sequence[int], where: str) -> Any:
         raw, dtype = isinstance(values, bytes), np.dtype(self.dtype)
         needed = prod(n for n in shape if n != -1) * (dtype.itemsize if raw else 1)
-        if len(values) % max(needed, 1) if -1 in shape else len(values) != needed:
+        fits = len(values) % max(needed, 1) == 0 if -1 in shape else len(values) == needed
+        if not fits:
             raise SourceError(
                 f"{where}: {self.source!r} has {len(values)} {'bytes' if raw else 'values'}, but "
                 f"{dtype} {tuple(shape)} takes {'a multiple of ' * (-1 in shape)}{needed}. Give "
@@ -83,12 +85,8 @@ class Feature:
         with np.errstate(invalid="ignore", over="ignore"):
             cast = values.astype(dtype.name, copy=False)
         # An Example has no unsigned type, so uint64 wraps around in it.
-        if (
-            cast is not values
-            and dtype.kind != "f"
-            and dtype != "uint64"
-            and (cast != values).any()
-        ):
+        must_be_exact = dtype.kind != "f" and dtype != "uint64"
+        if must_be_exact and cast is not values and (cast != values).any():
             unfit = values[cast != values][0]
             raise SourceError(
                 f"{where}: {self.source!r} holds {unfit}, which is no {dtype}. "
@@ -146,11 +144,8 @@ class Feature:
             return fields
         if lengths.min(initial=0) < 0 or sum(lengths.tolist()) != len(flat):
             raise BadSample("corrupt feature", f"the row lengths of {self.name!r} do not add up")
-        longest = int(lengths.max(initial=0))
-        check_bytes(len(lengths) * longest * flat[:1].nbytes)
-        rows = np.zeros((len(lengths), longest, *flat.shape[1:]), flat.dtype)
-        rows[np.arange(longest) < lengths[:, None]] = flat
-        return fields | {self.name: rows}
+        check_bytes(len(lengths) * int(lengths.max(initial=0)) * flat[:1].nbytes)
+        return fields | {self.name: pad(flat, lengths)}
 
 
 def as_text(data: bytes, repairs: Counter[str]) -> str:

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from math import ceil
 from typing import Any
 
 from ray.data import Dataset
@@ -11,9 +12,16 @@ from ray.data import Dataset
 from ocl_ops.engine.source import read_containers
 from ocl_ops.errors import SourceError
 from ocl_ops.fields.kinds import Kinds
-from ocl_ops.sources.containers.finding import Paths, find_containers, in_split, piece_bytes, survey
-from ocl_ops.sources.containers.fitting import Fitting, first_good
+from ocl_ops.sources.containers.finding import (
+    Paths,
+    find_containers,
+    in_split,
+    piece_bytes,
+    place_of,
+    survey,
+)
 from ocl_ops.sources.containers.streams import Container
+from ocl_ops.sources.containers.trial import first_good, learn_fitting
 from ocl_ops.sources.tfrecord.described import parse_features
 from ocl_ops.sources.tfrecord.detection import IMAGE, Detection
 from ocl_ops.sources.tfrecord.example import Example
@@ -38,13 +46,13 @@ def read_tfrecords(
     """
     every_split = find_containers(paths, holds_records, "TFRecord")
     files = in_split(every_split, split)
-    where = str(files[0]) if len(files) == 1 else str(files[0].root)
+    where = place_of(files)
     tried = list(_first_records(files))
     examples = first_good((record for _, _, record in tried), Example, where)
     layout, declared = _layout(every_split, files, features, examples)
     loaders = (partial(load, layout, None, *each) for each in tried)
     samples = first_good(loaders, lambda loader: loader(Counter()), where)
-    fitting = Fitting.of(samples, declared, where)
+    fitting = learn_fitting(samples, declared, where)
 
     sizes = piece_bytes(files)
     large = [(file, sizes[file.name]) for file in files if sizes[file.name] < file.size]
@@ -57,14 +65,14 @@ def read_tfrecords(
 def _first_records(files: Sequence[Container]) -> Iterator[tuple[Container, int, bytes]]:
     """A few records from a few files, to learn the layout from."""
     filled = [file for file in files if file.size]
-    chosen = filled[:: -(-len(filled) // _FILES_TRIED) or 1]
+    chosen = filled[:: ceil(len(filled) / _FILES_TRIED) or 1]
     for file in chosen:
+        most_records, most_bytes = _RECORDS_TRIED / len(chosen), _BYTES_TRIED / len(chosen)
         size = 0
         for number, record in read_records(Span(file)):
             yield file, number, record
             size += len(record)
-            enough = (number + 1) / _RECORDS_TRIED, size / _BYTES_TRIED * (number > 0)
-            if max(enough) * len(chosen) >= 1:
+            if number + 1 >= most_records or (number > 0 and size >= most_bytes):
                 break
 
 

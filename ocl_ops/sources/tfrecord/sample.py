@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from ocl_ops.errors import BadSample
 from ocl_ops.fields.kinds import KEY
 from ocl_ops.fields.types import Sample
 from ocl_ops.sources.containers.fitting import Fitting
 from ocl_ops.sources.containers.streams import Container
+from ocl_ops.sources.files import naming
 from ocl_ops.sources.tfrecord.example import Example
 from ocl_ops.sources.tfrecord.features import Feature
 from ocl_ops.sources.tfrecord.records import Span, read_records
@@ -47,9 +47,7 @@ def load(
     repairs: Counter[str],
 ) -> Sample:
     where = f"{file}, record {number}"
-    try:
+    with naming(where):
         fields = layout(Example(record), repairs, where)
-    except BadSample as bad:
-        raise BadSample(bad.cause, bad.detail, where) from bad
     sample = {KEY: f"{file.name}/{number:06}"} | {n: v for n, v in fields.items() if v is not None}
     return fitting(sample, repairs, where) if fitting else sample

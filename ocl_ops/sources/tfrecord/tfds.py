@@ -29,7 +29,7 @@ def read_features(folder: Folder, examples: Sequence[Example]) -> list[Feature]:
         features = [_feature(folder, examples, *leaf) for leaf in leaves]
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise SourceError(
-            f"{folder.join(FEATURES_FILE)} cannot be read ({type(error).__name__}: {error}). "
+            f"{folder / FEATURES_FILE} cannot be read ({type(error).__name__}: {error}). "
             "Restore the file that TensorFlow Datasets wrote, or pass features=."
         ) from None
     return _with_usual_names(features)
@@ -83,10 +83,12 @@ def _feature(
         files = (file for each in examples for file in list(each.get(source, []))[:1])
         deep = dtype not in ("", "uint8") or any(map(is_deep_png, files))
         ids = type_ == "LabeledImage" or (LABELS.search(name) and not MEASURES.search(name))
-        role = "dense" if deep or MEASURES.search(name) else "image"
-        if ids and dtype != "float32":
-            planes = lengths and "mask" in name and len(path) > 1
-            role = "dense" if shape[-1:] != (1,) else "masks" if planes else "label_map"
+        if not ids or dtype == "float32":
+            role = "dense" if deep or MEASURES.search(name) else "image"
+        elif shape[-1:] != (1,):
+            role = "dense"
+        else:  # A sequence of objects has a plane for each; one of frames has a map for each.
+            role = "masks" if lengths and "mask" in name and len(path) > 1 else "label_map"
         packing = "float32" if dtype == "float32" else ""
         return replace(feature, dtype=ENCODED, kind=NAMED[role], packing=packing)
     if type_ == "ClassLabel":
@@ -98,19 +100,17 @@ def _feature(
     if type_ == "BBoxFeature":  # Those of each frame of a clip cannot follow the image.
         kind = DETACHED if ragged else _BOXES
         return replace(feature, dtype="float32", shape=(-1, 4), kind=kind)
+    if type_ == "Text" and content.get("use_encoder"):
+        return replace(feature, dtype="int64", shape=(-1,))
     if type_ == "Text":
-        return (
-            replace(feature, dtype="int64", shape=(-1,))
-            if content.get("use_encoder")
-            else replace(feature, dtype=TEXT)
-        )
+        return replace(feature, dtype=TEXT)
     if dtype in ("string", "str", "object", ""):
         return replace(
             feature, dtype=TEXT if dtype else BYTES, shape=(-1,) * bool(lengths or shape)
         )
 
-    feature = replace(feature, dtype=np.dtype(dtype).name)
-    feature = replace(feature, packing="zlib" * (content.get("encoding") == "zlib"))
+    packing = "zlib" if content.get("encoding") == "zlib" else ""
+    feature = replace(feature, dtype=np.dtype(dtype).name, packing=packing)
     if shape.count(-1) > 1:
         return replace(feature, source=f"{source}/value", shaped_by=f"{source}/shape")
     if lengths and -1 in shape:  # Only a fixed number of rows could tell how long each is.

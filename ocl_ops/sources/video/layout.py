@@ -7,8 +7,17 @@ from typing import NamedTuple
 
 from ocl_ops.engine.files import Folder
 from ocl_ops.errors import SourceError
-from ocl_ops.sources.files import IMAGE_SUFFIXES, is_system_file, read_lines
-from ocl_ops.sources.labels import keys_in_split
+from ocl_ops.sources.files import read_lines
+from ocl_ops.sources.folders import (
+    IMAGE_SUFFIXES,
+    base_name,
+    files_below,
+    is_system_file,
+    keys_in_split,
+    parent,
+    spelling,
+    split_lists,
+)
 
 VIDEO_SUFFIXES: tuple[str, ...] = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".3gp")
 VIDEO_SUFFIXES += (".mpg", ".mpeg", ".mts", ".wmv", ".flv")  # Not read, but set aside by name.
@@ -39,8 +48,8 @@ def is_davis(root: Folder) -> bool:
     folder = next(filter(None, map(_davis_folder, (root, *below))), None)
     if folder is None:
         return False
-    images, labels = (folder / _child(folder, name) for name in ("JPEGImages", "Annotations"))
-    if not images.folders() or _child(folder, "SegmentationObject") in folder.folders():
+    images, labels = (folder / spelling(folder, name) for name in ("JPEGImages", "Annotations"))
+    if not images.folders() or spelling(folder, "SegmentationObject") in folder.folders():
         return False
     return not any(name.lower().endswith(".xml") for name in labels.files(recursive=True))
 
@@ -62,22 +71,20 @@ def own_folder(root: Folder, split: str | None) -> Folder | None:
 
 def find_layout(root: Folder, resolution: str | None) -> Layout:
     if root.is_file():
-        parent, _, name = root.path.rpartition("/")
+        name = base_name(root)
         video = Video(splitext(name)[0], [name], bytes=root.fs.get_file_info(root.path).size)
-        return Layout(Folder(root.fs, parent or "/"), {video.key: video}, False)
+        return Layout(parent(root), {video.key: video}, False)
     if not root.exists():
         raise SourceError(f"{root} does not exist. Name a video, or the folder that holds them.")
     videos: dict[str, Video] = {}
     if davis := _davis_folder(root):
-        frames, masks = _child(davis, "JPEGImages"), _child(davis, "Annotations")
+        frames, masks = spelling(davis, "JPEGImages"), spelling(davis, "Annotations")
         below = _resolution(davis / frames, resolution)
         _add_frames(videos, davis, frames + below, "frames")
         _add_frames(videos, davis, masks + below, "masks")
     else:
-        for name, size in root.files(recursive=True).items():
-            key, suffix = splitext(name)
-            if suffix.lower() in VIDEO_SUFFIXES and not is_system_file(name):
-                videos.setdefault(key, Video(key, bytes=size)).files.append(name)
+        for key, name, size in files_below(root, VIDEO_SUFFIXES):
+            videos.setdefault(key, Video(key, bytes=size)).files.append(name)
         folders: dict[str, Video] = {}
         _add_frames(folders, root, "", "frames")
         if videos and len(folders) > len(videos) + 1:  # More than a folder of thumbnails.
@@ -96,22 +103,21 @@ def find_layout(root: Folder, resolution: str | None) -> Layout:
 
 def split_keys(layout: Layout, split: str | None) -> list[str]:
     """The videos of a list under ImageSets, the latest year's if there are several; or a folder."""
-    sets = layout.folder / _child(layout.folder, "ImageSets")
-    lists = [n for n in sets.files(recursive=True) if n.endswith(".txt") and not is_system_file(n)]
+    sets, lists = split_lists(layout.folder)
     if split is None or not lists:
         return keys_in_split(layout.videos, split, layout.folder)
-    fitting = [name for name in lists if f"/{name}".endswith(f"/{split.removesuffix('.txt')}.txt")]
+    fitting = [name for name in lists if f"/{name}".endswith(f"/{split.removesuffix('.txt')}")]
     if not fitting:
-        choices = ", ".join(name.removesuffix(".txt") for name in lists[:20])
+        choices = ", ".join(list(lists)[:20])
         raise SourceError(f"{layout.folder} has no split {split!r}. Choose from {choices}.")
-    name = max(fitting, key=lambda name: (name.startswith("20"), name))
+    file = lists[max(fitting, key=lambda name: (name.startswith("20"), name))]
     # DAVIS 2016 lists each frame's path, and then its mask's.
     keys = [
         line.split()[0].split("/")[-2] if line.startswith("/JPEGImages/") else line
-        for line in read_lines(sets, name)
+        for line in read_lines(sets, file)
     ]
     if not keys:
-        raise SourceError(f"{sets.join(name)} lists no videos. Choose another split.")
+        raise SourceError(f"{sets / file} lists no videos. Choose another split.")
     return sorted(set(keys))
 
 
@@ -124,16 +130,12 @@ def _davis_folder(root: Folder) -> Folder | None:
     names = [] if root.is_file() else root.folders()
     places = (root, *(root / name for name in names if name.lower().startswith("davis")))
     return next(
-        (each for each in places if names and _child(each, "JPEGImages") in each.folders()), None
+        (each for each in places if names and spelling(each, "JPEGImages") in each.folders()), None
     )
 
 
-def _child(folder: Folder, name: str) -> str:
-    return next((found for found in folder.folders() if found.lower() == name.lower()), name)
-
-
 def _resolution(frames: Folder, asked: str | None) -> str:
-    """ "/480p" or the like, or "" where the videos lie directly in the folder."""
+    """Such as "/480p"; or "" where the videos lie directly in the folder."""
     found = [name for name in frames.folders() if _RESOLUTION.fullmatch(name)]
     if asked is None and len(found) < 2:
         return f"/{found[0]}" if found else ""
@@ -145,11 +147,9 @@ def _resolution(frames: Folder, asked: str | None) -> str:
 
 
 def _add_frames(videos: dict[str, Video], root: Folder, place: str, role: str) -> None:
-    for name, size in (root / place).files(recursive=True).items():
-        path, suffix = splitext(name)
-        if suffix.lower() in IMAGE_SUFFIXES and not is_system_file(name):
-            key, _, frame = path.rpartition("/")
-            key = key or root.path.rpartition("/")[2]
-            video = videos.setdefault(key, Video(key))
-            getattr(video, role).setdefault(frame, []).append(f"{place}/{name}".lstrip("/"))
-            video.bytes += size
+    for path, name, size in files_below(root / place, IMAGE_SUFFIXES):
+        key, _, frame = path.rpartition("/")
+        key = key or base_name(root)
+        video = videos.setdefault(key, Video(key))
+        getattr(video, role).setdefault(frame, []).append(f"{place}/{name}".lstrip("/"))
+        video.bytes += size

@@ -17,13 +17,12 @@ from ocl_ops.fields.kinds import IGNORE, KEY, Kind
 from ocl_ops.fields.runs import Runs
 from ocl_ops.fields.types import Sample
 from ocl_ops.fields.video import EncodedVideo
-from ocl_ops.sources.files import check_mask_size, open_mask, parse_only_file, settle_image
+from ocl_ops.sources.files import check_mask_size, naming, open_mask, parse_only_file, settle_image
 from ocl_ops.sources.labels import Labels, find_classes, only_label
 from ocl_ops.sources.video.layout import Video, find_layout, frame_order, own_folder, split_keys
-from ocl_ops.sources.voc.classes import VOC_COLOURS
 from ocl_ops.sources.voc.masks import ids_in
 
-_IDS = "ids"
+_IDS = "ids"  # A working field, which `_finish` turns into one mask for each object of the clip.
 _CLIP_KINDS = {KEY: Kind(dtype="str"), "image": Kind("image", dtype="uint8", ndim=4)}
 _TRACK_KINDS = {
     "track_map": Kind("label_map", fill=IGNORE, dtype="uint8", ndim=4),
@@ -82,11 +81,10 @@ class _Scanner:
     def __call__(self, item: tuple[Video, dict[str, int] | None]) -> Iterator[Loader]:
         video, classes = item
         mended: Counter[str] = Counter()
-        clip = parse_only_file(self.folder, video.files, EncodedVideo.from_file)
-        whole = self._from_frames(video, mended) if clip is None else {"image": clip}
-        shared = (
-            {} if classes is None else {"label": only_label(classes, self.folder.join(video.key))}
-        )
+        with naming(self.folder / video.key):
+            clip = parse_only_file(self.folder, video.files, EncodedVideo.from_file)
+            whole = self._from_frames(video, mended) if clip is None else {"image": clip}
+            shared = {} if classes is None else {"label": only_label(classes)}
         frames = list(range(0, len(whole["image"]), self.stride))
         step = self.clip_length or len(frames)
         for number, start in enumerate(range(0, len(frames), step)):
@@ -97,16 +95,16 @@ class _Scanner:
     def _from_frames(self, video: Video, repairs: Counter[str]) -> Sample:
         if not video.frames:
             detail = "it has masks" if video.masks else "the split list names it"
-            raise BadSample("video without frames", detail, self.folder.join(video.key))
+            raise BadSample("video without frames", detail)
         repairs["mask without a frame, dropped"] += len(video.masks.keys() - video.frames.keys())
         if video.masks and not video.masks.keys() & video.frames.keys():
             detail = f"a mask is {min(video.masks)!r}, and a frame {min(video.frames)!r}"
-            raise BadSample("masks named unlike their frames", detail, self.folder.join(video.key))
+            raise BadSample("masks named unlike their frames", detail)
         modes = set()
 
         def read_mask(data: bytes) -> Runs:
             modes.add((picture := open_mask(data)).mode)
-            return ids_in(picture, VOC_COLOURS)
+            return ids_in(picture)
 
         names = sorted(video.frames, key=frame_order)
         masks = [parse_only_file(self.folder, video.masks.get(n, []), read_mask) for n in names]
@@ -117,12 +115,9 @@ class _Scanner:
             assert image is not None
             images.append(settle_image(image, labelled, repairs))
             if mask is not None:
-                file = self.folder.join(video.masks[name][0])
+                file = str(self.folder / video.masks[name][0])
                 check_mask_size(mask.shape, images[-1].shape, file)
-        try:
-            clip = EncodedVideo.from_frames(images)
-        except BadSample as bad:
-            raise BadSample(bad.cause, bad.detail, self.folder.join(video.key)) from bad
+        clip = EncodedVideo.from_frames(images)
         if not self.with_masks:
             return {"image": clip}
         annotated = np.array([mask is not None for mask in masks])
@@ -133,9 +128,8 @@ def _tracks(masks: list[Runs | None], modes: set[str], clip: EncodedVideo) -> Sa
     """Two (T,H,W,1): `track_map`, and under _IDS the same with 0 wherever there is no object."""
     blank = Runs.full((clip.height, clip.width, 1), 0)
     planes = [blank if mask is None else mask for mask in masks]
-    lengths, ids = (
-        np.concatenate([getattr(p, part) for p in planes]) for part in ("lengths", "values")
-    )
+    lengths = np.concatenate([plane.lengths for plane in planes])
+    ids = np.concatenate([plane.values for plane in planes])
     if "P" not in modes and np.isin(ids, (0, IGNORE)).all():
         ids = (ids > 0).astype(np.uint8)  # White on black is one object.
     runs = Runs((len(planes), *blank.shape), lengths, ids)

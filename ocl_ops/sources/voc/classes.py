@@ -86,20 +86,20 @@ def names_in(folder: Folder, annotations: Sequence[str]) -> set[str]:
 def _read_label_file(folder: Folder) -> tuple[list[str], dict[int, str]]:
     """The names other than background, in order; and colour -> name, where it gives colours."""
     file = next(filter(folder.is_file, _LABEL_FILES), None)
-    lines = [line for line in read_lines(folder, file) if line[0] != "#"] if file else []
+    if file is None:
+        return [], {}
+    lines = [line for line in read_lines(folder, file) if line[0] != "#"]
     coloured = file == "labelmap.txt" and any(":" in line for line in lines)
     names, colours = [], {}
     for line in lines:
         match = _COLOURED_LABEL.fullmatch(line)
         if not match and coloured:
-            raise SourceError(
-                f"{folder.join(file or '')} has the line {line!r}. Write it as name:R,G,B::"
-            )
+            raise SourceError(f"{folder / file} has the line {line!r}. Write it as name:R,G,B::")
         name = match["name"] if match else line
         if match and match[2]:
             colours[int(pack_colours(np.array(match.groups()[2:], int)))] = name
         if name in names:
-            raise SourceError(f"{folder.join(file or '')} lists {name!r} twice. Remove one.")
+            raise SourceError(f"{folder / file} lists {name!r} twice. Remove one.")
         if name.strip("_").lower() not in ("background", "ignore"):
             names.append(name)
     return names, colours

@@ -1,12 +1,10 @@
 """Find a VOC dataset's folder, and pair its files by name. No file is opened here."""
 
-from collections import defaultdict
 from dataclasses import dataclass, field
-from posixpath import splitext
 
 from ocl_ops.engine.files import Folder
 from ocl_ops.errors import SourceError
-from ocl_ops.sources.files import IMAGE_SUFFIXES, is_system_file
+from ocl_ops.sources.folders import IMAGE_SUFFIXES, base_name, files_below, is_system_file
 
 _IMAGE_FOLDERS = ("jpegimages", "images")
 
@@ -45,16 +43,13 @@ def find_layout(root: Folder) -> Layout:
         "class_maps": (subfolders.get("segmentationclass"), IMAGE_SUFFIXES),
     }
     entries: dict[str, Entry] = {}
-    found: dict[str, int] = defaultdict(int)
+    found = set()
     for role, (place, suffixes) in places.items():
-        files = {} if place is None else (folder / place).files(recursive=True)
-        for name, size in files.items():
-            key, suffix = splitext(name)
-            if suffix.lower() in suffixes and not is_system_file(name):
-                entry = entries.setdefault(key, Entry(key))
-                getattr(entry, role).append(f"{place}/{name}" if place else name)
-                entry.bytes += size
-                found[role] += 1
+        for key, name, size in () if place is None else files_below(folder / place, suffixes):
+            entry = entries.setdefault(key, Entry(key))
+            getattr(entry, role).append(f"{place}/{name}" if place else name)
+            entry.bytes += size
+            found.add(role)
     if "images" not in found:
         raise SourceError(f"{folder / image_folder} holds no images. Check the path.")
     if len(found) == 1:
@@ -72,11 +67,11 @@ def _dataset_folder(root: Folder) -> Folder:
         raise SourceError(f"{root} does not exist. Name the folder that holds the VOC dataset.")
     found = _datasets_in(root)
     if len(found) > 1:
-        names = ", ".join(folder.path for folder in found)
+        names = ", ".join(map(str, found))
         raise SourceError(f"{root} holds several datasets: {names}. Name one of them.")
     if found:
         return found[0]
-    if root.path.rpartition("/")[2].lower() in (*_IMAGE_FOLDERS, "annotations") and not all(
+    if base_name(root).lower() in (*_IMAGE_FOLDERS, "annotations") and not all(
         _holds(root, suffixes) for suffixes in (IMAGE_SUFFIXES, (".xml",))
     ):
         raise SourceError(f"{root} is only part of a dataset. Name the folder above it.")

@@ -15,12 +15,13 @@ from ocl_ops.sources.voc.classes import VOC_COLOURS, VOID_COLOUR, pack_colours
 _SAME_CLASS_BONUS, _SAME_NUMBER_BONUS = 0.5, 0.25
 
 
-def read_class_map(data: bytes, colours: Mapping[int, int]) -> Runs:
+def read_class_map(data: bytes, colours: Mapping[int, int] = VOC_COLOURS) -> Runs:
     """(H,W,1) class ids, uint8 where they fit."""
     return ids_in(open_mask(data), colours)
 
 
-def ids_in(picture: Image.Image, colours: Mapping[int, int]) -> Runs:
+def ids_in(picture: Image.Image, colours: Mapping[int, int] = VOC_COLOURS) -> Runs:
+    """As `read_class_map`, for an open picture. `colours` maps 0xRRGGBB to ids."""
     labels, coloured = _read_labels(picture)
     if coloured:
         ids = _ids_of_colours(labels.values, colours)
@@ -56,10 +57,9 @@ def match_masks(
     VOC numbers masks as its XML lists objects, but edited and exported datasets do not. So the
     overlap decides, and the class and the number only tip the balance.
     """
-    corners = np.minimum(boxes[:, None, 2:], bounds[:, 2:]) - np.maximum(
-        boxes[:, None, :2], bounds[:, :2]
-    )
-    overlap = corners.clip(0).prod(axis=2)
+    starts = np.maximum(boxes[:, None, :2], bounds[:, :2])
+    stops = np.minimum(boxes[:, None, 2:], bounds[:, 2:])
+    overlap = (stops - starts).clip(0).prod(axis=2)
     box_areas, mask_areas = ((each[:, 2:] - each[:, :2]).prod(axis=1) for each in (boxes, bounds))
     same_class = categories[:, None] == mask_categories
     same_number = np.arange(1, len(boxes) + 1)[:, None] == mask_ids

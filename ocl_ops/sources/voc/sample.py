@@ -13,7 +13,7 @@ from ocl_ops.fields.kinds import IGNORE, KEY
 from ocl_ops.fields.runs import Runs
 from ocl_ops.fields.types import Array, Sample, Size
 from ocl_ops.sources.boxes import repair_boxes
-from ocl_ops.sources.files import check_mask_size, parse_only_file, settle_image
+from ocl_ops.sources.files import parse_only_file, settle_with_masks
 from ocl_ops.sources.voc.annotation import Annotation, parse_annotation
 from ocl_ops.sources.voc.classes import UNKNOWN, Classes
 from ocl_ops.sources.voc.layout import Entry
@@ -35,35 +35,29 @@ class SampleLoader:
         if image is None:
             labels = [*entry.annotations, *entry.instance_maps, *entry.class_maps]
             detail = f"{labels[0] if labels else 'the split list'} names it"
-            raise BadSample(
-                "missing image", detail, (self.folder / self.image_folder).join(entry.key)
-            )
-        annotation = parse_only_file(
-            self.folder, entry.annotations, partial(parse_annotation, repairs=repairs)
-        )
-        class_map = parse_only_file(
-            self.folder, entry.class_maps, partial(read_class_map, colours=self.classes.colours)
-        )
-        masks, mask_ids = parse_only_file(self.folder, entry.instance_maps, read_instances) or (
-            None,
-            None,
-        )
+            expected = self.folder / self.image_folder / entry.key
+            raise BadSample("missing image", detail, str(expected))
+        read_xml = partial(parse_annotation, repairs=repairs)
+        read_classes = partial(read_class_map, colours=self.classes.colours)
+        annotation = parse_only_file(self.folder, entry.annotations, read_xml)
+        class_map = parse_only_file(self.folder, entry.class_maps, read_classes)
+        instances = parse_only_file(self.folder, entry.instance_maps, read_instances)
 
-        pairs = (entry.class_maps, class_map), (entry.instance_maps, masks)
-        drawn = {files[0]: runs.shape for files, runs in pairs if runs is not None}
-        sizes = ((shape[-3], shape[-2]) for shape in drawn.values())
-        image = settle_image(image, next(sizes, annotation.size if annotation else None), repairs)
+        drawn = {}
+        if class_map is not None:
+            drawn[self.folder / entry.class_maps[0]] = class_map.shape
+        if instances:
+            drawn[self.folder / entry.instance_maps[0]] = instances[0].shape
+        image = settle_with_masks(image, drawn, annotation.size if annotation else None, repairs)
         size = image.height, image.width
-        for file, shape in drawn.items():
-            check_mask_size(shape, image.shape, self.folder.join(file))
 
         if annotation:
             _count_header_faults(annotation, entry, size, repairs)
         elif not drawn:
             repairs["image without labels, kept with no objects"] += 1
         objects = self._objects(annotation, size, repairs)
-        if masks is not None and mask_ids is not None:
-            objects = _join_masks(objects, masks, mask_ids, class_map, self.classes, repairs)
+        if instances:
+            objects = _join_masks(objects, *instances, class_map, self.classes, repairs)
         elif self.with_masks:
             objects["instance_mask"] = Runs.full((len(objects["instance_bbox"]), *size, 1), 0)
         sample = {KEY: entry.key, "image": image} | objects
@@ -104,7 +98,7 @@ def _join_masks(
     """Give each object its mask. A mask that is no object's becomes one, boxed by its bounds."""
     bounds = masks.bounds()
     painted = np.zeros(len(masks), int) if class_map is None else masks.majority(class_map)[0]
-    categories = painted.astype(int) * classes.in_class_maps
+    categories = painted.astype(int) if classes.in_class_maps else np.zeros(len(masks), int)
     matches = match_masks(
         objects["instance_bbox"], objects["instance_category"], bounds, categories, ids
     )

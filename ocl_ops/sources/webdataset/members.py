@@ -24,7 +24,7 @@ from ocl_ops.limits import check_bytes
 from ocl_ops.sources.containers.fitting import padded_rows
 from ocl_ops.sources.containers.guessing import LABELS, MEASURES
 from ocl_ops.sources.containers.pictures import decode_map, is_deep_png
-from ocl_ops.sources.files import IMAGE_SUFFIXES
+from ocl_ops.sources.folders import IMAGE_SUFFIXES
 
 _TYPES = {
     **{suffix[1:]: "image" for suffix in IMAGE_SUFFIXES},
@@ -207,9 +207,7 @@ def _flattened(name: str, value: Any) -> Sample:
         return _flattened(name, items[0])
     if array.ndim == 1 and all(isinstance(item, np.ndarray | list) for item in items):
         rows = [np.asarray(item) for item in items]
-        if {row.ndim for row in rows} == {rows[0].ndim or 1} and all(
-            r.dtype.kind in "biuf" for r in rows
-        ):
+        if all(row.ndim == rows[0].ndim > 0 and row.dtype.kind in "biuf" for row in rows):
             return padded_rows(name, rows)
     try:
         return {name: json.dumps(items if array.ndim else items[0], default=np.ndarray.tolist)}

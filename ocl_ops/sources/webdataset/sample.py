@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from ocl_ops.errors import BadSample, SourceError
 from ocl_ops.fields.kinds import KEY
@@ -13,11 +13,18 @@ from ocl_ops.fields.types import Sample
 from ocl_ops.limits import check_bytes
 from ocl_ops.sources.containers.fitting import Fitting
 from ocl_ops.sources.containers.streams import Container, inflate
+from ocl_ops.sources.files import naming
 from ocl_ops.sources.webdataset.members import Decoder, parse_suffix
 from ocl_ops.sources.webdataset.shards import Group, Piece, open_groups
 
-# A field's name, its member's type and bytes, and the member's place for messages.
-Part = tuple[str, str, bytes, str]
+
+class Part(NamedTuple):
+    """A member's bytes, with its field's name, its type, and its place for messages."""
+
+    name: str
+    type: str
+    data: bytes
+    where: str
 
 
 def read_parts(
@@ -37,25 +44,21 @@ def read_parts(
         if member.fault:
             raise BadSample(member.fault, member.link, where)
         stream.seek(member.offset)
-        try:
+        with naming(where):
             data = stream.read(member.size)
             data = inflate(data) if suffix.gzipped else data
             check_bytes(size := size + len(data))
-            yield names[text], suffix.type, data, where
-        except BadSample as bad:
-            raise BadSample(bad.cause, bad.detail, where) from bad
+        yield Part(names[text], suffix.type, data, where)
 
 
 def decode_parts(decoder: Decoder, key: str, parts: Iterable[Part]) -> Sample:
     sample = {KEY: key}
     for part in parts:
-        try:
+        with naming(part.where):
             fields = decoder(*part)
-        except BadSample as bad:
-            raise BadSample(bad.cause, bad.detail, part[-1]) from bad
         for name, value in fields.items():
             if value is not None:
-                sample[f"{part[0]}.{name}" if name in sample else name] = value
+                sample[f"{part.name}.{name}" if name in sample else name] = value
     return sample
 
 
@@ -65,7 +68,7 @@ class Scanner:
     fitting: Fitting
 
     def __call__(self, piece: Piece) -> Iterator[Callable[[Counter[str]], Sample]]:
-        with open_groups(piece, Counter()) as (stream, groups):
+        with open_groups(piece) as (stream, groups):
             for number, group in islice(enumerate(groups, piece.number), piece.first, piece.last):
                 yield partial(self._load, stream, piece, number, group)
 

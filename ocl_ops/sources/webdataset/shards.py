@@ -13,7 +13,7 @@ import numpy as np
 
 from ocl_ops.fields.types import Array
 from ocl_ops.sources.containers.streams import Container
-from ocl_ops.sources.files import is_system_file
+from ocl_ops.sources.folders import is_system_file
 from ocl_ops.sources.webdataset.tar import Member, is_header, read_members
 
 # A tar is read twice, for headers and for data. Up to this size it is fetched or unpacked once.
@@ -48,24 +48,38 @@ class Piece:
     repeated: bytes = b""
 
 
+class Share(NamedTuple):
+    """A piece, its bytes, and the number in the whole tar after that of its last sample."""
+
+    piece: Piece
+    size: int
+    end: int
+
+    @property
+    def numbers(self) -> range:
+        return range(self.piece.number + self.piece.first, self.end)
+
+
 class Shard(NamedTuple):
     """What a tar's headers show.
 
     Attributes:
-        pieces: Each with its bytes, and the number after that of its last sample.
         keys: (N,) uint64 hashes of the samples' keys.
         examples: For each suffix, the number of the first sample that has it.
     """
 
-    pieces: list[tuple[Piece, int, int]]
+    shares: list[Share]
     keys: Array
     examples: dict[str, int]
     repairs: Counter[str]
 
 
 @contextmanager
-def open_groups(piece: Piece, repairs: Counter[str]) -> Iterator[tuple[BinaryIO, list[Group]]]:
-    """A stream to read the members from, and all samples between the piece's offsets."""
+def open_groups(piece: Piece) -> Iterator[tuple[BinaryIO, list[Group]]]:
+    """A stream to read the members from, and all samples between the piece's offsets.
+
+    `look_through` has counted their repairs already.
+    """
     file = piece.file
     with file.open(is_header) as stream:
         whole = not piece.start and piece.stop is None and piece.last is None
@@ -73,13 +87,11 @@ def open_groups(piece: Piece, repairs: Counter[str]) -> Iterator[tuple[BinaryIO,
         copy = _in_memory(stream) if held else None
         if copy or stream.seekable():
             source = copy or stream
-            yield (
-                source,
-                group_members(read_members(source, file, piece.start, piece.stop), repairs),
-            )
+            members = read_members(source, file, piece.start, piece.stop)
+            yield source, group_members(members, Counter())
             return
     with file.open(is_header) as headers, file.open(is_header) as stream:
-        yield stream, group_members(read_members(headers, file), repairs)
+        yield stream, group_members(read_members(headers, file), Counter())
 
 
 def group_members(members: Iterable[Member], repairs: Counter[str]) -> list[Group]:
@@ -125,11 +137,12 @@ def look_through(file: Container, size: int) -> Shard:
         if len(examples) < _MOST_SUFFIXES and not examples.keys() >= group.members.keys():
             examples = dict.fromkeys(group.members, number) | examples
     hashes = b"".join(blake2b(group.key.encode(), digest_size=8).digest() for group in groups)
-    pieces = _pieces(file, groups, count) if count > 1 else [(Piece(file), file.size, len(groups))]
-    return Shard(pieces, np.frombuffer(hashes, np.uint64), examples, repairs)
+    whole = Share(Piece(file), file.size, len(groups))
+    shares = _shares(file, groups, count) if count > 1 else [whole]
+    return Shard(shares, np.frombuffer(hashes, np.uint64), examples, repairs)
 
 
-def _pieces(file: Container, groups: list[Group], count: int) -> list[tuple[Piece, int, int]]:
+def _shares(file: Container, groups: list[Group], count: int) -> list[Share]:
     members = [member for group in groups for member in group.members.values()]
     scattered = any(a.offset >= b.offset or b.link for a, b in pairwise(members))
     count = min(count, _MOST_SCATTERED_PIECES) if scattered else count
@@ -140,7 +153,8 @@ def _pieces(file: Container, groups: list[Group], count: int) -> list[tuple[Piec
         starts = [0, *(next(iter(groups[edge].members.values())).start for edge in edges[1:-1])]
         spans = zip(starts, [*starts[1:], None], edges, strict=False)
         pieces = [Piece(file, *span) for span in spans]
-    return [(piece, file.size // count, end) for piece, end in zip(pieces, edges[1:], strict=True)]
+    size = file.size // count
+    return [Share(piece, size, end) for piece, end in zip(pieces, edges[1:], strict=True)]
 
 
 def _in_memory(stream: BinaryIO) -> BinaryIO | None:

@@ -14,11 +14,11 @@ from ocl_ops.errors import SourceError
 from ocl_ops.limits import MAX_BYTES
 from ocl_ops.sources.containers.finding import containers_in
 from ocl_ops.sources.containers.streams import Container, damaged
-from ocl_ops.sources.files import IMAGE_SUFFIXES
+from ocl_ops.sources.folders import IMAGE_SUFFIXES
 
 _BLOCK = 512
 _ZEROS = bytes(_BLOCK)
-_NAMED = re.compile(r"\.(tar(\.gz|\.bz2|\.zst)?|tgz)$", re.I)
+TAR_NAME = re.compile(r"\.(tar(\.gz|\.bz2|\.zst)?|tgz)$", re.I)
 _PAX_RECORD = re.compile(rb"(\d{1,8}) ([^=]+)=")
 _MOST_HEADER_BYTES, _MOST_ZEROS = 1 << 20, 64 << 20
 _FILES, _LINKS, _FOLDER, _SPARSE = (b"0", b"\0", b"7"), (b"1", b"2"), b"5", b"S"
@@ -46,7 +46,7 @@ def is_webdataset(location: Folder) -> bool:
 
 
 def is_tar(file: Container) -> bool:
-    return bool(_NAMED.search(file.name))
+    return bool(TAR_NAME.search(file.name))
 
 
 def is_header(block: bytes) -> bool:
@@ -83,7 +83,7 @@ def read_members(
             if type_ != b"g":
                 long_name = _LONG_NAMES.get(type_)
                 extended |= {long_name: _cut(data)} if long_name else _pax(data, file, at)
-            position += -(-size // _BLOCK) * _BLOCK
+            position += _in_blocks(size)
             continue
         if type_ == _SPARSE or b"GNU.sparse.name" in extended or b"GNU.sparse.size" in extended:
             raise SourceError(
@@ -99,9 +99,10 @@ def read_members(
                 f"{file}, at offset {at}: a member of {size:,} bytes is over the limit of "
                 f"{MAX_BYTES:,}. Leave it out of the tar."
             )
-        size *= type_ not in (*_LINKS, _FOLDER)
+        if type_ in (*_LINKS, _FOLDER):  # They have no data, whatever size they state.
+            size = 0
         member = _member(block, extended, Member("", start, position, size))
-        start = position = position + -(-size // _BLOCK) * _BLOCK
+        start = position = position + _in_blocks(size)
         extended = {}
         if member:
             yield member
@@ -123,7 +124,7 @@ def _member(block: bytes, extended: dict[bytes, bytes], place: Member) -> Member
         fault = "member that is not a file"
     if ".." in name and ".." in re.split(r"[/\\]", name):
         link, fault = "", "name that leaves the tar"
-    return Member(name, *place[1:4], link, fault)
+    return Member(name, place.start, place.offset, place.size, link, fault)
 
 
 def _pax(data: bytes, file: Container, offset: int) -> dict[bytes, bytes]:
@@ -136,6 +137,10 @@ def _pax(data: bytes, file: Container, offset: int) -> dict[bytes, bytes]:
         at += int(match[1])
         records[match[2]] = data[match.end() : at - 1]
     return records
+
+
+def _in_blocks(size: int) -> int:
+    return -(-size // _BLOCK) * _BLOCK
 
 
 def _cut(text: bytes) -> bytes:

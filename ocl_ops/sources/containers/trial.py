@@ -1,0 +1,122 @@
+"""Learn a dataset's fields from a few of its samples, on the driver."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ocl_ops.errors import BadSample, FieldError, SourceError
+from ocl_ops.fields.kinds import (
+    CANONICAL,
+    KEY,
+    RUN_ROLES,
+    Kind,
+    Kinds,
+    is_per_instance,
+    merge_kinds,
+)
+from ocl_ops.fields.layout import conform
+from ocl_ops.fields.types import Sample
+from ocl_ops.sources.black_and_white import are_black_and_white
+from ocl_ops.sources.containers.fitting import Fitting, agrees, is_empty_list, renamed
+from ocl_ops.sources.containers.guessing import guess_kind, main_picture
+from ocl_ops.sources.containers.pixels import pixel_scale, rgb_shape
+
+_AXES = {"masks": 4, "boxes": 2, "keypoints": 3}
+_BATCH_FIELDS = (
+    *("image_size", "instance_valid", "instance_count", "frame_valid"),
+    *("pixel_mask", "loss_weight", "global_batch_size"),
+)
+
+
+def learn_fitting(samples: Sequence[Sample], declared: Kinds, where: str) -> Fitting:
+    """Boxes that are `declared` in another format become pixel x1,y1,x2,y2."""
+    moved = {
+        name: f"source_{name}"
+        for name in dict.fromkeys(name for sample in samples for name in sample)
+        if not any(_may_be_called(name, each[name]) for each in samples if name in each)
+    }
+    samples = [renamed(sample, moved) for sample in _without_empty_lists(samples)]
+    picture = next(filter(None, map(main_picture, samples)), None)
+    kinds = {moved.get(name, name): _in_pixels(kind) for name, kind in declared.items()}
+    for sample in sorted(samples, key=lambda sample: picture not in sample):
+        shape = rgb_shape(sample[picture].shape) if picture in sample else ()
+        kinds = {name: guess_kind(name, v, shape) for name, v in sample.items()} | kinds
+    scales = {
+        name: pixel_scale(values)
+        for name, kind in kinds.items()
+        if kind.role == "image"
+        if (values := [v for each in samples if isinstance(v := each.get(name), np.ndarray)])
+    }
+
+    found = _kinds_found(Fitting(kinds, picture, scales, {}), samples, where)
+    unseen = {
+        name: replace(kind, dtype=kind.dtype or "uint8", ndim=_AXES.get(kind.role, 3))
+        for name, kind in kinds.items()
+        if name not in found and kind.role != "plain"
+    }
+    white = tuple(
+        name
+        for name, kind in found.items()
+        if kind.role == "label_map" and kind.ndim == 3 and not kind.planar
+        if are_black_and_white(np.asarray(each[name]) for each in samples if name in each)
+    )
+    return Fitting(found | unseen, picture, scales, moved, white)
+
+
+def first_good(items: Iterable[Any], load: Callable[[Any], Any], where: str) -> list[Any]:
+    """What `load` makes of those items that it can read. It is an error if there are none."""
+    good, bad = [], []
+    for item in items:
+        try:
+            good.append(load(item))
+        except BadSample as error:
+            bad.append(error)
+    if not good:
+        if bad:
+            raise SourceError(f"{bad[0]}. None of the {len(bad)} samples tried can be read.")
+        raise SourceError(f"{where} holds no samples. Check the path, and what wrote the files.")
+    return good
+
+
+def _without_empty_lists(samples: Sequence[Sample]) -> list[Sample]:
+    """An empty list shows neither a dtype nor a shape, so it counts only if there is no other."""
+    filled = {name for each in samples for name, value in each.items() if not is_empty_list(value)}
+    return [
+        {name: v for name, v in each.items() if name not in filled or not is_empty_list(v)}
+        for each in samples
+    ]
+
+
+def _kinds_found(draft: Fitting, samples: Sequence[Sample], where: str) -> Kinds:
+    """The draft's kinds, with the dtypes and axes that the samples turn out to have."""
+    found: Kinds = {}
+    framed: set[str] = set()
+    for _, own in first_good(samples, lambda each: draft.conformed(each, Counter(), where), where):
+        found = merge_kinds(found, {n: k for n, k in own.items() if agrees(k, found.get(n))})
+        framed |= {n for n, k in own.items() if k.role in RUN_ROLES and not k.detached}
+    # A mask that fits its image in some samples must in all.
+    return found | {name: replace(found[name], detached=False) for name in framed}
+
+
+def _may_be_called(name: str, value: Any) -> bool:
+    """Whether a value is what its name promises, where the name has a fixed meaning."""
+    if name == "image":
+        return getattr(value, "ndim", 0) > 1 and value.dtype != np.uint16
+    if name in _BATCH_FIELDS:
+        return False
+    try:
+        if name in CANONICAL or is_per_instance(name):
+            conform({KEY: "", name: value}, {})
+    except FieldError:
+        return False
+    return True
+
+
+def _in_pixels(kind: Kind) -> Kind:
+    written = kind.box_format + "_unit" * (kind.box_units == "unit")
+    if kind.role != "boxes" or written == "xyxy":
+        return kind
+    return replace(kind, box_format="xyxy", box_units="pixels", converted_from=written)

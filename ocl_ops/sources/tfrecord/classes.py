@@ -1,0 +1,83 @@
+"""The classes of detection records: from a label map beside them, or else from the records."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+
+from google.protobuf.text_format import ParseError
+
+from ocl_ops.errors import BadSample, SourceError
+from ocl_ops.sources.containers.finding import survey
+from ocl_ops.sources.containers.streams import Container
+from ocl_ops.sources.files import read_lines
+from ocl_ops.sources.folders import is_system_file
+from ocl_ops.sources.tfrecord.example import ClassItem, Example, parse_label_map
+from ocl_ops.sources.tfrecord.features import as_text
+from ocl_ops.sources.tfrecord.records import Span, read_records
+
+OBJECT_ID, OBJECT_TEXT = "image/object/class/label", "image/object/class/text"
+LABEL_ID, _LABEL_TEXT = "image/class/label", "image/class/text"
+_LARGEST_LABEL_MAP = 16 << 20
+
+Pairs = set[tuple[int | None, str]]
+
+
+def find_classes(
+    files: Sequence[Container], examples: Sequence[Example], *, with_boxes: bool
+) -> list[ClassItem]:
+    """Names that the records give no id are numbered after the others, alphabetically."""
+    pairs = _pairs(examples)
+    items = _label_map(files, pairs)
+    if items or not (with_boxes or pairs):
+        return items
+    pairs = set().union(*survey(_pairs_in, [(file,) for file in files]))
+    items = sorted(ClassItem(id_, text) for id_, text in pairs if id_ is not None)
+    unnumbered = sorted({text for _, text in pairs} - {item.name for item in items})
+    first = max((item.id for item in items), default=0) + 1
+    return items + [ClassItem(id_, text) for id_, text in enumerate(unnumbered, first)]
+
+
+def _pairs(examples: Iterable[Example]) -> Pairs:
+    """The class ids that these records use, if any, each with its name."""
+    pairs: Pairs = set()
+    for example in examples:
+        for id_source, text_source in ((OBJECT_ID, OBJECT_TEXT), (LABEL_ID, _LABEL_TEXT)):
+            texts = [as_text(bytes(text), Counter()) for text in example.get(text_source, [])]
+            ids = example.get(id_source, [])
+            if not isinstance(ids, list) and len(ids) == len(texts):
+                pairs.update(zip(map(int, ids), texts, strict=True))
+            elif id_source == OBJECT_ID:
+                pairs.update((None, text) for text in texts)
+            if texts:
+                break
+    return {(id_, text) for id_, text in pairs if text}
+
+
+def _pairs_in(file: Container) -> Pairs:
+    pairs: Pairs = set()
+    for _, record in read_records(Span(file)):
+        with suppress(BadSample):  # It is set aside when it is read.
+            pairs |= _pairs([Example(record)])
+    return pairs
+
+
+def _label_map(files: Sequence[Container], pairs: Pairs) -> list[ClassItem]:
+    """The first `.pbtxt` beside or above the files that agrees with the records."""
+    root = files[0].root
+    for folder in dict.fromkeys([files[0].name.rpartition("/")[0], ""]):
+        for name, size in (root / folder).files().items():
+            if not name.lower().endswith(".pbtxt") or is_system_file(name):
+                continue
+            if size > _LARGEST_LABEL_MAP:
+                continue
+            try:
+                items = parse_label_map("\n".join(read_lines(root / folder, name)))
+            except (ParseError, RecursionError) as error:
+                path, cause = root / folder / name, " ".join(str(error).split()).rstrip(".")
+                raise SourceError(
+                    f"{path} is not a label map: {cause}. Mend it, or move it away."
+                ) from None
+            known = {(i, text) for id_, *texts in items for i in (id_, None) for text in texts}
+            if items and pairs <= known:
+                return items
+    return []
