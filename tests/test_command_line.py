@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from PIL import Image
 
 import ocl_ops
 from ocl_ops.cli.main import main
+from ocl_ops.cli.script import Job, pipeline_parser
 from ocl_ops.engine.files import Folder
 from ocl_ops.errors import SourceError
 from ocl_ops.sources.images.synthetic import generate_images
@@ -44,6 +46,25 @@ def test_help_loads_nothing_heavy():
     )
     assert "--max-bad" in done.stdout
     assert not {"numpy", "pyarrow", "ray", "torch"} & set(done.stderr.split())
+
+
+def test_a_closed_pipe_is_neither_a_traceback_nor_success():
+    program = "from ocl_ops.cli.exits import run_script; run_script(lambda: print('damage') or 4)"
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing) as output:
+        done = subprocess.run(
+            [sys.executable, "-c", program], stdout=output, stderr=subprocess.PIPE
+        )
+    assert (done.returncode, done.stderr) == (141, b"")
+
+
+def test_a_pipeline_shows_a_store_without_images(cluster, store, tmp_path, capsys):
+    maps = ocl_ops.read(store).select_columns(["__key__", "class_map"])
+    job = Job("tfrecord", pipeline_parser("", "").parse_args(["--out", str(tmp_path / "out")]))
+    job.show(ocl_ops.Stream(ocl_ops.write(maps, job.out), batch_size=8, normalize=ocl_ops.IMAGENET))
+    assert "Streamed 60 samples in 8 batches" in capsys.readouterr().out
+    assert not job.picture.exists()
 
 
 def test_prepare_then_inspect(command, synthetic, tmp_path):

@@ -78,9 +78,17 @@ def test_a_killed_actor_loses_and_duplicates_nothing(store, tmp_path):
 
 
 @pytest.mark.slow
-def test_an_actor_that_always_crashes_ends_the_job(store, tmp_path):
-    ds = ocl_ops.predict(store, lambda: lambda x: os._exit(1), output="value", actors=1)
-    with pytest.raises(OclOpsError, match="died again and again"):
+def test_an_actor_that_always_crashes_ends_the_job_and_names_the_image(
+    cluster, tmp_path, monkeypatch
+):
+    def model(x):
+        return os._exit(1) if (x.amin(dim=(1, 2, 3)) == 1).any() else x.mean((2, 3))
+
+    monkeypatch.setattr("ocl_ops.inference.pool.MOST_ACTOR_RETRIES", 3)
+    images = photos([(20, 30)] * 5)
+    images["k2"][:] = 255
+    ds = ocl_ops.predict(dataset(images), lambda: model, output="value", actors=1)
+    with pytest.raises(OclOpsError, match="died again and again, the last time on image 'k2'"):
         ocl_ops.write(ds, tmp_path / "out")
     assert not (tmp_path / "out" / "_manifest.json").exists()
 

@@ -9,10 +9,13 @@ from urllib.parse import quote
 import pytest
 import s3_server
 from helpers import assert_same, by_key
+from PIL import Image
 from test_store_resuming import Notes
 
 import ocl_ops
 from ocl_ops import OclOpsError
+from ocl_ops.cli.commands import preview
+from ocl_ops.cli.main import build_parser
 from ocl_ops.engine.laptop import free_port
 from ocl_ops.sources.coco.synthetic import generate_coco
 from ocl_ops.sources.images.synthetic import generate_images
@@ -98,6 +101,13 @@ def test_settings_in_the_address_reach_workers_and_keys_go_nowhere(s3, store, mo
             ocl_ops.write(ocl_ops.read(store), address)
         shown.append(str(caught.value))
     assert "dummy" not in "".join(shown)
+
+
+def test_a_preview_goes_to_its_address(s3, store, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    preview.run(build_parser().parse_args(["preview", str(store), "-o", "s3://bucket/see/a.png"]))
+    assert Image.open(s3.client().get_object(Bucket="bucket", Key="see/a.png")["Body"]).width > 100
+    assert not os.listdir(tmp_path)
 
 
 def test_a_write_from_s3_to_s3_resumes_and_notices_a_changed_object(s3, tmp_path):

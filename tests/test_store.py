@@ -140,6 +140,22 @@ def test_rays_own_steps_can_come_between(synthetic, store, tmp_path):
     assert written.class_names[1] == "ellipse"
 
 
+def test_joined_class_names_are_judged_by_each_branch_before_any_work(tmp_path):
+    def named(ds, *names):
+        kind = ocl_ops.Kind(class_names=dict(enumerate(names)))
+        return ocl_ops.apply(ds, lambda sample: {"label": 0}, {"label": kind})
+
+    ants, bees = named(numbered(2), "ant"), named(numbered(2), "bee")
+    both = named(ants, "ant", "bee"), named(bees, "ant", "bee")
+    for first, second in ((ants, bees), (both[0], bees), (ants.materialize(), bees.materialize())):
+        never_run = ocl_ops.apply(first.union(second).random_shuffle(), lambda sample: 1 / 0)
+        with pytest.raises(OclOpsError, match="different class_names"):
+            ocl_ops.write(never_run, tmp_path)
+    with pytest.raises(OclOpsError, match="different class_names"):
+        ants.union(bees).random_shuffle().materialize()
+    assert ocl_ops.write(both[0].union(both[1]), tmp_path).class_names == {0: "ant", 1: "bee"}
+
+
 def test_replacing_needs_overwrite_and_never_mixes(tmp_path):
     ocl_ops.write(numbered(9, blocks=3), tmp_path)
     (tmp_path / "notes.txt").write_text("mine")

@@ -145,16 +145,25 @@ def test_an_aborted_write_removes_only_its_empty_folders(tmp_path):
     assert os.listdir(tmp_path / "a") == ["mine"]
 
 
-def test_the_folder_is_synced_with_the_new_manifest_and_the_old_parts(tmp_path, monkeypatch):
+def test_files_reach_the_disk_before_their_manifest_and_that_before_a_deletion(
+    tmp_path, monkeypatch
+):
     def note(descriptor):
-        if os.path.samestat(os.fstat(descriptor), tmp_path.stat()):
-            seen.append((Store.open(tmp_path).made_by, len(list(tmp_path.glob("part-*")))))
+        paths = (tmp_path, *tmp_path.rglob("*"))
+        [path] = (each for each in paths if os.path.samestat(os.fstat(descriptor), each.stat()))
+        visible = Store.open(tmp_path).made_by if (tmp_path / MANIFEST).exists() else None
+        seen.append((path.suffix or "folder", visible, len(list(tmp_path.glob("part-*")))))
 
-    seen = []
     monkeypatch.setattr(os, "fsync", note)
-    publish(tmp_path, "old")
-    publish(tmp_path, "new")
-    assert seen == [("new", 2)]
+    for before, after, old_parts in ((None, "old", 0), ("old", "new", 1)):
+        seen = []
+        publish(tmp_path, after)
+        assert seen == [
+            (".parquet", before, old_parts),
+            (".json", before, old_parts),
+            ("folder", before, old_parts + 1),
+            ("folder", after, old_parts + 1),
+        ]
     assert sorted(os.listdir(tmp_path)) == [MANIFEST, Store.open(tmp_path).parts[0].name]
 
 

@@ -17,7 +17,7 @@ def run_script(main: Callable[[], int | None], *, coded: bool = False) -> NoRetu
         code = main()
     except BrokenPipeError:  # As with `| head`. Python would complain again when it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        code = 0
+        code = 141  # As a shell reports SIGPIPE. The work may be unfinished, so it is not 0.
     except (OclOpsError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         code = next((n for kind, n in _CODES.items() if coded and isinstance(error, kind)), 1)

@@ -11,7 +11,7 @@ FORMATS = ("voc", "coco", "images", "tfrecord", "webdataset", "video", "store")
 _EXIT_CODES = """exit codes:
   0  done                       3  a store cannot be opened or written
   1  the source cannot be read  4  --verify found damage
-  2  a wrong argument           130  interrupted"""
+  2  a wrong argument           130, 141  interrupted, or its output was closed"""
 
 
 def main() -> NoReturn:

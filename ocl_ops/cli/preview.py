@@ -1,18 +1,20 @@
 """A contact sheet of batches, with their boxes, masks, names and padding."""
 
 import colorsys
+import io
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from ocl_ops.batching.normalization import Normalization
+from ocl_ops.cli.tally import Batch, BatchTally
+from ocl_ops.engine.files import Folder, PathLike
+from ocl_ops.errors import SettingError
 from ocl_ops.fields.kinds import IGNORE
 from ocl_ops.fields.types import Array
-
-Batch = Mapping[str, Any]
 
 _WIDTH, _TILE_SIDE, _GAP, _LINE = 1240, 300, 8, 20
 _MOST_SAMPLES, _MOST_FRAMES = 16, 4
@@ -31,13 +33,14 @@ _FONT = ImageFont.load_default(13)
 
 
 def save_preview(
-    batches: Sequence[Batch], path: Path, class_names: Mapping[int, str], normalize: Any = None
+    batches: Sequence[Batch], path: PathLike, class_names: Mapping[int, str], normalize: Any = None
 ) -> None:
     """Draw up to 16 samples of each batch. `normalize` is what their Stream was given."""
     texts, tiles, y = [], [], _GAP
     for number, batch in enumerate(batches, start=1):
         shape = " x ".join(map(str, batch["image"].shape))
-        texts.append(((_GAP, y), f"Batch {number}: {shape}, {padding_share(batch):.1%} padding"))
+        padding = BatchTally(batch).padding_share
+        texts.append(((_GAP, y), f"Batch {number}: {shape}, {padding:.1%} padding"))
         x, y, height = _GAP, y + _LINE, 0
         for caption, own in _stills(batch, class_names):
             tile = _tile(own, class_names, normalize)
@@ -54,16 +57,17 @@ def save_preview(
         sheet.paste(tile, corner)
     for corner, text in texts:
         ImageDraw.Draw(sheet).text(corner, text, "black", _FONT)
-    sheet.save(path)
+    place, file = Folder.at(path), io.BytesIO()
+    sheet.save(file, picture_format(place))
+    place.save("", file.getvalue())
 
 
-def valid_pixels(batch: Batch) -> int:
-    frames = batch["frame_valid"].sum(dim=1) if "frame_valid" in batch else 1
-    return int((batch["image_size"].prod(dim=1) * frames).sum())
-
-
-def padding_share(batch: Batch) -> float:
-    return float(1 - 3 * valid_pixels(batch) / batch["image"].numel())
+def picture_format(place: Folder) -> str:
+    """Pillow's name for the format that a sheet's suffix asks for."""
+    format_ = Image.registered_extensions().get(PurePosixPath(place.path).suffix.lower(), "")
+    if format_ not in ("PNG", "JPEG", "WEBP"):
+        raise SettingError(f"{place} has no picture's suffix. End its name in .png.")
+    return format_
 
 
 def _stills(batch: Batch, class_names: Mapping[int, str]) -> Iterator[tuple[str, dict[str, Array]]]:

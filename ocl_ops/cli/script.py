@@ -9,7 +9,8 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from ocl_ops.cli.exits import run_script as run_script
-from ocl_ops.cli.preview import save_preview, valid_pixels
+from ocl_ops.cli.preview import save_preview
+from ocl_ops.cli.tally import BatchTally
 from ocl_ops.engine.files import Folder, PathLike, local_path
 from ocl_ops.engine.progress import progress_bar
 from ocl_ops.errors import SettingError, whole_number
@@ -75,10 +76,12 @@ class Job:
     def show(self, stream: "Stream") -> None:
         """Describe the store, draw a batch and time an epoch."""
         print(describe_store(stream.store))
-        self.picture.parent.mkdir(parents=True, exist_ok=True)
-        save_preview([next(iter(stream))], self.picture, stream.class_names, stream.normalize)
+        has_images = "image" in stream.store.kinds
+        if has_images:
+            save_preview([next(iter(stream))], self.picture, stream.class_names, stream.normalize)
         print(time_epoch(stream))
-        print(f"One batch is drawn in {self.picture}.")
+        if has_images:
+            print(f"One batch is drawn in {self.picture}.")
 
 
 def check_outside_images(out: Path, source: PathLike) -> None:
@@ -100,19 +103,15 @@ def describe_store(store: Store) -> str:
 
 def time_epoch(stream: "Stream") -> str:
     """Stream one epoch, and say how many images came, how fast, and with how much padding."""
-    images = batches = shown = all_pixels = 0
-    started, noun = time.perf_counter(), _noun(stream.store)
+    tally, started, noun = BatchTally(), time.perf_counter(), _noun(stream.store)
     with progress_bar("Streaming", len(stream.store), noun) as bar:
         for batch in stream:
-            count = len(batch["image"])
-            images, batches = images + count, batches + 1
-            shown += valid_pixels(batch)
-            all_pixels += batch["image"].numel() // 3
-            bar.update(count)
-    rate = images / (time.perf_counter() - started)
+            tally.add(batch)
+            bar.update(tally.samples - bar.n)
+    rate = tally.samples / (time.perf_counter() - started)
     return (
-        f"Streamed {images:,} {noun} in {batches:,} batches at {rate:,.0f} {noun}/s, "
-        f"with {1 - shown / all_pixels:.1%} padding."
+        f"Streamed {tally.samples:,} {noun} in {tally.batches:,} batches at {rate:,.0f} {noun}/s, "
+        f"with {tally.padding_share:.1%} padding."
     )
 
 

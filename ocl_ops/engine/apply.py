@@ -42,14 +42,14 @@ def apply(
 
 @dataclass(frozen=True)
 class Operators:
-    """The stage. `known` holds the kinds of what comes in, and `declared` the user's."""
+    """The stage. `known` holds the kinds of what comes in, and `declared_kinds` the user's."""
 
     chain: Chain
     known: Kinds
-    declared: Kinds
+    declared_kinds: Kinds
 
     def __call__(self, table: pa.Table) -> Iterator[pa.Table]:
-        kinds, working_on = recover_kinds(table, self.known, self.declared), trail()
+        kinds, working_on = recover_kinds(table, self.known, self.declared_kinds), trail()
 
         def results() -> Iterator[tuple[Sample, Kinds]]:
             for sample in Rows(table):

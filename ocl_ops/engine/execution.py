@@ -21,18 +21,23 @@ from ray.exceptions import (
 )
 
 from ocl_ops.engine.ledger import Ledger
-from ocl_ops.engine.plans import MOST_RETRIES, bounded_retries, check_needs, poll_often
+from ocl_ops.engine.plans import (
+    MOST_RETRIES,
+    always_check_class_names,
+    bounded_retries,
+    check_class_names,
+    check_needs,
+    poll_often,
+)
 from ocl_ops.engine.report import Report
 from ocl_ops.engine.startup import start_ray
 from ocl_ops.engine.trace import active_trace
-from ocl_ops.errors import FieldError, OclOpsError, SettingError, SourceError
+from ocl_ops.errors import OclOpsError, SettingError, SourceError
 from ocl_ops.fields.kinds import Kinds
 
 _ORIGIN, _RUN = "ocl_ops.origin", "ocl_ops.run"
 _CRASHES = (WorkerCrashedError, NodeDiedError, OutOfMemoryError, RayActorError)
 _LONGEST_INPUT = 300
-# Origin id -> the lists of class names that its samples have been given.
-_class_names: dict[str, set[Any]] = {}
 
 
 @dataclass(frozen=True)
@@ -63,10 +68,9 @@ class Origin:
 
     def attach(self, dataset: Dataset) -> Dataset:
         """A copy of the Dataset that has this origin."""
-        names = {kind.class_names for kind in self.kinds.values() if kind.class_names}
-        _class_names.setdefault(self.id, set()).update(names)
         dataset = _with_own_context(dataset)
         dataset.context.set_config(_ORIGIN, self)
+        always_check_class_names(dataset)
         return dataset
 
     def record(self, task: int, report: Report) -> None:
@@ -104,6 +108,7 @@ class Run:
         if stage:
             dataset = dataset.map_batches(stage, batch_format="pyarrow", batch_size=None)
         check_needs(dataset)
+        check_class_names(dataset)
         poll_often()
         with bounded_retries(dataset), plain_errors(lambda: ray.get(ledger.end(self._id))):
             blocks = iter(dataset.iter_batches(batch_size=None, batch_format="pyarrow"))
@@ -112,30 +117,35 @@ class Run:
         ledger.end(self._id)
 
     def report(self) -> Report:
-        """Once the tables are consumed. Raises FieldError if sources' class ids got mixed."""
+        """What the readers repaired and set aside, once the tables are consumed."""
         ledger = self.origin.ledger or Ledger.if_started()
-        report, sources = ledger.collect(self.origin.id, self._id) if ledger else (Report(), set())
-        # A shuffle after a union would hide this, since Ray keeps only one block's metadata.
-        choices = [names for source in sources if (names := _class_names.get(source))]
-        if choices and not set.intersection(*choices):
-            raise FieldError(
-                "The joined Datasets have different class_names, so one id would mean several "
-                "things. Give them the same labelmap.txt, or renumber them with `apply` and "
-                "kinds={'instance_category': Kind(class_names=...)}."
-            )
-        return report
+        return ledger.collect(self.origin.id, self._id) if ledger else Report()
 
 
-def trail() -> Callable[[object], None]:
+def trail(task: str = "") -> Callable[[object], None]:
     """In a task: a function to call with each input, so that one that kills workers is named.
 
-    It does nothing until the task has lost two workers.
+    It does nothing unless the task `keeps_crashing`.
     """
-    run, ledger = DataContext.get_current().get_config(_RUN, (None, None))
-    task = ledger and ray.get_runtime_context().get_task_id()
-    if not task or _attempt(ledger, run, task) < MOST_RETRIES:
+    if not keeps_crashing(task):
         return lambda _: None
+    run, ledger, task = _this_task(task)
     return lambda what: ledger.working_on(run, task, shorten(str(what), _LONGEST_INPUT))
+
+
+def keeps_crashing(task: str = "") -> bool:
+    """Whether this is a task of a Run, and has already lost two workers.
+
+    An actor must name its `task`: it works in a thread that does not know Ray's id for it.
+    """
+    run, ledger, task = _this_task(task)
+    return bool(task) and _attempt(ledger, run, task) >= MOST_RETRIES
+
+
+def _this_task(name: str) -> tuple[Any, Any, Any]:
+    """The Run's id, its Ledger and the task's name; all None outside a Run."""
+    run, ledger = DataContext.get_current().get_config(_RUN, (None, None))
+    return run, ledger, ledger and (name or ray.get_runtime_context().get_task_id())
 
 
 @lru_cache(1)

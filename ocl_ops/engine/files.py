@@ -149,8 +149,16 @@ class Folder:
         with self.create(name) as file:
             file.write(data)
 
+    def save(self, name: str, data: bytes) -> None:
+        """As `write`, but first makes the folders above the file. "" is this path itself."""
+        if not self.is_remote:  # Object stores have no folders to make.
+            self.fs.create_dir(os.path.dirname(self.join(name)))
+        self.write(name, data)
+
     def sync(self, names: Sequence[str]) -> None:
-        """Wait until these local files are on the disk; "" is the folder's own list of names."""
+        """Wait until these files are on the disk; "" is the folder's own list of names."""
+        if self.is_remote:  # An object is safe once it has been closed.
+            return
         for name in names:
             descriptor = os.open(self.join(name), os.O_RDONLY)
             try:

@@ -25,7 +25,7 @@ def start(base: Path, *, port: int, dashboard_port: int) -> None:
         return
     if address_file().exists() and _is_listening(_advertised_port()):
         raise OclOpsError("Another Ray cluster is running here. Use that one, or stop it first.")
-    for taken in filter(_is_listening, (port, dashboard_port)):
+    if taken := next(filter(_is_listening, (port, dashboard_port)), None):
         raise OclOpsError(
             f"Port {taken} is in use. Free it, or choose others with --port and --dashboard-port."
         )

@@ -21,7 +21,7 @@ class _Reports:
         # One entry per read task, so that a retry replaces its own and counts nothing twice.
         self._by_source: dict[str, dict[int, Report]] = {}
         self._sources_by_run: dict[str | None, set[str]] = {}
-        # Run -> Ray's task id -> the workers that have tried it, and the last input that one named.
+        # Run -> task -> the workers that have tried it, and the last input that one named.
         self._attempts: dict[str, dict[str, set[str]]] = {}
         self._inputs: dict[str, dict[str, str]] = {}
 
@@ -41,12 +41,12 @@ class _Reports:
         self._by_source.setdefault(source, {})[task] = report
         self._sources_by_run.setdefault(run, set()).add(source)
 
-    def collect(self, source: str, run: str) -> tuple[Report, set[str]]:
-        total, sources = Report(), self._sources_by_run.pop(run, set()) | {source}
-        for name in sources:
+    def collect(self, source: str, run: str) -> Report:
+        total = Report()
+        for name in self._sources_by_run.pop(run, set()) | {source}:
             for report in self._by_source.get(name, {}).values():
                 total.add(report)
-        return total, sources
+        return total
 
 
 @dataclass(frozen=True)
@@ -73,9 +73,9 @@ class Ledger:
     def record(self, source: str, task: int, run: str | None, report: Report) -> None:
         ray.get(self._actor.record.remote(source, task, run, report))
 
-    def collect(self, source: str, run: str) -> tuple[Report, set[str]]:
-        """The joint report and the ids of this source and of any other that this run read."""
-        return cast(tuple[Report, set[str]], ray.get(self._actor.collect.remote(source, run)))
+    def collect(self, source: str, run: str) -> Report:
+        """The joint report of this source and of any other that this run read."""
+        return cast(Report, ray.get(self._actor.collect.remote(source, run)))
 
     def begin(self, run: str, task: str) -> int:
         """In a task: how many workers have tried it, with this one."""

@@ -5,14 +5,19 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import pyarrow as pa
 from ray.data import ActorPoolStrategy, Dataset, TaskPoolStrategy
 from ray.data._internal.execution import streaming_executor_state
+from ray.data._internal.execution.execution_callback import ExecutionCallback
 from ray.data._internal.execution.interfaces import TaskContext
 from ray.data._internal.execution.resource_manager import ResourceManager
 from ray.data._internal.logical.interfaces import LogicalPlan
-from ray.data._internal.logical.operators import AbstractMap, MapBatches, Read
+from ray.data._internal.logical.operators import AbstractMap, InputData, MapBatches, Read
 
 from ocl_ops.engine.resources import check_resources
+from ocl_ops.errors import FieldError
+from ocl_ops.fields.arrow import kinds_of
+from ocl_ops.fields.kinds import Kinds
 
 # Ray's default is no limit, so a task that always crashes would never end its job.
 MOST_RETRIES = 3
@@ -52,18 +57,44 @@ def check_needs(dataset: Dataset) -> None:
         check_resources(cpus=cpus, gpus=gpus, count=count, others=others, what=step.name)
 
 
+def check_class_names(dataset: Dataset) -> None:
+    """Refuse to join Datasets whose ids mean different things.
+
+    Blocks would not always show it, since a shuffle keeps the metadata of only one.
+    """
+    _common_class_names(dataset._logical_plan.dag)
+
+
+def always_check_class_names(dataset: Dataset) -> None:
+    """Also when Ray's own methods run it or one made from it: `materialize` forgets the plan."""
+    callbacks = dataset.context.custom_execution_callback_classes
+    if _ClassNameCheck not in callbacks:
+        callbacks.append(_ClassNameCheck)
+
+
+class _ClassNameCheck(ExecutionCallback):
+    """At a run's first step. If it failed before that, Ray would not clear it up."""
+
+    _checked = False
+
+    def on_execution_step(self, executor: Any) -> None:
+        if not self._checked:
+            self._checked = True
+            for operator in executor._topology:
+                for step in operator._logical_operators:
+                    _common_class_names(step)
+
+
 @contextmanager
 def bounded_retries(dataset: Dataset) -> Iterator[None]:
     """Limit the retries of each step that has no limit of its own."""
     unbounded = []
     for step in _map_steps(dataset):
-        option = (
-            "max_task_retries" if isinstance(step.compute, ActorPoolStrategy) else "max_retries"
-        )
+        option, most = "max_retries", MOST_RETRIES
+        if isinstance(step.compute, ActorPoolStrategy):
+            option, most = "max_task_retries", MOST_ACTOR_RETRIES
         if option not in step.ray_remote_args:
-            step.ray_remote_args[option] = (
-                MOST_RETRIES if option == "max_retries" else MOST_ACTOR_RETRIES
-            )
+            step.ray_remote_args[option] = most
             unbounded.append((step.ray_remote_args, option))
     try:
         yield
@@ -94,11 +125,6 @@ def task_index() -> int:
     return context.task_idx if context else 0
 
 
-def _map_steps(dataset: Dataset) -> list[Any]:
-    steps = dataset._logical_plan.dag.post_order_iter()
-    return [step for step in steps if isinstance(step, AbstractMap)]
-
-
 def source_extent(ds: Dataset, count: int | None) -> tuple[int | None, int | None]:
     """The rows and bytes that a Dataset starts from, where that is known without running it.
 
@@ -117,6 +143,33 @@ def gpus_taken(ds: Dataset) -> float:
         * getattr(getattr(step, "compute", None), "min_size", 1)
         for step in ds._logical_plan.dag.post_order_iter()
     )
+
+
+def _map_steps(dataset: Dataset) -> list[Any]:
+    steps = dataset._logical_plan.dag.post_order_iter()
+    return [step for step in steps if isinstance(step, AbstractMap)]
+
+
+def _common_class_names(step: Any) -> set[Any]:
+    """The lists of names that all of a step's samples have been given, at one time or another."""
+    branches = [names for each in step.input_dependencies if (names := _common_class_names(each))]
+    common = set.intersection(*branches) if branches else set()
+    if branches and not common:
+        raise FieldError(
+            "The joined Datasets have different class_names, so one id would mean several "
+            "things. Give them the same labelmap.txt, or renumber them with `apply` and "
+            "kinds={'instance_category': Kind(class_names=...)}."
+        )
+    return common | {kind.class_names for kind in _kinds_from(step).values() if kind.class_names}
+
+
+def _kinds_from(step: Any) -> Kinds:
+    """Our own datasources and stages have `declared_kinds`; materialised blocks have a schema."""
+    if isinstance(step, InputData):
+        schema = step.infer_schema()
+        return kinds_of(schema) if isinstance(schema, pa.Schema) else {}
+    work = step.datasource if isinstance(step, Read) else getattr(step, "fn", None)
+    return getattr(work, "declared_kinds", {})
 
 
 def _total(numbers: list[int | None]) -> int | None:

@@ -49,7 +49,7 @@ class TaskSource(Datasource):
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._name, self._schema = name, None if kinds is None else schema_of(kinds)
-        self.tasks, self.resumable = tasks, resumable
+        self.tasks, self.resumable, self.declared_kinds = tasks, resumable, kinds or {}
 
     def get_name(self) -> str:
         return self._name

@@ -3,7 +3,6 @@
 import io
 import json
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any
 
@@ -29,9 +28,7 @@ def export_coco(predictions: "PathLike | Store | Dataset", file: PathLike) -> in
     An image's id is its `image_id` or else its key, as a number if it is all digits.
     """
     results = [result for sample in samples(predictions) for result in _coco_results(sample)]
-    place = Folder.at(file)
-    parent, _, name = place.path.rpartition("/")
-    _write(replace(place, path=parent), name, json.dumps(results).encode())
+    Folder.at(file).save("", json.dumps(results).encode())
     return len(results)
 
 
@@ -54,7 +51,7 @@ def export_masks(
                 "other keys with ocl_ops.apply."
             )
         names.add(str(path))
-        _write(target, str(path), _png(_labels(sample), key))
+        target.save(str(path), _png(_labels(sample), key))
     return len(names)
 
 
@@ -120,9 +117,3 @@ def _png(labels: Array, key: str) -> bytes:
     file = io.BytesIO()
     picture.save(file, "PNG")
     return file.getvalue()
-
-
-def _write(folder: Folder, name: str, data: bytes) -> None:
-    if not folder.is_remote:  # Object stores have no folders to make.
-        folder.fs.create_dir(folder.join(name).rpartition("/")[0] or "/")
-    folder.write(name, data)

@@ -12,10 +12,11 @@ import ray
 import torch
 from ray.data import ActorPoolStrategy, Dataset
 
+from ocl_ops.engine.execution import keeps_crashing, trail
 from ocl_ops.engine.plans import MOST_ACTOR_RETRIES
 from ocl_ops.engine.resources import check_resources
 from ocl_ops.errors import SettingError, whole_number
-from ocl_ops.fields.kinds import Kinds
+from ocl_ops.fields.kinds import KEY, Kinds
 from ocl_ops.inference.model import Factory
 from ocl_ops.inference.predictor import Predictor
 from ocl_ops.inference.settings import Settings
@@ -25,7 +26,8 @@ _CPU_TASK_BYTES, _GPU_TASK_BYTES, _MOST_TASK_ROWS = 16 << 20, 64 << 20, 1024
 _ROWS_IF_UNKNOWN = 128
 # Torch gains little from more threads on one small batch, but each actor holds a model.
 _MOST_CPU_THREADS, _MOST_RENDER_THREADS = 4, 8
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _KEPT_BYTES = -1, -3, 256 << 20
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
+_KEPT_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,11 @@ class Pool:
             raise SettingError(f"gpus_per_actor must be from 0 to 1, not {gpus!r}.")
         node_cpus = int(max(1, *_cpus_by_node().values()))
         if gpus:
-            most = min(int((all_gpus - taken) / gpus), int(all_gpus) * int(1 / gpus))
+            per_gpu = int(1 / gpus)  # No actor can use what is left of two GPUs.
+            most = min(int((all_gpus - taken) / gpus), int(all_gpus) * per_gpu)
         else:
-            most = cpus // max(min(node_cpus // 4, _MOST_CPU_THREADS), 1)
+            cores_each = max(min(node_cpus // 4, _MOST_CPU_THREADS), 1)
+            most = cpus // cores_each
         size = max(min(most, images or most), 1) if actors is None else actors
         check_resources(gpus=gpus, count=whole_number("actors", size), what="predict")
         if gpus and taken and size > most:
@@ -114,10 +118,14 @@ class Predict:
         self._predictor: Predictor | None = None
 
     def __call__(self, table: pa.Table) -> Iterator[pa.Table]:
-        if len(table):
-            # An error in a constructor would reach the user as a dead actor.
-            self._predictor = self._predictor or self._start()
-            yield from self._predictor(table, self._known)
+        if not len(table):
+            return
+        task = f"predict from {table[KEY][0]}"
+        working_on = trail(task)
+        if self._predictor is None:  # An error in a constructor would show as a dead actor.
+            working_on("the model's start-up, before any image")
+            self._predictor = self._start()
+        yield from self._predictor(table, self._known, working_on if keeps_crashing(task) else None)
 
     def _start(self) -> Predictor:
         if not (ray.get_gpu_ids() and torch.cuda.is_available()):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from ray.data import Dataset
@@ -15,7 +14,7 @@ from ocl_ops.engine.plans import gpus_taken, source_extent
 from ocl_ops.engine.startup import start_ray
 from ocl_ops.errors import SettingError
 from ocl_ops.fields.kinds import PLAIN, Kinds, is_per_instance
-from ocl_ops.inference.inputs import select_inputs
+from ocl_ops.inference.inputs import SelectInputs
 from ocl_ops.inference.model import Factory, as_factory, shipped
 from ocl_ops.inference.outputs import PREDICTION, predicted_kinds
 from ocl_ops.inference.pool import Pool
@@ -91,8 +90,9 @@ def predict(
     images, size = source_extent(ds, origin.count)
     pool = Pool.for_cluster(actors, gpus_per_actor, images, gpus_taken(ds))
     kept = {n: kind for n, kind in origin.kinds.items() if n in settings.carried}
-    ds = replace(origin, kinds=kept | predicted_kinds(settings)).attach(ds)
-    inputs = partial(select_inputs, carried=settings.carried, known=origin.kinds)
+    predicted = predicted_kinds(settings)
+    ds = replace(origin, kinds=kept | predicted).attach(ds)
+    inputs = SelectInputs(settings.carried, origin.kinds, predicted)
     ds = ds.map_batches(inputs, batch_format="pyarrow", batch_size=None)
     return pool.run(ds, pool.rows_per_task(images, size), factory, settings, origin.kinds)
 

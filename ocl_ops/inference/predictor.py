@@ -1,8 +1,9 @@
 """Tables of images in, tables of predictions out: the work of one actor."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from math import prod
 from typing import Any
 
@@ -44,16 +45,21 @@ class Predictor:
         self._kinds = predicted_kinds(settings, model.config)
         suitable = _CPU_PIXELS if device.type == "cpu" else _GPU_PIXELS
         self._max_pixels = settings.max_pixels or suitable
+        self._working_on: Callable[[str], None] | None = None
         self._tiling = None
         if settings.tile:
             given = settings.tile, settings.halo, settings.stride
             self._tiling = measure_tiling(model, *given, blend=settings.blend)
 
-    def __call__(self, table: pa.Table, known: Kinds) -> Iterator[pa.Table]:
+    def __call__(
+        self, table: pa.Table, known: Kinds, working_on: Callable[[str], None] | None = None
+    ) -> Iterator[pa.Table]:
         """A row for each of the table's, in an order that depends on nothing but the table.
 
         Ray resumes a killed actor's task by skipping as many blocks as it had given.
+        With `working_on`, images run one at a time, and it is told of each beforehand.
         """
+        self._working_on = working_on
         kinds = recover_kinds(table, known)
         carried = self._settings.carried
         samples = {self._piece(sample): sample for sample in Rows(table)}
@@ -70,12 +76,20 @@ class Predictor:
                     self._tiling = self._tiling._replace(proven=self._prove(piece, self._tiling))
             results = self._tiled(list(samples), self._tiling)
         else:
-            results = self._runner(self._batches(list(samples)))
+            results = self._run(self._batches(list(samples)))
         yield from to_tables(row(*each) for each in results)
 
     def _piece(self, sample: Sample) -> Piece:
         key, image = sample[KEY], sample["image"]
         return Piece(key, image, draw_geometry(self._settings.augment, image.shape[:2], key))
+
+    def _run(self, batches: Iterable[Batch]) -> Iterator[tuple[Piece, Any]]:
+        if self._working_on is None:
+            yield from self._runner(batches)
+            return
+        for piece in chain.from_iterable(batches):
+            self._working_on(f"image {piece.key!r}")
+            yield from self._runner([[piece]])
 
     def _batches(self, pieces: Sequence[Piece]) -> Iterator[Batch]:
         """Largest first, so that later batches fit in memory that has been used."""
@@ -130,7 +144,7 @@ class Predictor:
             for window in _windows(images)
             for batch in self._batches([piece for image in window for piece in cut(image)])
         )
-        for piece, output in self._runner(batches):
+        for piece, output in self._run(batches):
             image, mosaic, tile = places.pop(piece)
             # Labels take far less memory than scores, and suffice unless those get interpolated.
             final = output.shape[1:] == piece.geometry.size and not image.geometry.filters

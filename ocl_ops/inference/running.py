@@ -26,7 +26,9 @@ from ocl_ops.inference.model import Model, blaming_model
 from ocl_ops.inference.outputs import agree, split_batch
 from ocl_ops.inference.settings import MAPS, Settings
 
-_THIN = _GROWTH = 64
+# In pixels: the other side of a blank that measures a map along one axis; and how much larger an
+# input is made, to see whether its map grows with it.
+_THIN, _GROWTH = 64, 64
 _STRANGENESS = 100  # Beyond any image's extremes, but not so far that float16 overflows.
 
 
@@ -184,20 +186,19 @@ class Runner:
         if all(size == padded for size in sizes) or output == "value":
             return results
         if output in MAPS:
-            if results[0].shape[1:] != padded:  # Only the model knows how it rounds sizes.
-                results = [each.clone() for each in results]
-                sizes = [
-                    (self._map_size(h, _THIN)[0], self._map_size(_THIN, w)[1]) for h, w in sizes
-                ]
-            return [each[:, :h, :w] for each, (h, w) in zip(results, sizes, strict=True)]
+            return self._unpadded_maps(results, sizes, padded)
         for found, (height, width) in zip(results, sizes, strict=True):
             if (masks := found.get("masks")) is not None:
-                rows, columns = (
-                    masks.shape[1] * height / padded[0],
-                    masks.shape[2] * width / padded[1],
-                )
-                found["masks"] = masks[:, : ceil(rows), : ceil(columns)]
+                rows = ceil(masks.shape[1] * height / padded[0])
+                columns = ceil(masks.shape[2] * width / padded[1])
+                found["masks"] = masks[:, :rows, :columns]
         return results
+
+    def _unpadded_maps(self, maps: list[Tensor], sizes: list[Size], padded: Size) -> list[Tensor]:
+        if maps[0].shape[1:] != padded:  # Only the model knows how it rounds sizes.
+            maps = [each.clone() for each in maps]  # The model is about to run again.
+            sizes = [(self._map_size(h, _THIN)[0], self._map_size(_THIN, w)[1]) for h, w in sizes]
+        return [each[:, :h, :w] for each, (h, w) in zip(maps, sizes, strict=True)]
 
     def _measure_map(self, height: int, width: int) -> Size:
         blank = torch.zeros(1, 3, height, width, device=self._model.device)

@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 from ocl_ops.augment.draw import Step
 from ocl_ops.batching.normalization import Normalization
-from ocl_ops.errors import SettingError, whole_number
+from ocl_ops.errors import SettingError, one_of, whole_number
 from ocl_ops.fields.kinds import KEY
 
 Output = Literal["dense", "label_map", "value", "detections"]
@@ -37,8 +37,7 @@ class Settings:
         return KEY, "image_id", *self.keep
 
     def __post_init__(self) -> None:
-        if self.output not in get_args(Output):
-            raise SettingError(f"output must be one of {get_args(Output)}, not {self.output!r}.")
+        one_of("output", self.output, *get_args(Output))
         for name in ("tile", "halo", "stride", "batch_size", "max_pixels"):
             if (value := getattr(self, name)) is not None:
                 whole_number(name, value, minimum=0 if name == "halo" else 1)

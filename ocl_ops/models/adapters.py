@@ -58,10 +58,8 @@ def to_detr(
         return inputs
 
     kept = trainable(batch)
-    labels, planes = (
-        labels_of(batch, kept, classes, first=0),
-        _masks(batch, kept) if masks else None,
-    )
+    labels = labels_of(batch, kept, classes, first=0)
+    planes = _masks(batch, kept) if masks else None
     low, high = (batch["instance_bbox"] / sizes.flip(1).repeat(1, 2)[:, None]).split(2, dim=-1)
     boxes = torch.cat([(low + high) / 2, high - low], dim=-1)
     inputs["labels"] = [

@@ -1,14 +1,13 @@
 """Make a write visible, deleting only what earlier writes made."""
 
-import os
 import re
 import time
 import uuid
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import takewhile
-from pathlib import PurePosixPath
+from pathlib import Path
 
 from ocl_ops.engine.files import Folder
 from ocl_ops.errors import StoreError
@@ -49,8 +48,7 @@ class Transaction:
     def __init__(self, folder: Folder, format: str, *, overwrite: bool) -> None:
         self._folder, self._overwrite, self.lease = folder, overwrite, Lease(folder)
         self._check_target()
-        lineage = (replace(folder, path=str(p)) for p in PurePosixPath(folder.join("_")).parents)
-        self._new_folders = [] if folder.is_remote else list(takewhile(_is_absent, lineage))
+        self._new_folders = _folders_to_make(folder)
         try:
             with writing_to(folder):
                 folder.fs.create_dir(folder.path)
@@ -83,15 +81,9 @@ class Transaction:
             if folder.is_remote:
                 folder.write(MANIFEST, store.manifest().encode())
             else:
-                workspace.staging.write(MANIFEST, store.manifest().encode())
-                names = [*(part.name for part in store.parts), MANIFEST]
-                if old:  # A power cut must not take the new store after the old one has gone.
-                    workspace.staging.sync(names)
-                for name in names:
-                    folder.fs.move(workspace.staging.join(name), folder.join(name))
+                self._publish_locally(store)
         with suppress(OSError):  # The store stands, and the next write sweeps again.
-            if old and not folder.is_remote:
-                folder.sync([""])  # The renames must reach the disk before the deletions do.
+            folder.sync([""])  # The new manifest must reach the disk before any deletion does.
             self._sweep(self._unfinished_writes())
         self.lease.release()
 
@@ -105,6 +97,17 @@ class Transaction:
                     self._sweep({self.workspace.id})
         self._leave()
 
+    def _publish_locally(self, store: Store) -> None:
+        """In an order that lets no power cut leave a manifest without its whole files."""
+        folder, staging = self._folder, self.workspace.staging
+        names = [part.name for part in store.parts]
+        staging.write(MANIFEST, store.manifest().encode())
+        staging.sync([*names, MANIFEST])
+        for name in names:
+            folder.fs.move(staging.join(name), folder.join(name))
+        folder.sync([""])
+        folder.fs.move(staging.join(MANIFEST), folder.join(MANIFEST))
+
     def _check_lease(self) -> None:
         if not self.lease.is_held():
             raise StoreError(
@@ -116,7 +119,7 @@ class Transaction:
         with suppress(OSError):
             for folder in self._new_folders:
                 with suppress(FileNotFoundError):
-                    os.rmdir(folder.path)  # It fails if anything has been put there.
+                    folder.rmdir()  # It fails if anything has been put there.
 
     def _take_workspace(self, format: str) -> Workspace:
         folder = self._folder
@@ -178,8 +181,11 @@ def writing_to(folder: Folder) -> Iterator[None]:
         ) from error
 
 
-def _is_absent(folder: Folder) -> bool:
-    return not folder.exists()
+def _folders_to_make(folder: Folder) -> list[Path]:
+    """A local folder and those above it, as far as they do not exist yet; deepest first."""
+    path = Path(folder.path)
+    lineage = () if folder.is_remote else (path, *path.parents)
+    return list(takewhile(lambda each: not each.exists(), lineage))
 
 
 def _write_of(name: str) -> str:

@@ -1,8 +1,9 @@
 """Check a store's files against the checksums in its manifest."""
 
-import zlib
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+
+from zlib_ng import zlib_ng
 
 from ocl_ops.engine.files import Folder, PathLike
 from ocl_ops.engine.progress import progress_bar
@@ -33,7 +34,7 @@ def fault_of(folder: Folder, part: Part) -> str:
                 return f"is {change}: it has {size:,} bytes, not {part.bytes:,}"
             crc32 = 0
             while chunk := file.read_buffer(_CHUNK_BYTES):
-                crc32 = zlib.crc32(chunk, crc32)
+                crc32 = zlib_ng.crc32(chunk, crc32)
     except FileNotFoundError:
         return "is missing"
     return "" if crc32 == part.crc32 else "is altered: it fails its checksum"

@@ -58,17 +58,7 @@ def write(
         transaction = Transaction(folder, format, overwrite=overwrite)
     try:
         receipts, report = _write_parts(ds, origin, transaction)
-        size = sum(part.bytes for receipt in receipts for part, _ in receipt.parts)
-        try:
-            report.check(max_bad)
-            if not size:
-                raise StoreError(
-                    f"{folder} was not written: the Dataset is empty. Check its filters."
-                )
-        except OclOpsError:
-            if size < _WORTH_KEEPING_BYTES:
-                transaction.keep_only(())
-            raise
+        _check_result(receipts, report, max_bad, transaction)
         kinds, parts = _with_one_schema(transaction.workspace, receipts)
         counts = sum((receipt.counts for receipt in receipts), Counter[str]())
         instances = sum(receipt.instances for receipt in receipts)
@@ -103,14 +93,15 @@ def _write_parts(
         tables = run.tables(
             lambda table: receipt_table(write_tables(workspace, task_index(), [table], known, {}))
         )
-        return list(_received(tables, origin.count, 0)), run.report()
+        return list(_received(tables, workspace, origin.count, 0)), run.report()
 
     done = sum(receipt.rows for receipt in receipts)
     if receipts:
         share = f"{len(receipts):,} of {len(job.names):,} tasks"
         print(f"Resuming: {share}, with {done:,} samples, are already done.", file=sys.stderr)
     if (remaining := job.remaining(workspace, receipts)) is not None:
-        receipts += _received(Run(remaining).tables(ordered=False), origin.count, done)
+        tables = Run(remaining).tables(ordered=False)
+        receipts += _received(tables, workspace, origin.count, done)
     receipts.sort(key=lambda receipt: receipt.task)
     report = Report()
     for receipt in receipts:
@@ -119,15 +110,33 @@ def _write_parts(
 
 
 def _received(
-    tables: Generator[pa.Table, None, None], total: int | None, done: int
+    tables: Generator[pa.Table, None, None], workspace: Workspace, total: int | None, done: int
 ) -> Iterator[Receipt]:
     with progress_bar("Preparing", total, "samples") as bar, closing(tables):
         bar.update(done)
         for table in tables:
             for text in table["receipt"].to_pylist():
                 receipt = Receipt.from_json(json.loads(text))
+                with writing_to(workspace.store):  # While tasks run, so that the commit is quick.
+                    workspace.parts.sync([part.name for part, _ in receipt.parts])
                 bar.update(receipt.rows)
                 yield receipt
+
+
+def _check_result(
+    receipts: list[Receipt], report: Report, max_bad: float | None, transaction: Transaction
+) -> None:
+    """Refuse a run that set too many samples aside, or that stored none."""
+    size = sum(part.bytes for receipt in receipts for part, _ in receipt.parts)
+    try:
+        report.check(max_bad)
+        if not size:
+            folder = transaction.workspace.store
+            raise StoreError(f"{folder} was not written: the Dataset is empty. Check its filters.")
+    except OclOpsError:
+        if size < _WORTH_KEEPING_BYTES:
+            transaction.keep_only(())
+        raise
 
 
 def _with_one_schema(workspace: Workspace, receipts: list[Receipt]) -> tuple[Kinds, list[Part]]:

@@ -11,7 +11,7 @@ import torch
 
 from ocl_ops.batching.normalization import IMAGENET
 from ocl_ops.cli.commands.streaming import open_stream
-from ocl_ops.cli.preview import valid_pixels
+from ocl_ops.cli.tally import BatchTally
 from ocl_ops.errors import SettingError
 from ocl_ops.feeding.stages import time_stages
 from ocl_ops.feeding.stream import Stream
@@ -38,14 +38,12 @@ def run(args: argparse.Namespace) -> None:
 def _stream_for(stream: Stream, seconds: float, step: float) -> dict[str, Any]:
     """The first batch is timed apart, since it loads and compiles code."""
     batches = (batch for _ in count() for batch in stream)
-    samples = steps = shown = pixels = 0
+    tally = BatchTally()
     opened, working = time.perf_counter(), 0.0
     next(batches)
     started = time.perf_counter()
     for batch in batches:
-        samples, steps = samples + len(batch["__key__"]), steps + 1
-        if "image" in batch:
-            shown, pixels = shown + valid_pixels(batch), pixels + batch["image"].numel() // 3
+        tally.add(batch)
         if step:
             before = time.perf_counter()
             time.sleep(step)  # As a model on a GPU does, it leaves the cores free.
@@ -56,10 +54,10 @@ def _stream_for(stream: Stream, seconds: float, step: float) -> dict[str, Any]:
         torch.cuda.synchronize()
     taken = time.perf_counter() - started
     return {
-        "samples_per_second": samples / taken,
-        "ms_per_batch": 1000 * taken / steps,
+        "samples_per_second": tally.samples / taken,
+        "ms_per_batch": 1000 * taken / tally.batches,
         "first_batch_seconds": started - opened,
-        "padding_share": 1 - shown / pixels if pixels else 0.0,
+        "padding_share": tally.padding_share,
         "waiting_share": 1 - working / taken,
     }
 

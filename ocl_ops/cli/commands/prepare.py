@@ -30,8 +30,8 @@ def run(args: argparse.Namespace) -> None:
     side = None if args.resize is None else whole_number("--resize", args.resize)
     recipe = args.recipe and ocl_ops.recipes.get(args.recipe)
     source = Folder.at(args.source, reading=True)  # It prints without an address's keys.
-    format_ = args.format or find_format(args)
-    reader, options = reader_for(format_, args)
+    format_ = args.format or _find_format(source, args)
+    reader, options = _reader_for(format_, args)
     ds = getattr(ocl_ops, reader)(args.source, **options)
     if recipe:
         ds = recipe.apply(ds)
@@ -50,22 +50,27 @@ def run(args: argparse.Namespace) -> None:
     print(f"Its fields are {', '.join(store.kinds)}.")
 
 
-def find_format(args: argparse.Namespace) -> str:
-    source = Folder.at(args.source, reading=True)
+def _find_format(source: Folder, args: argparse.Namespace) -> str:
     if args.label_maps or args.flow:
         return "images"
     return "store" if not source.is_file() and source.is_file(MANIFEST) else recognise(source)
 
 
-def reader_for(format_: str, args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
+def _reader_for(format_: str, args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
     reader, own = _READERS[format_]
     names = {name for _, names in _READERS.values() for name in names}
     given = {name: value for name in sorted(names) if (value := getattr(args, name)) is not None}
-    for name in given.keys() - set(own):
-        flag = "--" + name.replace("_", "-")
+    if foreign := given.keys() - set(own):
+        flag = "--" + min(foreign).replace("_", "-")
         raise SettingError(f"{flag} does not apply to the format {format_!r}. Leave it out.")
-    if labels := given.get("labels"):
-        is_list = "," in labels and not any(sign in labels for sign in "([{\\")
-        names_in = [name.strip() for name in labels.split(",")]
-        given["labels"] = None if labels == "none" else names_in if is_list else labels
+    if "labels" in given:
+        given["labels"] = _parse_labels(given["labels"])
     return reader, given
+
+
+def _parse_labels(text: str) -> list[str] | str | None:
+    """Names from "a,b,c", and None from "none". "folders" and patterns stay as they are."""
+    is_pattern = any(sign in text for sign in "([{\\")
+    if "," in text and not is_pattern:
+        return [name.strip() for name in text.split(",")]
+    return None if text == "none" else text
