@@ -84,7 +84,8 @@ class Painter:
                 draw_runs(canvas, value, geometry, kept, kind.fill)
             elif value is not None:
                 chosen = value if kept is None else value[kept]
-                draw_dense(canvas, chosen, geometry, is_flow=kind.role == "flow")
+                is_flow = kind.role == "flow" and not kind.is_coded_flow
+                draw_dense(canvas, chosen, geometry, is_flow=is_flow)
         return batch
 
     def _images(self, column: Column, shape: tuple[int, ...], colours: Sequence[Colour]) -> Array:

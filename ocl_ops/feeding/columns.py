@@ -112,6 +112,12 @@ def _own_steps(
     moves = any(not isinstance(step, ColorJitter | RandomClip) for step in settings.augment)
     for name in wanted:
         if kinds[name].detached and name not in steps:
+            if moves and kinds[name].is_coded_flow:
+                raise SettingError(
+                    f"{name!r} holds uint16 codes, not pixels, so `augment` cannot change its "
+                    "vectors. Leave it out of `fields`, or use `apply` to decode it (kind 'flow') "
+                    "or to let its values stay (kind 'dense')."
+                )
             if moves:
                 raise SettingError(
                     f"{name!r} is not in the image's frame, so `augment` cannot move the two "

@@ -68,6 +68,11 @@ class Kind:
         object.__setattr__(self, "class_names", pairs)
         object.__setattr__(self, "point_names", tuple(self.point_names))
 
+    @property
+    def is_coded_flow(self) -> bool:
+        """uint16 flow, such as MOVi's, holds codes for its vectors, which cannot be scaled."""
+        return self.role == "flow" and self.dtype == "uint16"
+
     def to_json(self) -> dict[str, Any]:
         """The settings that differ from the defaults; `Kind(**result)` is the inverse."""
         defaults = vars(PLAIN)

@@ -111,11 +111,12 @@ def _conform_field(
     elif kind.role == "boxes":
         value = np.asarray(value, np.float32).reshape(value.shape if value.size else (0, 4))
         detached = _has_odd_boxes(kind)
-    if kind.role in ("flow", "keypoints"):
+    coded = kind.role == "flow" and value.dtype == np.uint16  # See Kind.is_coded_flow.
+    if kind.role in ("flow", "keypoints") and not coded:
         value = np.asarray(value, np.float32)
     _check_shape(name, value.shape, kind, canonical)
     if kind.role in SPATIAL_ROLES:
-        detached = size is not None and value.shape[-3:-1] != size
+        detached = coded or (size is not None and value.shape[-3:-1] != size)
         if detached and canonical:
             raise FieldError(
                 f"{name!r} is {value.shape[-3:-1]} but the image is {size}, as (height, width). "
