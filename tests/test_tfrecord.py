@@ -23,7 +23,7 @@ from tfrecord.reader import tfrecord_loader
 from tfrecord.writer import TFRecordWriter
 
 import ocl_ops
-from ocl_ops import augment, recipes
+from ocl_ops import augment, ops, recipes
 from ocl_ops.engine.files import Folder
 from ocl_ops.errors import BadSample, SettingError, SourceError
 from ocl_ops.sources.containers.finding import containers_in, find_containers, in_split
@@ -334,6 +334,45 @@ def test_movi_as_tensorflow_datasets_ships_it(tmp_path, era):
         sliced = in_order(recipes.get("movi-c/slot-attention-flow/eval").apply(ds))
         assert_same(sliced[2]["image"], video[2])
         assert_same(sliced[2]["mask"].argmax(axis=0), ids[2].astype(np.int64))
+
+
+def test_coded_flow_moves_only_once_its_meaning_is_known(tmp_path):
+    codes = np.random.default_rng(0).integers(0, 65536, (2, 20, 40, 2), np.uint16)
+    layout = {"video": ("Video", [2, 20, 40, 3], "uint8")}
+    layout["backward_flow"] = [("Tensor", [20, 40, 2], "uint16")]
+    layout["metadata"] = {"backward_flow_range": ("Tensor", [2], "float32")}
+    (tmp_path / "features.json").write_text(json.dumps(described(layout, "present")))
+    record = {"video": [PNG] * 2, "backward_flow": codes, "metadata/backward_flow_range": [-3.0, 5]}
+    ds = ocl_ops.read_tfrecords(write(tmp_path / "movi-train.tfrecord", [record]))
+    steps = [augment.Resize((40, 40)), augment.RandomFlip(1)]
+    names = (tmp_path / str(number) for number in range(9))
+
+    def stored(operators, kinds=None):
+        return ocl_ops.write(ocl_ops.apply(ds, operators, kinds), next(names))
+
+    def streamed(store, steps, **settings):
+        [batch] = ocl_ops.Stream(store, batch_size=1, augment=steps, **settings)
+        return batch["backward_flow"][0].numpy().transpose(0, 2, 3, 1)
+
+    def decode(sample):
+        low, high = sample["metadata.backward_flow_range"]
+        pixels = sample["backward_flow"] / 65535 * (high - low) + low
+        return sample | {"backward_flow": pixels[..., ::-1]}
+
+    as_read, moved = stored([]), codes.repeat(2, axis=1)[:, :, ::-1]
+    assert_same(streamed(as_read, []), codes)
+    assert streamed(as_read, augment.RandomClip(1)).shape == (1, 20, 40, 2)
+    with pytest.raises(SettingError, match="'backward_flow' holds uint16 codes"):
+        streamed(as_read, steps)
+    for to_floats in (decode, ops.SimpleTransform({"backward_flow": ops.FlowToTensor()})):
+        with pytest.raises(SettingError, match="'backward_flow' is not in the image's frame"):
+            streamed(stored(to_floats), steps)
+
+    assert_same(streamed(stored([], {"backward_flow": "dense"}), steps), moved)
+    assert_same(streamed(as_read, steps, field_augment={"backward_flow": steps}), moved)
+    down, right = np.moveaxis(moved / 65535 * 8 - 3, -1, 0)
+    flow = streamed(stored(decode, {"backward_flow": "flow"}), steps)
+    np.testing.assert_allclose(flow, np.stack([-right, 2 * down], axis=-1), atol=1e-5)
 
 
 def test_a_tensorflow_dataset_with_objects(tmp_path):

@@ -440,8 +440,9 @@ def test_oclfs_rendered_shards_give_what_their_arrays_give(name, tmp_path):
     samples = {each.pop("__key__"): each for each in sources(name)}
     extra = {"metadata.json": b'{"num_frames": 10}', "instances.npz": npz(mass=np.ones(3))}
     ds = ocl_ops.read_webdataset(write_shards(tmp_path, samples, lambda _: extra))
-    plain = one_batch(ocl_ops.write(ds, tmp_path / "plain"), augment=augment.RandomFlip(1))["1"]
     masks = "segmentations" if "movi" in name else "mask"
+    store = ocl_ops.write(ds, tmp_path / "plain")
+    plain = one_batch(store, fields=[masks], augment=augment.RandomFlip(1))["1"]
     assert_same(plain[masks].numpy(), samples["1"][masks][..., ::-1, 0])
 
     recipe = recipes.get(name)

@@ -13,7 +13,16 @@ from typing import Any
 import numpy as np
 
 from ocl_ops.errors import FieldError, OclOpsError, OperatorError, SettingError
-from ocl_ops.fields.kinds import CANONICAL, KEY, PLAIN, SPATIAL_ROLES, Kind, Kinds, is_per_instance
+from ocl_ops.fields.kinds import (
+    CANONICAL,
+    DETACHED,
+    KEY,
+    PLAIN,
+    SPATIAL_ROLES,
+    Kind,
+    Kinds,
+    is_per_instance,
+)
 from ocl_ops.fields.layout import conform, is_planar, present
 from ocl_ops.fields.runs import Runs
 from ocl_ops.fields.types import Sample
@@ -90,6 +99,8 @@ class Chain:
                 kind = self._declared.get(name, kind) if by_user or not kind else kind
             elif by_user:
                 kind = self._declared.get(name) or carried.get(name) or CANONICAL.get(name)
+                if kind and kind.is_coded_flow and getattr(value, "dtype", None) != np.uint16:
+                    kind = DETACHED  # Only the user knows whether it is now pixels along x and y.
                 kind = kind and _laid_out(kind, after, name)
             else:
                 kind = carried.get(name) or self._declared.get(name)

@@ -27,7 +27,7 @@ class FlowToTensor(FieldOperator):
 
     def kind_made(self, name: str, kind: Kind | None) -> Kind:
         # A flip would have to change the vectors, so they move only if the user says they may.
-        if kind and kind.role == "flow":
+        if kind and kind.role == "flow" and not kind.is_coded_flow:
             return replace(kind, planar=True)
         return PLANAR if kind and kind.role == "dense" else DETACHED
 

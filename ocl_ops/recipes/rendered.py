@@ -42,7 +42,7 @@ def _movi(name: str, max_instances: int) -> Iterator[tuple[str, Recipe]]:
     }
     for model, (resize, normalize, flow) in models.items():
         floats = ops.SimpleTransform(dict.fromkeys(flow, ops.FlowToTensor()))
-        kinds = dict.fromkeys(flow, "dense")
+        kinds = dict.fromkeys(flow, "dense")  # OCLF resizes the codes as they are.
         fields: tuple[str, ...] = (*_IMAGE, *flow)
         steps: Operators = [*video, ops.SampleSlices(9, fields, seed=_TRAIN_SEED), floats]
         yield f"{name}/{model}/train", Recipe(steps, fields, [resize], normalize, True, {}, kinds)

@@ -58,5 +58,6 @@ def guess_kind(name: str, value: Any, picture: tuple[int, ...]) -> Kind:
     if ids and (shape[-1] == 1 or not channels_last):
         planes = len(shape) + (not channels_last) > len(picture)
         return NAMED["masks" if planes else "label_map"]
-    is_flow = "flow" in name and value.dtype.kind == "f" and channels_last and shape[-1] == 2
+    has_vectors = value.dtype.kind == "f" or value.dtype == np.uint16  # In pixels, or as codes.
+    is_flow = "flow" in name and has_vectors and channels_last and shape[-1] == 2
     return NAMED["flow" if is_flow else "dense"]
