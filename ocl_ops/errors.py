@@ -21,6 +21,10 @@ class FieldError(OclOpsError, ValueError):
     """A field whose layout or kind does not fit its use."""
 
 
+class NoKindError(FieldError):
+    """A field that must have its kind declared."""
+
+
 class OperatorError(OclOpsError):
     """An operator raised an exception on a sample."""
 

@@ -23,7 +23,7 @@ from PIL import Image
 import ocl_ops
 from ocl_ops import augment, limits, ops, recipes
 from ocl_ops.engine.files import Folder
-from ocl_ops.errors import BadSample, OperatorError, SourceError
+from ocl_ops.errors import BadSample, OperatorError, SettingError, SourceError
 from ocl_ops.sources.containers.finding import containers_in
 from ocl_ops.sources.containers.streams import Container, inflate
 from ocl_ops.sources.recognition import recognise
@@ -395,6 +395,15 @@ def test_boxes_that_their_masks_show_to_be_corners_stay(tmp_path):
     sample = {"image": photo(40, 60), "instance_mask": planes(BOXES), "instance_bbox": BOXES}
     found = by_key(ocl_ops.read_webdataset(write_shards(tmp_path, {"a": sample, "b": sample})))
     assert found["a"]["instance_bbox"].tolist() == BOXES.tolist()
+
+
+def test_flow_with_a_third_channel_is_not_flipped_as_if_it_had_no_direction(tmp_path):
+    sample = {"image": photo(40, 60), "flow": np.full((40, 60, 3), 33000, np.uint16)}
+    ds = ocl_ops.read_webdataset(write_shards(tmp_path, {"a": sample, "b": sample}))
+    store = ocl_ops.write(ds, tmp_path / "store")
+    assert_same(by_key(store)["a"]["flow"], sample["flow"])
+    with pytest.raises(SettingError, match="flow"):
+        one_batch(store, augment=augment.RandomFlip(1))
 
 
 def test_oclfs_voc_shards(tmp_path):

@@ -28,8 +28,8 @@ def apply(
     Args:
         operators: From `ocl_ops.ops`, or any function from a dict of NumPy arrays to a dict, a
             list of dicts or None.
-        kinds: The kind of each field that such a function adds: "image", "masks",
-            "class_masks", "label_map", "dense", "boxes", "per_instance", "plain" or a Kind.
+        kinds: The kind of each field that such a function adds: "image", "masks", "class_masks",
+            "label_map", "dense", "flow", "boxes", "keypoints", "per_instance", "plain" or a Kind.
         seed: With a sample's key, seeds the global generators of Python, NumPy and torch.
     """
     declared = parse_kinds(kinds)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ocl_ops.errors import FieldError
+from ocl_ops.errors import FieldError, NoKindError
 from ocl_ops.fields.image import EncodedImage
 from ocl_ops.fields.kinds import (
     CANONICAL,
@@ -78,7 +78,7 @@ def conform(sample: Sample, kinds: Mapping[str, Kind]) -> tuple[Sample, Kinds]:
         _check_instance_counts(values, found)
         _check_tracks(values)
     except FieldError as error:
-        raise FieldError(f"Sample {sample[KEY]!r}: {error}") from None
+        raise type(error)(f"Sample {sample[KEY]!r}: {error}") from None
     return values, found
 
 
@@ -264,7 +264,7 @@ def _check_undeclared(sample: Sample, declared: Mapping[str, Kind], size: Size |
     for name, value in sample.items():
         shape = getattr(value, "shape", ())
         if name not in declared and name not in CANONICAL and size and size in pairwise(shape):
-            raise FieldError(
+            raise NoKindError(
                 f"{name!r} is the size of the image, {shape}, and has no kind, so it would stay "
                 f"put when the image moves. Pass kinds={{{name!r}: ...}}, one of {list(NAMED)}."
             )

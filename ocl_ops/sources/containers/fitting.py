@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ocl_ops.errors import BadSample, FieldError
+from ocl_ops.errors import BadSample, FieldError, NoKindError
 from ocl_ops.fields.image import EncodedImage
 from ocl_ops.fields.kinds import RUN_ROLES, Kind, Kinds, is_per_instance, merge_kinds
 from ocl_ops.fields.layout import conform, present
@@ -85,9 +85,9 @@ class Fitting:
         sample = self._framed(dict(sample), repairs, where)
         try:
             return conform(sample, self.kinds)
+        except NoKindError as error:  # Its like will be in many samples.
+            raise FieldError(f"{where}: {error}") from None
         except FieldError as error:
-            if "has no kind" in str(error):  # Its like will be in many samples.
-                raise FieldError(f"{where}: {error}") from None
             detail = str(error).partition(": ")[2].partition(". ")[0]
             raise BadSample("fields that do not fit together", detail, where) from None
 

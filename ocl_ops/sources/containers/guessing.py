@@ -59,5 +59,7 @@ def guess_kind(name: str, value: Any, picture: tuple[int, ...]) -> Kind:
         planes = len(shape) + (not channels_last) > len(picture)
         return NAMED["masks" if planes else "label_map"]
     has_vectors = value.dtype.kind == "f" or value.dtype == np.uint16  # In pixels, or as codes.
-    is_flow = "flow" in name and has_vectors and channels_last and shape[-1] == 2
-    return NAMED["flow" if is_flow else "dense"]
+    if "flow" in name and has_vectors and channels_last and shape[-1] > 1:
+        # With more channels, as in KITTI's PNGs, only the user knows which are the vectors.
+        return NAMED["flow"] if shape[-1] == 2 else DETACHED
+    return NAMED["dense"]
