@@ -24,7 +24,7 @@ from ocl_ops.sources.video.synthetic import generate_davis
 from ocl_ops.sources.voc.synthetic import generate_voc
 from ocl_ops.store.manifest import Store
 from ocl_ops.store.parts import FORMATS
-from ocl_ops.store.resuming import Job
+from ocl_ops.store.resuming import Resumable
 from ocl_ops.store.verify import verify
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -153,7 +153,7 @@ def test_every_reader_gives_the_same_from_s3_and_can_resume(s3, tmp_path, reader
     expected = by_key(read(source))
     assert len(expected) >= 4
     assert_same(by_key(ocl_ops.write(read(address), tmp_path / "store")), expected)
-    first, second = (Job.of(read(address), "parquet").names for _ in range(2))
+    first, second = (Resumable.of(read(address), "parquet").names for _ in range(2))
     assert all(first)
     assert first == second
 

@@ -21,7 +21,7 @@ from ocl_ops.engine.source import read_items
 from ocl_ops.errors import BadSample
 from ocl_ops.fields.kinds import CANONICAL, KEY
 from ocl_ops.store import lease
-from ocl_ops.store.resuming import Job
+from ocl_ops.store.resuming import Resumable
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -283,4 +283,4 @@ def test_what_cannot_be_pinned_down_has_no_fingerprint():
 def test_the_readers_and_operators_have_fingerprints(synthetic, store):
     for ds in (ocl_ops.read_voc(synthetic), ocl_ops.read(store)):
         ds = ocl_ops.resize(ocl_ops.apply(ds, ocl_ops.ops.InstanceMasksToDenseMasks()), 32)
-        assert all(Job.of(ds, "parquet").names)
+        assert all(Resumable.of(ds, "parquet").names)

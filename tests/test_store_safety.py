@@ -85,7 +85,7 @@ def test_one_task_that_starts_a_program_voids_every_receipt(transaction, start):
     do_task(transaction)
     with pytest.raises(KeyError):
         do_task(transaction, start_and_fail, "b.receipt")
-    job = resuming.Job(None, None, [], ["a.receipt", "b.receipt"], set())
+    job = resuming.Resumable(None, None, [], ["a.receipt", "b.receipt"], set())
     assert holds(transaction)
     assert job.finished(transaction.workspace) == {}
 

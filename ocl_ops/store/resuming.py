@@ -34,7 +34,7 @@ _UNTRACEABLE = "untraceable"
 
 
 @dataclass(frozen=True)
-class Job:
+class Resumable:
     """A Dataset that is one of our readers and then only `apply`, taken apart into its tasks.
 
     Attributes:
@@ -49,7 +49,7 @@ class Job:
     folders: set[Folder]
 
     @classmethod
-    def of(cls, dataset: Dataset, format: str) -> "Job | None":
+    def of(cls, dataset: Dataset, format: str) -> "Resumable | None":
         source, stages = straight_line(dataset) or (None, [])
         if not isinstance(source, TaskSource) or not all(isinstance(s, Operators) for s in stages):
             return None

@@ -23,7 +23,7 @@ from ocl_ops.store.commit import Transaction, Workspace, writing_to
 from ocl_ops.store.manifest import MANIFEST, Store
 from ocl_ops.store.parts import FORMATS, Part, read_part
 from ocl_ops.store.receipts import Receipt, write_tables
-from ocl_ops.store.resuming import Job, receipt_table
+from ocl_ops.store.resuming import Resumable, receipt_table
 
 # A run that is refused at its end leaves nothing behind, unless it would be slow to redo.
 _WORTH_KEEPING_BYTES = 1 << 30
@@ -80,7 +80,7 @@ def _write_parts(
 ) -> tuple[list[Receipt], Report]:
     """Every task's receipt in the Dataset's order, whichever run did the task."""
     workspace, known = transaction.workspace, origin.kinds
-    job = Job.of(ds, workspace.format)
+    job = Resumable.of(ds, workspace.format)
     check_shared(
         [workspace.store, workspace.store / transaction.lease.name, *(job.folders if job else ())]
     )
