@@ -208,6 +208,9 @@ def best_workers(peer, workload, folder):
 
     def rate(workers):
         loader = make_loader(peer, workload, folder, workers)
+        if len(loader.dataset) <= 4 * loader.batch_size:  # Never under way, so a whole epoch.
+            started = time.perf_counter()
+            return sum(len(batch["image"]) for batch in loader) / (time.perf_counter() - started)
         batches = (batch for _ in count() for batch in loader)
         deque(islice(batches, 2 * workers + 1), maxlen=0)  # Those queued while it started.
         images, started = 0, time.perf_counter()

@@ -25,7 +25,8 @@ from ocl_ops.fields.layout import conform
 def render(sample, geometry, **kinds):
     sample, kinds = conform({"__key__": "a"} | sample, {n: NAMED[k] for n, k in kinds.items()})
     return {
-        name: value[0] for name, value in Renderer(kinds, list(kinds))([sample], [geometry]).items()
+        name: value[0]
+        for name, value in Renderer(kinds, list(kinds))([sample], [geometry]).finish().items()
     }
 
 

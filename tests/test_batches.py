@@ -1,5 +1,6 @@
 """What a batch can hold beyond images and masks, and the device's way of finishing one."""
 
+from functools import reduce
 from itertools import product
 
 import numpy as np
@@ -22,6 +23,7 @@ from ocl_ops.batching.device import deliver, to_tensors
 from ocl_ops.batching.render import Renderer
 from ocl_ops.errors import SettingError
 from ocl_ops.fields.image import EncodedImage
+from ocl_ops.fields.kinds import merge_kinds
 from ocl_ops.fields.layout import conform
 
 NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
@@ -53,10 +55,10 @@ def scene(seed, frames=()):
 
 
 def render(scenes, steps, staging="none", **options):
-    samples, kinds = [sample for sample, _ in scenes], scenes[0][1]
+    samples, kinds = [s for s, _ in scenes], reduce(merge_kinds, (k for _, k in scenes))
     draws = [draw_steps(steps, s["image"].shape, s["__key__"]) for s in samples]
     renderer = Renderer(kinds, list(kinds), **options)
-    return renderer(samples, [draw.geometry for draw in draws], staging=staging)
+    return renderer(samples, [draw.geometry for draw in draws], staging=staging).finish()
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -89,6 +91,51 @@ def test_a_stream_on_cuda_gives_what_it_gives_on_the_cpu(store, decode_on):
         assert_same({n: v.cpu() if torch.is_tensor(v) else v for n, v in batch.items()}, expected)
 
 
+def medley(seed, is_clip):
+    """A sample with most of many kinds of field."""
+    rng = np.random.default_rng(seed)
+    (height, width), count = rng.integers(30, 60, 2), rng.integers(0, 4)
+    frames = (rng.integers(1, 4),) * is_clip
+
+    def boxes(count):
+        return np.sort(rng.random((count, 2, 2)) * [width, height], axis=1).reshape(count, 4)
+
+    def blobs(*leading):
+        coarse = rng.random((*leading, 7, 7, 1)) < 0.1
+        return coarse.repeat(9, -3).repeat(9, -2)[..., :height, :width, :].astype(np.uint8)
+
+    fields = {
+        "instance_mask": blobs(count, *frames),
+        "instance_bbox": boxes(count),
+        "instance_category": rng.integers(0, 9, count),
+        "instance_vector": rng.random((count, rng.integers(1, 3))),
+        "instance_keypoints": rng.random((count, 5, 3)) * [width, height, 2],
+        "instance_heat": rng.random((count, height, width, 2), np.float32),
+        "flow": rng.random((*frames, height, width, 2)),
+        "depth": blobs(*frames) * np.float32(7.5),
+        "regions": boxes(rng.integers(0, 3)),
+        "nested": blobs(*rng.integers(1, 3, 3)),
+    }
+    sample = {name: value for name, value in fields.items() if rng.random() < 0.8}
+    sample["image"] = rng.integers(0, 256, (*frames, height, width, 3), np.uint8)
+    kinds = {"regions": Kind("boxes"), "nested": Kind("masks"), "instance_heat": Kind("dense")}
+    return conform(sample | {"__key__": str(seed)}, KINDS | kinds)
+
+
+@pytest.mark.parametrize("steps", CHAINS)
+@given(seed=st.integers(0, 10_000), is_clip=st.booleans())
+@settings(max_examples=15)
+def test_a_batch_is_its_samples_rendered_alone_and_padding(steps, seed, is_clip):
+    scenes = [medley(seed + n, is_clip) for n in range(3)]
+    batch = render(scenes, steps)
+    for b, (sample, kinds) in enumerate(scenes):
+        alone = render([(sample, kinds)], steps)
+        for name in sample.keys() - {"__key__"}:
+            expected = np.full_like(batch[name][b], kinds[name].fill)
+            expected[tuple(map(slice, alone[name].shape[1:]))] = alone[name][0]
+            np.testing.assert_array_equal(batch[name][b], expected, name)
+
+
 def test_packed_masks_are_the_padded_ones_without_their_padding(store):
     options = {"batch_size": 7, "augment": augment.RandomCrop(150), "pixel_mask": True}
     pairs = zip(Stream(store, masks="packed", **options), Stream(store, **options), strict=True)
@@ -119,7 +166,7 @@ def test_fixed_shapes_and_the_pixel_mask(store):
         len(Stream(store, batch_size=4, shapes=shapes[:1]))
 
 
-@pytest.mark.parametrize("flips", product([0, 1], repeat=2))
+@pytest.mark.parametrize("flips", list(product([0, 1], repeat=2)))
 def test_keypoints_and_flow_follow_their_pixels(flips):
     image, flow = np.zeros((20, 30, 3), np.uint8), np.zeros((20, 30, 2), np.float32)
     points = np.array([[[12, 9, 2], [4, 5, 2], [20, 6, 1], [29, 19, 2], [0, 0, 0]]], np.float32)
@@ -273,7 +320,9 @@ def test_a_reduced_image_that_a_crop_misses_is_black():
     missed = [
         whole.crop(*corner, (400, 400)).resize((16, 16), bicubic) for corner in ((900, 0), (0, 900))
     ]
-    batch = Renderer({"image": Kind("image", ndim=3)}, ["image"])([{"image": image}] * 2, missed)
+    batch = Renderer({"image": Kind("image", ndim=3)}, ["image"])(
+        [{"image": image}] * 2, missed
+    ).finish()
     assert not batch["image"].any()
 
 

@@ -29,6 +29,12 @@ FILES = {
     "stray bytes between segments": JPEG.replace(b"\xff\xda", b"\0\0\0\xff\xda", 1),
     "png": as_mode("RGB", "PNG"),
     "alpha": as_mode("RGBA", "PNG"),
+    "png with a transparent colour": as_mode("RGB", "PNG", transparency=(*PIXELS[0, 0].tolist(),)),
+    "png with bytes after the end": as_mode("RGB", "PNG") + b"trailer" * 9,
+    "png without its end": as_mode("RGB", "PNG")[:-12],
+    "animated png": as_mode(
+        "RGB", "PNG", save_all=True, append_images=[Image.new("RGB", (56, 40))]
+    ),
     "palette": as_mode("P", "PNG"),
     **{f"exif {turn}": as_mode("RGB", "JPEG", exif=exif(turn)) for turn in range(10)},
     **{f"{f} exif": as_mode("RGB", f, exif=exif(6)) for f in ("PNG", "WEBP", "TIFF")},
@@ -40,7 +46,7 @@ def test_decodes_as_pillow_does_and_keeps_the_bytes(name):
     image, expected = EncodedImage.from_file(FILES[name]), pillow(FILES[name])
     assert image.shape == expected.shape
     assert image.data == FILES[name]
-    assert np.abs(np.asarray(image) - expected.astype(int)).mean() < 0.5
+    assert np.abs(np.asarray(image) - expected.astype(int)).mean() <= 0.5 * (image.codec == "jpeg")
 
 
 def test_sixteen_bits_are_scaled():

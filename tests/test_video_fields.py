@@ -12,8 +12,8 @@ from ocl_ops.errors import BadSample
 from ocl_ops.fields.arrow import Rows, to_table
 from ocl_ops.fields.image import EncodedImage
 from ocl_ops.fields.layout import conform
-from ocl_ops.fields.png import decode_png
 from ocl_ops.fields.video import EncodedVideo
+from ocl_ops.sources.files import decode_png
 
 FILES = {
     "closed groups": video_bytes(40),

@@ -12,6 +12,9 @@ from ocl_ops.fields.types import Array, Size
 # Most samples share one of a few sizes, and this work holds the GIL.
 _remembered = lru_cache(maxsize=1024)
 
+# The scale, shift, low and high of x -> clip(scale * x + shift, low, high).
+Line = tuple[float, float, float, float]
+
 
 class Span(NamedTuple):
     """Any number of crops, pads and flips along one axis, from `source` pixels to `length`.
@@ -108,9 +111,11 @@ class Geometry(NamedTuple):
 
     def move_boxes(self, boxes: Array) -> Array:
         """(K,4) x1,y1,x2,y2 -> (K,4) float32, clipped to the part of the image that shows."""
-        order, scale, shift, low, high = _box_map(self.rows, self.columns)
-        moved: Array = np.minimum(np.maximum(boxes.take(order, 1) * scale + shift, low), high)
-        return moved.astype(np.float32)
+        return move_boxes(boxes, np.array(self.lines()))
+
+    def lines(self) -> tuple[Line, Line]:
+        """Where an x goes, and where a y does."""
+        return _clipped_line(self.columns), _clipped_line(self.rows)
 
     def scales(self) -> tuple[float, float]:
         """What a step along x, and one along y, is multiplied by. A flip makes it negative."""
@@ -118,9 +123,7 @@ class Geometry(NamedTuple):
 
     def move_points(self, points: Array, names: tuple[str, ...] = ()) -> Array:
         """(...,P,3) pixel numbers x and y, and visibility. A point that is cut off becomes 0."""
-        scale, shift, low, high = np.array(
-            [_clipped_line(self.columns), _clipped_line(self.rows)]
-        ).T
+        scale, shift, low, high = np.array(self.lines()).T
         centres = (points[..., :2] + 0.5) * scale + shift
         moved = np.concatenate([centres - 0.5, points[..., 2:]], axis=-1).astype(np.float32)
         hidden = points[..., 2] == 0
@@ -129,9 +132,13 @@ class Geometry(NamedTuple):
         moved[hidden] = 0
         return moved.take(_mirror_images(names), -2) if names and scale.prod() < 0 else moved
 
-    def pixel_edges(self) -> tuple[Array, Array]:
-        """Where nearest-exact sampling puts the source's (H+1,) row and (W+1,) column edges."""
-        return _pixel_edges(self.rows), _pixel_edges(self.columns)
+
+def move_boxes(boxes: Array, lines: Array) -> Array:
+    """(K,4) boxes along one Geometry's (2,4) `lines`, or each along its own of (K,2,4)."""
+    scale, shift, low, high = (lines[..., None, :, part] for part in range(4))
+    corners = np.minimum(np.maximum(boxes.reshape(-1, 2, 2) * scale + shift, low), high)
+    moved: Array = np.where(scale < 0, corners[:, ::-1], corners)
+    return moved.reshape(-1, 4).astype(np.float32)
 
 
 @_remembered
@@ -149,27 +156,7 @@ def _mirror_images(names: tuple[str, ...]) -> list[int]:
 
 
 @_remembered
-def _pixel_edges(spans: tuple[Span, ...]) -> Array:
-    length = spans[0].source
-    edges = np.arange(length + 1)
-    for span in spans:
-        if span.source != length:  # The first resized pixel whose centre is at or past the edge.
-            edges = (2 * span.source * edges + length - 1) // (2 * length)
-        edges = np.minimum(np.maximum(span.sign * edges + span.offset, span.low), span.high)
-        length = span.length
-    return edges
-
-
-@_remembered
-def _box_map(rows: tuple[Span, ...], columns: tuple[Span, ...]) -> tuple[Array, ...]:
-    """For each of a box's four numbers: the one it comes from, then scale, shift and limits."""
-    x, y = _clipped_line(columns), _clipped_line(rows)
-    (left, right), (top, bottom) = (0, 2) if x[0] > 0 else (2, 0), (1, 3) if y[0] > 0 else (3, 1)
-    return np.array([left, top, right, bottom]), *np.array([x, y, x, y]).T
-
-
-def _clipped_line(spans: tuple[Span, ...]) -> tuple[float, float, float, float]:
-    """The spans as one map x -> clip(scale * x + shift, low, high)."""
+def _clipped_line(spans: tuple[Span, ...]) -> Line:
     length = spans[0].source
     scale, shift, ends = 1.0, 0.0, [0.0, float(length)]
     for span in spans:

@@ -71,7 +71,7 @@ class Budget:
         if self.padding.shapes:  # Two shapes together might fit in none.
             kinds = np.unique(canvases[:, 1:], axis=0, return_inverse=True)[1].ravel()
         batches = []
-        for kind in np.unique(kinds):
+        for kind in sorted(set(kinds.tolist())):
             members = np.flatnonzero(kinds == kind)
             found = group_by_shape(canvases[members], self.batch_size, self.max_pixels)
             batches += [members[batch] for batch in found]

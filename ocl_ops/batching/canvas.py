@@ -1,37 +1,31 @@
-"""One field that lies on pixels, for a whole batch: drawn here, or staged for a device."""
+"""One field that lies on pixels, for a whole batch: its memory, and the tasks that fill it."""
 
-from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from math import prod
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 
 from ocl_ops.augment.draw import Colour
-from ocl_ops.augment.geometry import Geometry
 from ocl_ops.batching.buffers import Buffers
-from ocl_ops.batching.maps import draw_dense, draw_runs, run_spans
+from ocl_ops.batching.column import Column
+from ocl_ops.batching.maps import Masks, draw_dense
 from ocl_ops.batching.normalization import Normalization
 from ocl_ops.batching.pixels import draw_image, reduction_for
 from ocl_ops.batching.staged import Place, StagedImages, StagedMasks
 from ocl_ops.fields.image import EncodedImage, may_name_a_turn
-from ocl_ops.fields.kinds import RUN_ROLES, Kind
+from ocl_ops.fields.kinds import RUN_ROLES
 from ocl_ops.fields.types import Array, Size
 from ocl_ops.fields.video import EncodedVideo
 
 # What is left to the device: nothing; padding, normalising and painting; or JPEG decoding too.
 Staging = Literal["none", "pixels", "jpeg"]
+Task = Callable[[], object]
+Shape = tuple[int, ...]
 
 _UNCHANGED = np.array([[1, 1, 1], [0, 0, 0]], np.float32)
-
-
-class Column(NamedTuple):
-    """One field of a batch. `kept` numbers the rows that each crop leaves, or is None for all."""
-
-    kind: Kind
-    values: Sequence[Any]
-    geometries: Sequence[Geometry]
-    kept: Sequence[Array | None]
+_BYTES_PER_TASK = 4 << 20  # Of masks, which take far less time than decoding does.
 
 
 class Painter:
@@ -47,110 +41,122 @@ class Painter:
         self,
         column: Column,
         size: Size,
-        rows: int | Sequence[int] | None,
+        rows: int | None,
         colours: Sequence[Colour],
         staging: Staging,
-    ) -> Any:
-        """`rows` is None, a padded count of objects, or each sample's count, to pack masks."""
-        kind = column.kind
+    ) -> tuple[Any, list[Task]]:
+        """A field with a row for each object is padded to `rows` or, with None, packed."""
+        kind, objects = column.kind, column.objects
         present = [value.shape for value in column.values if value is not None]
         largest = [max(lengths) for lengths in zip((0,) * kind.ndim, *present, strict=True)]
         channels = [] if kind.role in RUN_ROLES else [3] if kind.role == "image" else largest[-1:]
-        shape, places = (len(column.values), *largest[:-3], *channels, *size), None
-        if isinstance(rows, int):
-            shape = (shape[0], rows, *shape[2:])
-        elif rows is not None:
-            shape, places = (sum(rows), *shape[2:]), list(accumulate(rows, initial=0))
-        if kind.role == "image" and staging == "none":
+        shape = (len(column.values), *largest[:-3], *channels, *size)
+        if objects:
+            first = (int(objects.counts.sum()),) if rows is None else (shape[0], rows)
+            shape = (*first, *shape[2:])
+        if kind.role in RUN_ROLES:
+            return self._masks(Masks(column, shape, packed=rows is None), staging)
+        if kind.role != "image":
+            return self._dense(column, shape)
+        if staging == "none":
             return self._images(column, shape, colours)
-        if kind.role == "image":
-            return self._stage(column, shape, colours, staging)
+        return self._staged_images(column, shape, colours, staging)
 
-        dtype, edges = holding(kind), places or range(len(column.values) + 1)
-        if kind.role in RUN_ROLES and staging != "none":
-            spans = [np.empty((3, 0), np.int64)]
-            for b, (value, geometry, kept) in enumerate(zip(*column[1:], strict=True)):
-                if value is not None:
-                    own = (edges[b + 1] - edges[b], *shape[1:]) if places else shape[1:]
-                    spans.append(run_spans(own, dtype, value, geometry, kept, kind.fill))
-                    spans[-1][:2] += edges[b] * prod(shape[1:])
-            return StagedMasks(shape, dtype, kind.fill, np.concatenate(spans, axis=1))
+    def _masks(self, masks: Masks, staging: Staging) -> tuple[Any, list[Task]]:
+        if staging != "none":
+            staged = StagedMasks(masks.shape, masks.dtype, masks.fill, None)
+            return staged, [lambda: setattr(staged, "spans", masks.spans())]
+        batch, count = self._buffers.empty(masks.shape, masks.dtype), masks.sample_count
+        step = max(count * _BYTES_PER_TASK // max(batch.nbytes, 1), 1)
+        firsts = range(0, count, step)
+        return batch, [partial(masks.draw, batch, b, min(b + step, count)) for b in firsts]
 
-        batch = self._buffers.empty(shape, dtype)
-        for b, (value, geometry, kept) in enumerate(zip(*column[1:], strict=True)):
-            canvas = batch[edges[b] : edges[b + 1]] if places else batch[b]
-            canvas.fill(kind.fill)  # Sample by sample, so that drawing finds it in the cache.
-            if value is not None and kind.role in RUN_ROLES:
-                draw_runs(canvas, value, geometry, kept, kind.fill)
-            elif value is not None:
-                chosen = value if kept is None else value[kept]
-                is_flow = kind.role == "flow" and not kind.is_coded_flow
-                draw_dense(canvas, chosen, geometry, is_flow=is_flow)
-        return batch
+    def _dense(self, column: Column, shape: Shape) -> tuple[Array, list[Task]]:
+        batch, values = self._buffers.empty(shape, column.dtype), column.kept_values()
 
-    def _images(self, column: Column, shape: tuple[int, ...], colours: Sequence[Colour]) -> Array:
+        def draw(b: int) -> None:
+            batch[b] = column.kind.fill
+            if values[b] is not None:
+                is_flow = column.kind.role == "flow" and not column.kind.is_coded_flow
+                draw_dense(batch[b], values[b], column.placement, b, is_flow=is_flow)
+
+        return batch, [partial(draw, b) for b in range(len(batch))]
+
+    def _images(
+        self, column: Column, shape: Shape, colours: Sequence[Colour]
+    ) -> tuple[Array, list[Task]]:
         batch = self._buffers.empty(shape, np.uint8 if self._levels is None else np.float32)
         levels = _UNCHANGED if self._levels is None else self._levels
-        for canvas, value, geometry, kept, colour in zip(batch, *column[1:], colours, strict=True):
-            if kept is not None or getattr(value, "shape", (0,) * 4)[:-3] != shape[1:-3]:
-                canvas.fill(column.kind.fill)  # Some of its frames or objects will not be drawn.
-            for place, pixels, reduction in _pictures(value, geometry, kept, colour):
-                draw_image(canvas[place], pixels, geometry, levels, reduction)
-        return batch
+        tasks = []
+        for b, value in enumerate(column.kept_values()):
+            # Otherwise some of its frames or objects will not be drawn.
+            is_full = value is not None and value.shape[:-3] == shape[1:-3]
+            fill = None if is_full else column.kind.fill
+            tasks.append(_drawing(batch[b], value, column, b, colours[b], levels, fill))
+        return batch, tasks
 
-    def _stage(
-        self, column: Column, shape: tuple[int, ...], colours: Sequence[Colour], staging: Staging
-    ) -> StagedImages:
-        staged, at = (
-            StagedImages(shape, self._levels, self._buffers.empty((prod(shape),), np.uint8)),
-            0,
-        )
-        for b, (value, geometry, kept, colour) in enumerate(zip(*column[1:], colours, strict=True)):
-            is_jpeg = isinstance(value, EncodedImage) and value.codec == "jpeg"
-            # The device's decoder would follow the file's own orientation, not the store's.
-            if (
-                staging == "jpeg"
-                and is_jpeg
-                and not colour
-                and not may_name_a_turn(data := bytes(value.data))
-            ):
+    def _staged_images(
+        self, column: Column, shape: Shape, colours: Sequence[Colour], staging: Staging
+    ) -> tuple[StagedImages, list[Task]]:
+        pixels, at, tasks = self._buffers.empty((prod(shape),), np.uint8), 0, []
+        staged = StagedImages(shape, self._levels, None)
+        for b, value in enumerate(column.kept_values()):
+            geometry = column.placement.geometries[b]
+            if staging == "jpeg" and not colours[b] and (data := _plain_jpeg(value)):
                 staged.jpegs.append(((b,), data, geometry))
-                continue
-            leading = () if value is None else value.shape[:-3]
-            leading = leading if kept is None else (len(kept), *leading[1:])
-            own = (*leading, 3, *geometry.size)
-            if value is not None:
-                canvas, at = staged.pixels[at : at + prod(own)].reshape(own), at + prod(own)
-                staged.drawn += [((b, *place), geometry.size) for place in np.ndindex(leading)]
-                for place, pixels, reduction in _pictures(value, geometry, kept, colour):
-                    draw_image(canvas[place], pixels, geometry, _UNCHANGED, reduction)
-        staged.pixels = staged.pixels[:at]
-        return staged
+            elif value is not None:
+                own = (*value.shape[:-3], 3, *geometry.size)
+                canvas, at = pixels[at : at + prod(own)].reshape(own), at + prod(own)
+                staged.drawn += [((b, *place), geometry.size) for place in np.ndindex(own[:-3])]
+                tasks.append(_drawing(canvas, value, column, b, colours[b], _UNCHANGED, None))
+        staged.pixels = pixels[:at]
+        return staged, tasks
 
 
-def _pictures(
-    value: Any, geometry: Geometry, kept: Array | None, colour: Colour
-) -> Iterator[tuple[Place, Array, int]]:
+def _drawing(
+    canvas: Array,
+    value: Any,
+    column: Column,
+    b: int,
+    colour: Colour,
+    levels: Array,
+    fill: int | None,
+) -> Task:
+    """Decoding empties the processor's caches, so Python is quickest before the first image."""
+    geometry, stages = column.placement.geometries[b], column.placement.stages_of(b)
+    most_reduction = reduction_for(geometry)
+
+    def draw() -> None:
+        if fill is not None:
+            canvas.fill(fill)
+        for place, pixels, reduction in _pictures(value, most_reduction):
+            geometry.check_source(pixels.shape, reduction)
+            if colour:
+                from ocl_ops.batching.colour import recolour
+
+                pixels = recolour(pixels, colour)
+            pixels = pixels.view()
+            pixels.setflags(write=False)  # As raw pixels are, so that one compilation serves all.
+            draw_image(canvas[place], pixels, stages, levels, reduction)
+
+    return draw
+
+
+def _pictures(value: Any, most_reduction: int) -> Iterable[tuple[Place, Array, int]]:
     """Each (H,W,3) of an image, a clip or an array of them, with its place and its reduction."""
-    if value is None:
-        return
-    value, most = value if kept is None else value[kept], reduction_for(geometry)
-    pictures: Any
     if isinstance(value, EncodedImage):
-        pictures = [((), *value.decode_reduced(most))]
-    elif isinstance(value, EncodedVideo):
-        pictures = (((position,), *frame) for position, *frame in value.decode(most))
-    else:
-        pictures = ((at, np.ascontiguousarray(value[at]), 1) for at in np.ndindex(value.shape[:-3]))
-    for place, pixels, reduction in pictures:
-        if colour:
-            from ocl_ops.batching.colour import recolour
-
-            pixels = recolour(pixels, colour)
-        yield place, pixels, reduction
+        return [((), *value.decode_reduced(most_reduction))]
+    if isinstance(value, EncodedVideo):
+        return (
+            ((at,), pixels, reduction) for at, pixels, reduction in value.decode(most_reduction)
+        )
+    places = () if value is None else np.ndindex(value.shape[:-3])
+    return ((place, np.ascontiguousarray(value[place]), 1) for place in places)
 
 
-def holding(kind: Kind) -> np.dtype[Any]:
-    """The field's dtype, widened if its padding value does not fit."""
-    dtype = np.dtype(kind.dtype)
-    return np.promote_types(dtype, np.min_scalar_type(kind.fill)) if kind.fill else dtype
+def _plain_jpeg(value: Any) -> bytes | None:
+    """The device's decoder would follow a file's own orientation, not the store's."""
+    if not isinstance(value, EncodedImage) or value.codec != "jpeg":
+        return None
+    data = bytes(value.data)
+    return None if may_name_a_turn(data) else data

@@ -1,94 +1,93 @@
 """Draw a decoded image into its place in a batch: resize, crop, flip, normalise and pad."""
 
 import math
-from functools import lru_cache
 
 import numpy as np
 
-from ocl_ops.augment.geometry import Filter, Geometry, Span
+from ocl_ops.augment.geometry import Geometry
 from ocl_ops.batching.vectors import BLEND, ONE, TILE, blend, transpose
 from ocl_ops.fields.jit import kernel
 from ocl_ops.fields.types import Array
 
-# Interpolation -> how far its weights reach from a pixel's centre.
-_RADIUS = {"nearest": 0, "nearest-exact": 0, "bilinear": 1, "bicubic": 2}
 # With 2, some photographs end more than 1.5 grey levels from those decoded in full.
 _LEAST_SHRINK_LEFT = 3
 
 
 def reduction_for(geometry: Geometry) -> int:
     """By how much, up to 8, the source can be averaged down with little effect on the result."""
-    if not geometry.filters or not _RADIUS[geometry.filters[0].interpolation]:
+    rows, columns, filters = geometry
+    if not filters or not filters[0].antialias or "nearest" in filters[0].interpolation:
         return 1
-    shrink = min(spans[0].length / spans[1].source for spans in (geometry.rows, geometry.columns))
-    fitting = (factor for factor in (8, 4, 2) if shrink >= factor * _LEAST_SHRINK_LEFT)
-    return next(fitting, 1) if geometry.filters[0].antialias else 1
-
-
-def draw_image(
-    canvas: Array, pixels: Array, geometry: Geometry, levels: Array, reduction: int = 1
-) -> None:
-    """Fill all of a (3,h,w) canvas from (H,W,3) uint8 pixels; what the image leaves over is 0.
-
-    Channel c becomes `levels[0,c] * pixel + levels[1,c]`. Pixels that a later crop would remove
-    are never computed. With a `reduction`, each pixel stands for a square of that side.
-    """
-    rows, columns = geometry.rows[0], geometry.columns[0]
-    top, left = rows.first, columns.first
-    geometry.check_source(pixels.shape, reduction)
-    lines = pixels.reshape(len(pixels), -1)
-    if lines.shape[1] < BLEND:
-        lines = np.pad(lines, ((0, 0), (0, BLEND)))
-    for filter_, next_rows, next_columns in zip(
-        geometry.filters, geometry.rows[1:], geometry.columns[1:], strict=True
-    ):
-        lines = _resample(
-            lines,
-            *_taps(rows, next_rows, top, filter_, reduction),
-            *_taps(columns, next_columns, left, filter_, reduction),
-        )
-        rows, columns, top, left, reduction = next_rows, next_columns, 0, 0, 1
-    _place(canvas, lines, top, left, tuple(rows), tuple(columns), levels)
-
-
-@lru_cache(maxsize=256)
-def _taps(
-    before: Span, after: Span, origin: int, filter_: Filter, reduction: int
-) -> tuple[Array, Array]:
-    """For the n resized pixels that `after` shows: (n,) first inputs and (n,T) weights.
-
-    The input holds the pixels that `before` shows, unflipped, from index `origin` on.
-    """
-    radius = _RADIUS[filter_.interpolation] if before.length != after.source else 0
-    centre = 0.0 if filter_.interpolation == "nearest" else 0.5
-    shown = after.high - after.low
-    firsts, weights = _weigh(
-        tuple(before), after.source, after.first, shown, radius, centre, filter_.antialias
-    )
-    if reduction == 1 or not weights.size:
-        return firsts + origin, weights
-    last = (before.source - 1) // reduction
-    taps = min((weights.shape[1] + reduction - 2) // reduction + 1, last + 1)
-    places = np.minimum((firsts[:, None] + origin + np.arange(weights.shape[1])) // reduction, last)
-    starts = np.minimum(places[:, :1], last + 1 - taps)
-    folded = np.zeros((len(firsts), taps + taps % 2), np.int16)
-    np.add.at(folded, (np.arange(len(firsts))[:, None], places - starts), weights)
-    return starts.ravel(), folded
+    shrink = min(rows[0].length / rows[1].source, columns[0].length / columns[1].source)
+    return 1 << int(math.log2(min(max(shrink / _LEAST_SHRINK_LEFT, 1), 8)))
 
 
 @kernel
-def _weigh(
-    before: tuple[int, ...],
-    resized: int,
-    first: int,
-    count: int,
-    radius: int,
-    centre: float,
-    antialias: bool,
+def draw_image(canvas: Array, pixels: Array, stages: Array, levels: Array, reduction: int) -> None:
+    """Fill all of a (3,h,w) canvas from (H,W,3) uint8 pixels; what the image leaves over is 0.
+
+    `stages` are a Placement's. Channel c becomes `levels[0,c] * pixel + levels[1,c]`. Pixels that
+    a later crop would remove are never computed. A pixel stands for a square of side `reduction`.
+    """
+    lines = pixels.reshape(len(pixels), -1)
+    if lines.shape[1] < BLEND:
+        lines = _widened(lines)
+    top, left = _first_shown(stages[0, 0]), _first_shown(stages[0, 1])
+    for number in range(1, len(stages)):
+        before, after = stages[number - 1], stages[number]
+        tops, row_weights = _taps(before[0], after[0], after[2], top, reduction)
+        lefts, column_weights = _taps(before[1], after[1], after[2], left, reduction)
+        lines = _resample(lines, tops, row_weights, lefts, column_weights)
+        top, left, reduction = 0, 0, 1
+    _place(canvas, lines, top, left, stages[-1, 0], stages[-1, 1], levels)
+
+
+@kernel
+def _widened(lines: Array) -> Array:
+    wide = np.zeros((len(lines), BLEND), np.uint8)
+    for y in range(len(lines)):
+        for x in range(lines.shape[1]):
+            wide[y, x] = lines[y, x]
+    return wide
+
+
+@kernel
+def _first_shown(span: Array) -> int:
+    _, _, sign, offset, low, high = span
+    return int(low - offset if sign > 0 else offset - high)
+
+
+@kernel
+def _taps(
+    before: Array, after: Array, resize: Array, origin: int, reduction: int
 ) -> tuple[Array, Array]:
+    """For the n resized pixels that the span `after` shows: (n,) first inputs and (n,T) weights.
+
+    The input holds the pixels that `before` shows, unflipped, from index `origin` on.
+    """
+    firsts, weights = _weigh(before, after, resize)
+    for out in range(len(firsts)):
+        firsts[out] += origin
+    if reduction == 1 or not weights.size:
+        return firsts, weights
+    last = (before[0] - 1) // reduction
+    taps = min((weights.shape[1] + reduction - 2) // reduction + 1, last + 1)
+    folded = np.zeros((len(firsts), _round_up(taps, 2)), np.int16)
+    for out in range(len(firsts)):
+        start = min(firsts[out] // reduction, last + 1 - taps)
+        for tap in range(weights.shape[1]):
+            folded[out, min((firsts[out] + tap) // reduction, last) - start] += weights[out, tap]
+        firsts[out] = start
+    return firsts, folded
+
+
+@kernel
+def _weigh(before: Array, after: Array, resize: Array) -> tuple[Array, Array]:
     _, length, sign, _, low, high = before
+    resized, first, count = after[0], _first_shown(after), after[5] - after[4]
+    radius, centre, antialias = resize[0] if length != resized else 0, resize[1] / 2, resize[2] > 0
     stretch = max(length / resized, 1.0) if antialias else 1.0
-    reach = radius * stretch
+    reach, closeness = radius * stretch, 1 / stretch
     taps = max(math.ceil(2 * reach), 1)
     # The cubics of Pillow and of OpenCV, which torch uses with and without antialiasing.
     a = -0.5 if antialias else -0.75
@@ -103,7 +102,7 @@ def _weigh(
         firsts[out] = lowest - low if sign > 0 else high - 1 - highest
         total, shares[:] = 0.0, 0
         for position in range(start, start + taps):
-            x = abs(position + 0.5 - middle) / stretch
+            x = abs(position + 0.5 - middle) * closeness
             if radius == 0:
                 weight = 1.0
             elif radius == 1:
@@ -119,9 +118,9 @@ def _weigh(
                 if low <= pixel < high:  # Padding is black, and adds nothing.
                     shares[pixel - lowest if sign > 0 else highest - pixel] += weight
         # Rounding the running sum keeps the total exact, however many small weights there are.
-        so_far, given = 0.0, 0
+        so_far, given, scale = 0.0, 0, ONE / total
         for tap in range(width):
-            so_far += shares[tap] / total * ONE
+            so_far += shares[tap] * scale
             weights[out, tap] = round(so_far) - given
             given += weights[out, tap]
     return firsts, weights
@@ -143,8 +142,8 @@ def _resample(
         out[:] = 0
         return out
     stride = lines.shape[1]
-    start = min(3 * lefts.min(), stride - BLEND)
-    needed = max(min(3 * (lefts.max() + column_weights.shape[1]), stride) - start, BLEND)
+    start = min(3 * min(lefts), stride - BLEND)  # An array's own `min` would import SciPy.
+    needed = max(min(3 * (max(lefts) + column_weights.shape[1]), stride) - start, BLEND)
     span = _round_up(needed, TILE)
     strip, turned = np.zeros(BLEND * span, np.uint8), np.empty(span * BLEND, np.uint8)
     narrowed = np.zeros(out_width * BLEND, np.uint8)
@@ -182,8 +181,8 @@ def _place(
     lines: Array,
     top: int,
     left: int,
-    rows: tuple[int, ...],
-    columns: tuple[int, ...],
+    rows: Array,
+    columns: Array,
     levels: Array,
 ) -> None:
     _, height, row_sign, _, y0, y1 = rows

@@ -1,7 +1,8 @@
-"""Two steps of resizing that Numba does not vectorise by itself, as portable LLVM vectors.
+"""Steps of drawing that Numba does not vectorise by itself, as portable LLVM vectors.
 
-Weights are int16, other arrays uint8 and contiguous. Positions are flat, and nothing here checks
-bounds. Numba's disk cache does not watch this file: after a change, delete `__pycache__`.
+Arrays are contiguous; for resizing they are uint8, with int16 weights. Positions are flat, and
+nothing here checks bounds. Numba's disk cache does not see a change here in the kernels that use
+this file, so delete `__pycache__` after one.
 """
 
 from collections.abc import Iterable
@@ -14,6 +15,7 @@ from numba.extending import intrinsic
 
 BLEND = 32
 TILE = 16
+LINE = 64  # The bytes in a line of the processor's cache.
 ONE = 1 << 14
 
 _WORDS, _SUMS = ir.VectorType(ir.IntType(16), 16), ir.VectorType(ir.IntType(32), 8)
@@ -89,6 +91,22 @@ def transpose(_: Any, out: Any, to: Any, out_stride: Any, source: Any, at: Any, 
             builder.store(bytes_, row(out, values[1], values[2], number), align=1)
 
     return types.void(out, to, out_stride, source, at, stride), generate
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def clear_line(_: Any, out: Any, to: Any) -> Any:
+    """Zero LINE bytes at a multiple of LINE, without reading them first as a plain store does.
+
+    Other threads see them after any locked instruction, such as that which takes the GIL.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        [out] = _arrays(context, builder, signature, values, (0,))
+        place = _bytes_at(builder, out, values[1], LINE)
+        store = builder.store(_vector(8, LINE)(None), place, align=LINE)
+        store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+
+    return types.void(out, to), generate
 
 
 def _multiply_pairs(context: Any, builder: Any, words: Any, shares: Any) -> Any:

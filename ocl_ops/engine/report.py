@@ -1,5 +1,6 @@
 """What a reader repaired and what it set aside, and how much of that a run tolerates."""
 
+import sys
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
@@ -59,6 +60,12 @@ class Report:
                 f"{bad:,} of {total:,} samples cannot be read. {'; '.join(self._causes())}. "
                 f"Mend them{remedy}."
             )
+
+    def check_and_print(self, max_bad: float | None) -> None:
+        """For a run with no manifest to name the files, so they are all printed."""
+        self.check(max_bad)
+        for line in (*map(str, self.set_aside), *self.summary()):
+            print(line, file=sys.stderr)
 
     def _causes(self) -> list[str]:
         examples = {bad.cause: bad for bad in sorted(self.set_aside, key=str, reverse=True)}

@@ -38,7 +38,7 @@ class _Resized(Operator):
         if sizing is None:
             raise FieldError("it has no image or mask to resize.")
         geometry = draw_geometry([self.step], stored[sizing].shape[-3:-1], "")
-        batch = Renderer(moving, list(moving))([stored], [geometry])
+        batch = Renderer(moving, list(moving))([stored], [geometry]).finish()
         for name, kind in moving.items():
             value = batch[name][0].astype(kind.dtype, copy=False)
             if kind.role in SPATIAL_ROLES:

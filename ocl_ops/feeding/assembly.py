@@ -12,8 +12,9 @@ import pyarrow as pa
 from ocl_ops.augment.content import RandomClip
 from ocl_ops.augment.draw import Draw, Step, draw_steps
 from ocl_ops.batching.canvas import Staging
-from ocl_ops.batching.render import Renderer
+from ocl_ops.batching.render import Renderer, Unfinished
 from ocl_ops.errors import SettingError
+from ocl_ops.feeding.ahead import Rendering
 from ocl_ops.feeding.columns import Columns
 from ocl_ops.feeding.settings import Settings
 from ocl_ops.fields.arrow import Reader, Rows, shapes_in
@@ -157,7 +158,7 @@ class Assembler:
 
     def render(
         self, samples: Sequence[Sample], draws: Sequence[Draw], epoch: int, staging: Staging
-    ) -> dict[str, Any]:
+    ) -> Unfinished:
         own_geometries, sizing = {}, self.columns.sizing
         for name, steps in self.columns.own_steps.items():
             framing = name if self.columns.kinds[name].role in SPATIAL_ROLES else sizing
@@ -168,10 +169,11 @@ class Assembler:
                 for each in samples
             ]
         geometries, colours = [d.geometry for d in draws], [d.colour for d in draws]
-        batch = self._renderer(samples, geometries, own_geometries, colours, staging)
+        unfinished = self._renderer(samples, geometries, own_geometries, colours, staging)
         if any(isinstance(step, RandomClip) for step in self.settings.augment):
-            batch.setdefault("frame_index", pad_stack([np.array(d.frames) for d in draws], -1))
-        return batch
+            chosen = pad_stack([np.array(draw.frames) for draw in draws], -1)
+            unfinished.batch.setdefault("frame_index", chosen)
+        return unfinished
 
     def _draw(
         self, steps: Sequence[Step], shape: tuple[int, ...], key: str, epoch: int, boxes: Any = None
@@ -179,12 +181,36 @@ class Assembler:
         return draw_steps(steps, shape, f"{self.settings.seed}/{epoch}/{key}", boxes)
 
 
-class Job(NamedTuple):
+class PlannedBatch(NamedTuple):
     """One batch to render. `total` counts the samples of its step, on all ranks."""
 
     assembler: Assembler
     group: Sequence[Placed]
     total: int
+
+    def rendering(self, epoch: int, staging: Staging, world_size: int) -> Rendering:
+        """Run any operators now, and leave the rest for a thread."""
+        assembler, group, total = self
+        operated = (
+            assembler.operate(assembler.select(group), epoch)
+            if assembler.settings.operators
+            else None
+        )
+
+        def lay_out() -> Unfinished:
+            renderer, samples = operated or (assembler, assembler.select(group))
+            unfinished = renderer.render(samples, [each.draw for each in group], epoch, staging)
+            return with_loss_weight(unfinished, total, world_size)
+
+        return Rendering(lay_out, len(group))
+
+
+def with_loss_weight(unfinished: Unfinished, total: int, world_size: int) -> Unfinished:
+    """`total` counts the step's samples. A stored field of the same name keeps its place."""
+    batch = unfinished.batch
+    batch.setdefault("global_batch_size", np.array(total))
+    batch.setdefault("loss_weight", np.array(len(batch[KEY]) * world_size / total, np.float32))
+    return unfinished
 
 
 def padded_pixels(group: Sequence[Placed]) -> int:

@@ -11,10 +11,13 @@ import ray
 from ray.data import Dataset, TaskPoolStrategy
 
 from ocl_ops.batching.canvas import Staging
+from ocl_ops.batching.render import Unfinished
 from ocl_ops.engine.execution import Run, plain_errors, trail
 from ocl_ops.engine.plans import MOST_RETRIES, without_cpus
 from ocl_ops.engine.resources import check_shared
 from ocl_ops.engine.startup import start_ray
+from ocl_ops.feeding.ahead import Rendering
+from ocl_ops.feeding.assembly import with_loss_weight
 from ocl_ops.feeding.ranks import train_context
 from ocl_ops.feeding.stored import Errand, StoredEpochs
 from ocl_ops.fields.arrow import Rows, to_table
@@ -29,12 +32,9 @@ _BYTES_AHEAD_PER_CPU = 96 << 20
 
 
 def rendered_on_cluster(
-    epochs: StoredEpochs, epoch: int, errands: Sequence[Errand], staging: Staging
-) -> Generator[Callable[[], Any]]:
-    """For each batch in turn, a call that gives it and its step total.
-
-    One stage reads and plans windows, and the next runs operators and renders.
-    """
+    epochs: StoredEpochs, epoch: int, errands: Sequence[Errand], staging: Staging, world_size: int
+) -> Generator[Rendering]:
+    """One stage reads and plans windows, and the next runs operators and renders."""
     if not errands:
         return
     start_ray()
@@ -55,7 +55,8 @@ def rendered_on_cluster(
         for rows, draws, total in _unpacked(table):
             working_on(f"the batch of {', '.join(rows[KEY].to_pylist())}")
             renderer, samples = assembler.operate(list(Rows(rows)), epoch)
-            yield _packed((renderer.render(samples, draws, epoch, staging), total))
+            unfinished = renderer.render(samples, draws, epoch, staging)
+            yield _packed(Unfinished(with_loss_weight(unfinished, total, world_size).finish(), ()))
 
     # Unlike `from_arrow`, this starts no task that needs a CPU.
     ds = ray.data.from_blocks([_packed(errand) for errand in errands])
@@ -69,7 +70,9 @@ def rendered_on_cluster(
         compute=TaskPoolStrategy(min(_TASKS_WITHOUT_CPUS, len(errands))),
     )
     for table in run_with(ds, render).tables():
-        yield from (partial(pickle.loads, cell.as_buffer()) for cell in table["value"])
+        yield from (
+            Rendering(partial(pickle.loads, cell.as_buffer()), 2) for cell in table["value"]
+        )
 
 
 def run_with(dataset: Dataset, stage: Callable[[pa.Table], Any]) -> Run:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ocl_ops.augment.content import ColorJitter, RandomClip
 from ocl_ops.augment.draw import Step
-from ocl_ops.batching.render import instance_locators
+from ocl_ops.batching.objects import instance_locators
 from ocl_ops.errors import SettingError
 from ocl_ops.feeding.settings import Settings
 from ocl_ops.fields.arrow import shape_columns

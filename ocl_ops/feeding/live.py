@@ -17,8 +17,9 @@ from ray.data import DataIterator, Dataset
 
 from ocl_ops.batching.plan import WINDOW_ROWS
 from ocl_ops.engine.execution import Origin, plain_errors
+from ocl_ops.engine.report import Report
 from ocl_ops.errors import SettingError, SourceError
-from ocl_ops.feeding.assembly import Assembler, Job, Placed
+from ocl_ops.feeding.assembly import Assembler, Placed, PlannedBatch
 from ocl_ops.feeding.cluster import ranks_hold_every_cpu, run_with
 from ocl_ops.feeding.ranks import Ranks
 from ocl_ops.feeding.settings import Settings
@@ -42,7 +43,7 @@ class LiveEpochs:
     def identity(self) -> str:
         return "a shard" if self.is_shard else "a Dataset"
 
-    def windows(self, epoch: int, ranks: Ranks) -> Generator[list[Job]]:
+    def windows(self, epoch: int, ranks: Ranks) -> Generator[list[PlannedBatch]]:
         """This rank's batches, window by window. Ask for the next only when those are used."""
         budget, world = self._settings.budget, ranks.world_size
         if self.is_shard and world > 1 and not (ranks.can_talk or budget.fills_batches):
@@ -92,7 +93,7 @@ class LiveEpochs:
 
     def _share(
         self, assembler: Assembler, samples: list[Placed], batches: list[Array], ranks: Ranks
-    ) -> list[Job]:
+    ) -> list[PlannedBatch]:
         keys = "\0".join(each.rows.columns[KEY](each.row) for each in samples)
         edges = np.cumsum([0, *map(len, batches)])
         checksums, all_edges = zip(*ranks.gather((zlib.crc32(keys.encode()), edges)), strict=True)
@@ -109,7 +110,7 @@ class LiveEpochs:
             )
         order, own = np.concatenate(batches), shares[ranks.rank]
         return [
-            Job(assembler, [samples[index] for index in order[start:stop]], int(total))
+            PlannedBatch(assembler, [samples[index] for index in order[start:stop]], int(total))
             for (start, stop), total in zip(own, step_totals(shares), strict=False)
         ]
 
@@ -129,10 +130,8 @@ class LiveEpochs:
         known = Origin.of(self._source).kinds
         run = run_with(self._source, lambda table: normalize_table(table, known))
         yield from filter(len, run.tables())
-        found = run.report()
-        found.check(None)
-        for line in (*map(str, found.set_aside), *found.summary()) if report else ():
-            print(line, file=sys.stderr)
+        check = Report.check_and_print if report else Report.check
+        check(run.report(), None)
 
 
 def _take(held: list[pa.Table], rows: int) -> list[pa.Table]:

@@ -10,7 +10,7 @@ from torch import distributed
 
 from ocl_ops.errors import SettingError, whole_number
 
-# Each thread holds a batch, and beyond this many the GIL leaves little to gain.
+# Beyond this many the GIL leaves little to gain.
 _MOST_DEFAULT_THREADS = 16
 
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -24,16 +25,19 @@ def time_stages(epochs: StoredEpochs) -> dict[str, float]:
         started = time.perf_counter()
         return work(*arguments), time.perf_counter() - started
 
+    def render(samples: Any, draws: Any) -> None:
+        assembler.render(samples, draws, 0, "none").finish()
+
     edges = epochs.plan(0).edges
     [errand, *_] = epochs.errands(0, np.stack([edges[:-1], edges[1:]], axis=1), np.diff(edges))
     with ThreadPoolExecutor(1) as pool, closing(epochs.jobs(0, [errand], pool)) as planned:
         jobs, planning = timed(list, planned)
     for job in jobs:
         draws = [each.draw for each in job.group]
-        chosen, reading = timed(assembler.select, job.group)
+        chosen, reading = timed(lambda group: list(map(_read, assembler.select(group))), job.group)
         decoded, decoding = timed(lambda each: list(map(_decoded, each)), chosen)
-        assembler.render(decoded, draws, 0, "none")  # So that its buffers are warm, as in an epoch.
-        _, drawing = timed(assembler.render, decoded, draws, 0, "none")
+        render(decoded, draws)  # So that its buffers are warm, as in an epoch.
+        _, drawing = timed(render, decoded, draws)
         seconds.update({"read images": reading, "decode": decoding, "resize, pad, paint": drawing})
         samples += len(chosen)
         if seconds.total() > _SECONDS:
@@ -41,6 +45,13 @@ def time_stages(epochs: StoredEpochs) -> dict[str, float]:
     window = sum(len(job.group) for job in jobs)
     return {"read labels, plan": 1000 * planning / window} | {
         name: 1000 * taken / samples for name, taken in seconds.items()
+    }
+
+
+def _read(sample: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: replace(value, source=value.data) if isinstance(value, EncodedImage) else value
+        for name, value in sample.items()
     }
 
 

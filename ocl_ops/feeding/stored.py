@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ocl_ops.feeding.assembly import Assembler, Job, Measured, Placed, padded_pixels
+from ocl_ops.feeding.assembly import Assembler, Measured, Placed, PlannedBatch, padded_pixels
 from ocl_ops.feeding.windows import Piece, bytes_held, plan_windows
 from ocl_ops.fields.arrow import all_but_data
 from ocl_ops.fields.types import Array
@@ -77,7 +77,9 @@ class StoredEpochs:
         by_home = groupby(rows, key=lambda row: row[0])
         return [Errand(windows[home], [batch for _, batch in own]) for home, own in by_home]
 
-    def jobs(self, epoch: int, errands: Sequence[Errand], pool: Executor) -> Generator[Job]:
+    def jobs(
+        self, epoch: int, errands: Sequence[Errand], pool: Executor
+    ) -> Generator[PlannedBatch]:
         """Each errand's batches. The next one's window loads meanwhile."""
         remote = self.store.is_remote
         waiters = ThreadPoolExecutor(_REMOTE_READS, thread_name_prefix="ocl-ops-read")
@@ -97,7 +99,7 @@ class StoredEpochs:
                     due = len(following) - (0 if remote else 2 * (len(batches) - done))
                     loading += begin(following[len(loading) : max(due, 0)])
                     chosen = order[start - window.start : stop - window.start]
-                    yield Job(self.assembler, [samples[i] for i in chosen], total)
+                    yield PlannedBatch(self.assembler, [samples[i] for i in chosen], total)
                 del samples
         finally:
             waiters.shutdown(cancel_futures=True)
@@ -121,9 +123,11 @@ class StoredEpochs:
 
     def _make_plan(self, epoch: int) -> Plan:
         settings, count = self.assembler.settings, len(self.store)
-        rng = np.random.default_rng([settings.seed, epoch]) if settings.shuffle else None
+        seed = settings.seed if settings.shuffle else None
         whole = settings.budget.batch_size or 1
-        numbered = list(enumerate(plan_windows(self.store, whole, settings.window_bytes, rng)))
+        numbered = list(
+            enumerate(plan_windows(self.store, whole, settings.window_bytes, seed, epoch))
+        )
         if settings.shuffle and settings.budget.fills_batches:
             edges = np.append(np.arange(0, count, whole), count)
         else:

@@ -6,28 +6,26 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import asdict, replace
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 
 from ocl_ops.augment.draw import Augmentation, Step, steps_in
 from ocl_ops.batching.budget import Budget, Padding
 from ocl_ops.batching.canvas import Staging
-from ocl_ops.batching.device import Batch, as_device, deliver, to_tensors, usable
+from ocl_ops.batching.device import Batch, as_device, usable
 from ocl_ops.batching.normalization import Normalization
 from ocl_ops.engine.files import PathLike
 from ocl_ops.errors import SettingError, import_extra, one_of, whole_number
-from ocl_ops.feeding.ahead import run_ahead
-from ocl_ops.feeding.assembly import Assembler, Job
+from ocl_ops.feeding.ahead import Rendering, render_ahead
+from ocl_ops.feeding.assembly import Assembler
 from ocl_ops.feeding.ranks import Ranks, default_threads, own_device
 from ocl_ops.feeding.ray_train import TrainerDataset
 from ocl_ops.feeding.settings import Settings
 from ocl_ops.feeding.shares import Position, for_world, read_state, share_out, step_totals
 from ocl_ops.feeding.stored import StoredEpochs
 from ocl_ops.feeding.windows import WINDOW_BYTES
-from ocl_ops.fields.kinds import KEY, Kind, class_names_in, parse_kinds
+from ocl_ops.fields.kinds import Kind, class_names_in, parse_kinds
 from ocl_ops.fields.types import Array, Sample, Size
 from ocl_ops.store.manifest import Store
 
@@ -35,8 +33,6 @@ if TYPE_CHECKING:
     from ray.data import DataIterator, Dataset
 
     from ocl_ops.feeding.live import LiveEpochs
-
-Rendering = Callable[[], tuple[Batch, int]]
 
 
 class Stream(TrainerDataset):
@@ -232,21 +228,11 @@ class Stream(TrainerDataset):
         staging: Staging = "pixels" if device.type == "cuda" else "none"
         staging = "jpeg" if self._decode_on == "device" else staging
 
-        def finish(render: Rendering) -> Batch:
-            batch, total = render()
-            weight = len(batch[KEY]) * ranks.world_size / total
-            shares = {
-                "global_batch_size": np.array(total),
-                "loss_weight": np.array(weight, np.float32),
-            }
-            return to_tensors(shares | batch, device)  # A stored field keeps its name.
-
         pool = ThreadPoolExecutor(threads, thread_name_prefix="ocl-ops-stream")
         try:
             with closing(self._stretches(replace(position), ranks, staging, pool)) as stretches:
                 for stretch in stretches:
-                    calls = (partial(finish, render) for render in stretch)
-                    for batch in deliver(run_ahead(calls, pool, threads), device):
+                    for batch in render_ahead(stretch, device, pool, threads):
                         position.step += 1
                         yield batch
         finally:
@@ -260,11 +246,11 @@ class Stream(TrainerDataset):
         self, start: Position, ranks: Ranks, staging: Staging, pool: ThreadPoolExecutor
     ) -> Generator[Iterable[Rendering]]:
         """The batches still to come, in stretches across which no work may run ahead."""
-        epochs, epoch, taken = self._epochs, start.epoch, start.step
+        epochs, epoch, taken, world = self._epochs, start.epoch, start.step, ranks.world_size
         if not isinstance(epochs, StoredEpochs):
             with closing(epochs.windows(epoch, ranks)) as windows:
                 for jobs in windows:
-                    yield (_rendering(job, epoch, staging) for job in jobs[taken:])
+                    yield (job.rendering(epoch, staging, world) for job in jobs[taken:])
                     taken = max(taken - len(jobs), 0)
             return
         _, shares = self._shares(epochs, start, ranks)
@@ -273,23 +259,11 @@ class Stream(TrainerDataset):
         if self._decode_on == "cluster":
             from ocl_ops.feeding.cluster import rendered_on_cluster
 
-            with closing(rendered_on_cluster(epochs, epoch, errands, staging)) as renderings:
+            with closing(rendered_on_cluster(epochs, epoch, errands, staging, world)) as renderings:
                 yield renderings
         else:
             with closing(epochs.jobs(epoch, errands, pool)) as planned:
-                yield (_rendering(job, epoch, staging) for job in planned)
-
-
-def _rendering(job: Job, epoch: int, staging: Staging) -> Rendering:
-    """Run a job's operators now, and leave the rest for a thread."""
-    assembler, draws = job.assembler, [each.draw for each in job.group]
-    if not assembler.settings.operators:
-        return lambda: (
-            assembler.render(assembler.select(job.group), draws, epoch, staging),
-            job.total,
-        )
-    renderer, samples = assembler.operate(assembler.select(job.group), epoch)
-    return lambda: (renderer.render(samples, draws, epoch, staging), job.total)
+                yield (job.rendering(epoch, staging, world) for job in planned)
 
 
 def _no_loop() -> None:

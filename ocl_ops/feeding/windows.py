@@ -20,16 +20,17 @@ class Piece(NamedTuple):
 
 
 def plan_windows(
-    store: Store, batch_size: int, window_bytes: int, rng: np.random.Generator | None
+    store: Store, batch_size: int, window_bytes: int, seed: int | None, epoch: int
 ) -> list[list[Piece]]:
-    """Windows that hold each row once, in the order of shuffled row groups if there is an `rng`."""
+    """Windows that hold each row once, in the order of shuffled row groups if there is a `seed`."""
     groups = [
         (part.name, index, rows, size * held)
         for part, held in zip(store.parts, _shares_held(store), strict=True)
         for index, (rows, size) in enumerate(part.row_groups)
     ]
-    if rng:
-        groups = [groups[index] for index in rng.permutation(len(groups))]
+    if seed is not None:
+        order = np.random.default_rng([seed, epoch]).permutation(len(groups))
+        groups = [groups[index] for index in order]
     rows, sizes = np.array([group[2:] for group in groups]).T
     edges = window_edges(
         rows.astype(np.int64), np.maximum(rows / WINDOW_ROWS, sizes / window_bytes), batch_size

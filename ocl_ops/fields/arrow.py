@@ -108,7 +108,7 @@ class Rows:
         for name, chunks in zip(table.column_names, table.columns, strict=True):
             column = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
             if image_bytes and name == "image":
-                self.columns[name] = _picture_reader(column, image_bytes)
+                self.columns[name] = _picture_reader(column, image_bytes, lazy=True)
             else:
                 self.columns[name] = _reader(column)
 
@@ -223,10 +223,11 @@ def _reader(column: pa.Array) -> Reader:
     return lambda row: read(places[row]) if valid[row] else None
 
 
-def _picture_reader(column: pa.Array, data: Reader) -> Reader:
+def _picture_reader(column: pa.Array, data: Reader, *, lazy: bool = False) -> Reader:
     if "frames" not in column.type.names:
         codec, height, width, turn = _member_readers(column, pa.struct(list(_IMAGE)[1:]))
-        return lambda row: EncodedImage(data(row), codec(row), height(row), width(row), turn(row))
+        source = partial(partial, data) if lazy else data
+        return lambda row: EncodedImage(source(row), codec(row), height(row), width(row), turn(row))
     shape, codec, turn, packets, frames = _member_readers(column, pa.struct(list(_VIDEO)[1:]))
     return lambda row: EncodedVideo(
         data(row),

@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +12,7 @@ import simplejpeg
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ocl_ops.errors import BadSample
+from ocl_ops.fields.png import decode_channels, has_channels, is_deep_png
 from ocl_ops.fields.types import Array, Size
 from ocl_ops.limits import MAX_PIXELS, check_pixels
 
@@ -41,13 +43,14 @@ class EncodedImage:
     """An (H,W,3) uint8 RGB image. `np.asarray` decodes it.
 
     Attributes:
+        source: The bytes, or a call that fetches them whenever they are needed.
         codec: "jpeg" for an ordinary JPEG file, "file" for any other image file, and "raw" for
             the pixels themselves.
         height, width: The size after `orientation` is applied.
         orientation: The EXIF turn to apply. Whatever the bytes say about it is not consulted.
     """
 
-    data: bytes | memoryview
+    source: bytes | memoryview | Callable[[], memoryview]
     codec: str
     height: int
     width: int
@@ -55,6 +58,10 @@ class EncodedImage:
 
     dtype = np.dtype(np.uint8)
     ndim = 3
+
+    @property
+    def data(self) -> bytes | memoryview:
+        return self.source() if callable(self.source) else self.source
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -106,7 +113,7 @@ class EncodedImage:
         elif self.codec == "raw":
             pixels = np.frombuffer(self.data, np.uint8).reshape(self.shape)
         else:
-            pixels = to_rgb(open_picture(self.data, "corrupt image"))
+            pixels = _decode_file(self.data)
         return turn(pixels, self.orientation)
 
     def decode_reduced(self, most: int) -> tuple[Array, int]:
@@ -155,6 +162,13 @@ def open_picture(data: bytes | memoryview, cause: str, *, load: bool = False) ->
 def may_name_a_turn(data: bytes) -> bool:
     """Whether a JPEG has any of the headers that can hold an orientation."""
     return b"Exif\0" in data or b"tiff:Orientation" in data
+
+
+def _decode_file(data: bytes | memoryview) -> Array:
+    if has_channels(data) and not is_deep_png(data):
+        with suppress(BadSample):  # Pillow, which passed the file, is more forgiving.
+            return np.ascontiguousarray(decode_channels(data)[..., :3])
+    return to_rgb(open_picture(data, "corrupt image"))
 
 
 def _plain_jpeg_size(data: bytes) -> Size | None:

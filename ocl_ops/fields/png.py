@@ -1,36 +1,42 @@
-"""PNG files that hold measurements, such as depth or flow, rather than a picture."""
-
-import numpy as np
+"""Colour PNGs through FFmpeg, which takes half of Pillow's time, and keeps 16 bits whole."""
 
 from ocl_ops.errors import BadSample
-from ocl_ops.fields.image import open_picture
 from ocl_ops.fields.types import Array
 
-_BIT_DEPTH_AT, _COLOUR_TYPE_AT = 24, 25
-# PNG's colour type -> the FFmpeg format that holds it, and the channels to keep of that.
-_DEEP_FORMATS = {2: ("rgb48le", [0, 1, 2]), 4: ("rgba64le", [0, 3]), 6: ("rgba64le", [0, 1, 2, 3])}
+_SIGNATURE, _BIT_DEPTH_AT = b"\x89PNG\r\n\x1a\n", 24
+# Bit depth and colour type -> the FFmpeg format that holds it, and the channels to keep of that.
+_FORMATS: dict[tuple[int, ...], tuple[str, slice]] = {
+    (8, 2): ("rgb24", slice(3)),
+    (8, 6): ("rgba", slice(4)),
+    (16, 2): ("rgb48le", slice(3)),
+    (16, 4): ("rgba64le", slice(0, 4, 3)),
+    (16, 6): ("rgba64le", slice(4)),
+}
 
 
-def decode_png(data: bytes) -> Array:
-    """(H,W,C) uint8 or uint16, exactly as saved; a palette gives its indices. Raises BadSample."""
-    picture = open_picture(data, "corrupt image")
-    if picture.format != "PNG":
-        raise BadSample("corrupt image", f"it is {picture.format}, not PNG")
-    if data[_BIT_DEPTH_AT] == 16 and data[_COLOUR_TYPE_AT] in _DEEP_FORMATS:
-        return _decode_deep_colour(data)
-    values: Array = np.atleast_3d(np.asarray(open_picture(data, "corrupt image", load=True)))
-    return values.astype(np.uint16 if data[_BIT_DEPTH_AT] == 16 else np.uint8)
+def is_deep_png(data: bytes | memoryview) -> bool:
+    """Whether a file is a PNG of 16 bits a channel."""
+    return _pixel_type(data)[:1] == (16,)
 
 
-def _decode_deep_colour(data: bytes) -> Array:
-    """Pillow keeps only the upper 8 bits of these."""
+def has_channels(data: bytes | memoryview) -> bool:
+    """Whether a file is a PNG for `decode_channels`."""
+    return _pixel_type(data) in _FORMATS
+
+
+def decode_channels(data: bytes | memoryview) -> Array:
+    """(H,W,C) uint8 or uint16, exactly as saved. Raises BadSample."""
     import av
 
-    format_, channels = _DEEP_FORMATS[data[_COLOUR_TYPE_AT]]
+    format_, channels = _FORMATS[_pixel_type(data)]
     decoder = av.CodecContext.create("png", "r")
     decoder.thread_count, decoder.options = 1, {"err_detect": "crccheck+explode"}
     try:
         [frame] = [*decoder.decode(av.Packet(data)), *decoder.decode(None)]
     except (av.FFmpegError, ValueError) as error:
         raise BadSample("corrupt image", str(error)) from error
-    return frame.to_ndarray(format=format_).take(channels, axis=2)
+    return frame.to_ndarray(format=format_)[..., channels]
+
+
+def _pixel_type(data: bytes | memoryview) -> tuple[int, ...]:
+    return tuple(data[_BIT_DEPTH_AT : _BIT_DEPTH_AT + 2]) if data[:8] == _SIGNATURE else ()

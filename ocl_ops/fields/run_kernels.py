@@ -145,9 +145,8 @@ def keep_largest(
 
 
 @kernel
-def cut(lengths: Array, wanted: Array, plane_lengths: Array) -> tuple[Array, Array, Array]:
-    """Cut the wanted runs of several planes at those of one: new lengths, and both parents."""
-    ends = np.cumsum(plane_lengths).astype(np.int64)
+def cut(lengths: Array, wanted: Array, ends: Array) -> tuple[Array, Array, Array]:
+    """Cut the wanted runs of several planes at one plane's `ends`: new lengths, and both parents."""
     pieces, own, other = np.empty(0, np.uint32), np.empty(0, np.int64), np.empty(0, np.int64)
     for writing in (False, True):  # The first pass only counts the pieces.
         count = position = under = 0
@@ -198,49 +197,3 @@ def bound(boxes: Array, lengths: Array, counted: Array, height: int, width: int)
             box[0], box[2], box[3] = min(box[0], left), max(box[2], right), bottom
         if position == height * width:
             plane, position = plane + 1, 0
-
-
-@kernel
-def paint(
-    flat: Array,
-    spans: Array,
-    starts: Array,
-    lengths: Array,
-    values: Array,
-    background: int,
-    stride: int,
-    row_edges: Array,
-    column_edges: Array,
-) -> int:
-    """Paint planes of H x W runs onto a flat canvas, or note them in (3,N) `spans`. Gives N.
-
-    Either may be empty. Plane p begins at starts[p], or nowhere if that is negative, and its rows
-    are `stride` apart. The (H+1,) and (W+1,) edges say where each pixel boundary lands, which
-    covers resizing, cropping and flipping. Runs of `background` are left out.
-    """
-    height, width = len(row_edges) - 1, len(column_edges) - 1
-    plane = y = x = count = 0
-    for run in range(len(lengths)):
-        value = values[run]
-        left: Any = np.int64(lengths[run])
-        shows = value != background and starts[plane] >= 0
-        if not shows and left > 4 * width:
-            y, x, left = y + (x + left) // width, (x + left) % width, 0
-        while left:  # One row at a time, which is quicker than dividing.
-            stop = min(x + left, width)
-            a, b = column_edges[x], column_edges[stop]
-            if shows and a != b:
-                top, bottom = row_edges[y], row_edges[y + 1]
-                for row in range(min(top, bottom), max(top, bottom)):
-                    first = starts[plane] + row * stride + min(a, b)
-                    flat[first : first + abs(b - a)] = value
-                    if count < spans.shape[1]:
-                        spans[0, count], spans[1, count] = first, first + abs(b - a)
-                        spans[2, count] = value
-                    count += 1
-            left, x = left - (stop - x), stop
-            if x == width:
-                y, x = y + 1, 0
-        if y == height:
-            plane, y = plane + 1, 0
-    return count

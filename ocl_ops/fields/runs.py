@@ -150,7 +150,8 @@ class Runs:
         """
         if plane.shape != self.shape[-3:]:
             raise ValueError(f"masks shaped {self.shape} and {plane.shape} do not cover one image")
-        lengths, own, under = _kernels().cut(self.lengths, wanted, plane.lengths)
+        ends = plane.lengths.cumsum(dtype=np.int64)
+        lengths, own, under = _kernels().cut(self.lengths, wanted, ends)
         return Runs(self.shape, lengths, self.values.take(own)), under
 
     def majority(self, class_map: "Runs") -> tuple[Array, "Runs"]:

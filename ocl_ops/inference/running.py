@@ -1,7 +1,7 @@
 """Run batches through the model: rendered ahead, and split when they fail."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,10 +16,10 @@ from torch import Tensor
 
 from ocl_ops.augment.geometry import Geometry
 from ocl_ops.batching.canvas import Staging
-from ocl_ops.batching.device import deliver, finish, to_tensors
-from ocl_ops.batching.render import Renderer
+from ocl_ops.batching.device import finish, to_tensors
+from ocl_ops.batching.render import Renderer, Unfinished
 from ocl_ops.errors import ModelError
-from ocl_ops.feeding.ahead import run_ahead
+from ocl_ops.feeding.ahead import Rendering, render_ahead
 from ocl_ops.fields.kinds import CANONICAL
 from ocl_ops.fields.types import Size
 from ocl_ops.inference.model import Model, blaming_model
@@ -62,23 +62,21 @@ class Runner:
         fitting = (part for batch in batches for part in self._fitting(batch))
         pending: deque[Batch] = deque()
 
-        def job(batch: Batch) -> Callable[[], dict[str, Any]]:
+        def rendering(batch: Batch) -> Rendering:
             pending.append(batch)
-            return partial(self._stage, batch)
+            return Rendering(partial(self._lay_out, batch), len(batch))
 
-        staged = run_ahead(map(job, fitting), self._pool, self._threads)
+        device, renderings = self._model.device, map(rendering, fitting)
         with suppress(torch.OutOfMemoryError):
-            for delivered in deliver(staged, self._model.device):
+            for delivered in render_ahead(renderings, device, self._pool, self._threads):
                 yield from self._run(pending.popleft(), delivered.pop("image"))
         for batch in chain(pending, fitting):  # Any that the device had no room to take ahead.
             yield from self._run(batch, None)
 
-    def _stage(self, batch: Batch) -> dict[str, Any]:
-        """In a thread: the batch in the form in which it goes to the device."""
-        device, geometries = self._model.device, [piece.geometry for piece in batch]
-        samples = [{"image": piece.image} for piece in batch]
-        staged = self._renderer(samples, geometries, staging=_staging(device))
-        return to_tensors({"image": staged["image"]}, device)
+    def _lay_out(self, batch: Batch) -> Unfinished:
+        samples, geometries = [{"image": p.image} for p in batch], [p.geometry for p in batch]
+        fields, tasks = self._renderer(samples, geometries, staging=_staging(self._model.device))
+        return Unfinished({"image": fields["image"]}, tasks)
 
     def _fitting(self, batch: Batch) -> list[Batch]:
         count = max(int(min(len(batch), self._most_pixels / _padded_area(batch))), 1)
@@ -115,7 +113,8 @@ class Runner:
     def _attempt(self, batch: Batch, images: Tensor | None) -> list[Any] | None:
         """None if the batch must be split, in which case the limit has been lowered."""
         if images is None:
-            images = finish(self._stage(batch), self._model.device)["image"]
+            device = self._model.device
+            images = finish(to_tensors(self._lay_out(batch).finish(), device), device)["image"]
         sizes = [piece.geometry.size for piece in batch]
         images = self._scaled(images, sizes)
         if self._known_independent or len(batch) == 1:

@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
+import numpy as np
 from PIL import Image
 
 from ocl_ops.engine.files import Folder
 from ocl_ops.errors import BadSample, SourceError
 from ocl_ops.fields.image import EncodedImage, open_picture
-from ocl_ops.fields.types import Size
+from ocl_ops.fields.png import decode_channels, has_channels, is_deep_png
+from ocl_ops.fields.types import Array, Size
 
 T = TypeVar("T")
 
@@ -92,3 +94,14 @@ def check_mask_size(mask: tuple[int, ...], image: tuple[int, ...], file: str) ->
     if mask[-3:-1] != image[-3:-1]:
         detail = f"the mask is {mask[-3:-1]} but its image is {image[-3:-1]}, as (height, width)"
         raise BadSample("mask of another size", detail, file)
+
+
+def decode_png(data: bytes) -> Array:
+    """(H,W,C) uint8 or uint16, exactly as saved; a palette gives its indices. Raises BadSample."""
+    picture = open_picture(data, "corrupt image")
+    if picture.format != "PNG":
+        raise BadSample("corrupt image", f"it is {picture.format}, not PNG")
+    if is_deep_png(data) and has_channels(data):
+        return np.ascontiguousarray(decode_channels(data))
+    values: Array = np.atleast_3d(np.asarray(open_picture(data, "corrupt image", load=True)))
+    return values.astype(np.uint16 if is_deep_png(data) else np.uint8)

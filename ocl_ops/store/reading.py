@@ -77,8 +77,4 @@ def _dataset_tables(dataset: "Dataset", max_bad: float | None) -> Iterator[pa.Ta
     run = Run(dataset)
     known = run.origin.kinds
     yield from run.tables(lambda table: normalize_table(table, known))
-    report = run.report()
-    report.check(max_bad)
-    # There is no manifest to name the files, so they are all printed.
-    for line in (*map(str, report.set_aside), *report.summary()):
-        print(line, file=sys.stderr)
+    run.report().check_and_print(max_bad)

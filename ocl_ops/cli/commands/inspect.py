@@ -47,7 +47,7 @@ def describe(store: Store, batch_size: int) -> dict[str, Any]:
     tally = _Tally(store)
     with ThreadPoolExecutor(32 if store.is_remote else 2) as pool:
         # The windows of a Stream's first epoch, so that the padding is what it would give.
-        for pieces in plan_windows(store, batch_size, WINDOW_BYTES, np.random.default_rng([0, 0])):
+        for pieces in plan_windows(store, batch_size, WINDOW_BYTES, seed=0, epoch=0):
             tally.add(pa.concat_tables(pool.map(tally.read, pieces)), batch_size)
     names = store.class_names
     return {

@@ -4,17 +4,10 @@ import numpy as np
 
 from ocl_ops.fields.image import open_picture
 from ocl_ops.fields.kinds import RUN_ROLES, Kind
-from ocl_ops.fields.png import decode_png
+from ocl_ops.fields.png import is_deep_png
 from ocl_ops.fields.types import Array
-from ocl_ops.sources.files import open_mask
+from ocl_ops.sources.files import decode_png, open_mask
 from ocl_ops.sources.voc.classes import pack_colours
-
-_PNG = b"\x89PNG\r\n\x1a\n"
-
-
-def is_deep_png(data: bytes) -> bool:
-    """Whether a file is a PNG of 16 bits a channel."""
-    return data.startswith(_PNG) and data[24:25] == b"\x10"
 
 
 def decode_map(data: bytes, kind: Kind) -> Array:

@@ -5,8 +5,8 @@ import struct
 import numpy as np
 
 from ocl_ops.errors import BadSample
-from ocl_ops.fields.png import decode_png
 from ocl_ops.fields.types import Array
+from ocl_ops.sources.files import decode_png
 
 FLOW_SUFFIXES = (".flo", ".png")
 _HEADER = struct.Struct("<4sii")

@@ -10,8 +10,8 @@ import numpy as np
 from ocl_ops.engine.files import Folder
 from ocl_ops.errors import SourceError
 from ocl_ops.fields.kinds import CANONICAL, DETACHED, NAMED, Kind
+from ocl_ops.fields.png import is_deep_png
 from ocl_ops.sources.containers.guessing import LABELS, MEASURES
-from ocl_ops.sources.containers.pictures import is_deep_png
 from ocl_ops.sources.files import read_lines
 from ocl_ops.sources.tfrecord.example import Example
 from ocl_ops.sources.tfrecord.features import BYTES, ENCODED, TEXT, Feature

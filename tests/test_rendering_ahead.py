@@ -1,0 +1,65 @@
+"""Threads that share the tasks of a batch."""
+
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+from ocl_ops.batching.render import Unfinished
+from ocl_ops.feeding.ahead import Rendering, render_ahead
+
+
+def rendered(lay_outs, threads, breadth):
+    with ThreadPoolExecutor(threads) as pool:
+        renderings = (Rendering(each, breadth) for each in lay_outs)
+        yield from render_ahead(renderings, torch.device("cpu"), pool, threads)
+
+
+def counting(length):
+    values = np.zeros(length, int)
+    return Unfinished({"n": values}, [partial(values.put, i, i + 1) for i in range(length)])
+
+
+@pytest.mark.parametrize("threads", [1, 2, 7])
+def test_batches_come_whole_and_in_order(threads):
+    lengths = [0, 1, 300, 2, 0, 50] * 5
+    batches = rendered([partial(counting, n) for n in lengths], threads, 4)
+    assert [b["n"].tolist() for b in batches] == [list(range(1, n + 1)) for n in lengths]
+
+
+def test_one_batch_keeps_all_threads_busy():
+    meeting = threading.Barrier(3, timeout=30)
+    [batch] = rendered([lambda: Unfinished({"n": np.ones(1)}, [meeting.wait] * 3)], 3, 3)
+    assert batch["n"] == 1
+
+
+@pytest.mark.parametrize(("breadth", "ahead"), [(32, 2), (4, 4), (1, 16)])
+def test_no_more_are_begun_than_the_threads_need(breadth, ahead):
+    calls = iter([partial(counting, 1)] * 100)
+    next(rendered(calls, 8, breadth))
+    assert len(list(calls)) == 100 - 1 - ahead
+
+
+@pytest.mark.parametrize("broken", [lambda: 1 / 0, lambda: Unfinished({}, [lambda: 1 / 0] * 5)])
+def test_an_error_comes_at_its_batchs_turn(broken):
+    batches = rendered([partial(counting, 2), broken, partial(counting, 3)], 3, 5)
+    assert next(batches)["n"].tolist() == [1, 2]
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+
+
+def test_cached_kernels_run_without_numbas_compiler(store):
+    program = (
+        "import sys; from ocl_ops import Stream, augment\n"
+        "stream = Stream(sys.argv[1], batch_size=4, augment=augment.Resize(30))\n"
+        "print(sum(int(b['image'].sum() + b['instance_mask'].sum()) for b in stream))\n"
+        "print('numba.np.arraymath' in sys.modules)"
+    )
+    command = [sys.executable, "-c", program, store]
+    first, second = (subprocess.check_output(command, text=True).split() for _ in range(2))
+    assert second == [first[0], "False"]
