@@ -77,7 +77,17 @@ def serve(name, workload, folder, workers):
         images, started = 0, time.perf_counter()
         while time.perf_counter() - started < _SHORTEST_TURN:
             images += sum(len(batch["image"]) for batch in loader)
-        print(images / (time.perf_counter() - started), file=answers, flush=True)
+        seconds = time.perf_counter() - started + seconds_to_settle()
+        print(images / seconds, file=answers, flush=True)
+
+
+def seconds_to_settle():
+    """DALI goes on to its next epoch, which would slow the next contender and come free."""
+    for waits in count():
+        used = time.process_time()
+        time.sleep(0.02)
+        if time.process_time() - used < 0.01:
+            return 0.02 * waits
 
 
 class Contender:

@@ -86,21 +86,25 @@ class Painter:
         self, column: Column, shape: Shape, colours: Sequence[Colour]
     ) -> tuple[Array, list[Task]]:
         batch = self._buffers.empty(shape, np.uint8 if self._levels is None else np.float32)
-        levels = _UNCHANGED if self._levels is None else self._levels
-        tasks = []
-        for b, value in enumerate(column.kept_values()):
-            # Otherwise some of its frames or objects will not be drawn.
-            is_full = value is not None and value.shape[:-3] == shape[1:-3]
-            fill = None if is_full else column.kind.fill
-            tasks.append(_drawing(batch[b], value, column, b, colours[b], levels, fill))
-        return batch, tasks
+        images = _Images(column, colours, _UNCHANGED if self._levels is None else self._levels)
+
+        def draw(b: int) -> None:
+            if (value := images.values[b]) is None or value.shape[:-3] != shape[1:-3]:
+                batch[b] = column.kind.fill  # Some of its frames or objects will not be drawn.
+            images.draw(b, batch[b])
+
+        return batch, [partial(draw, b) for b in range(len(batch))]
 
     def _staged_images(
         self, column: Column, shape: Shape, colours: Sequence[Colour], staging: Staging
     ) -> tuple[StagedImages, list[Task]]:
-        pixels, at, tasks = self._buffers.empty((prod(shape),), np.uint8), 0, []
-        staged = StagedImages(shape, self._levels, None)
-        for b, value in enumerate(column.kept_values()):
+        pixels, at = self._buffers.empty((prod(shape),), np.uint8), 0
+        tasks: list[Task] = []
+        staged, images = (
+            StagedImages(shape, self._levels, None),
+            _Images(column, colours, _UNCHANGED),
+        )
+        for b, value in enumerate(images.values):
             geometry = column.placement.geometries[b]
             if staging == "jpeg" and not colours[b] and (data := _plain_jpeg(value)):
                 staged.jpegs.append(((b,), data, geometry))
@@ -108,38 +112,31 @@ class Painter:
                 own = (*value.shape[:-3], 3, *geometry.size)
                 canvas, at = pixels[at : at + prod(own)].reshape(own), at + prod(own)
                 staged.drawn += [((b, *place), geometry.size) for place in np.ndindex(own[:-3])]
-                tasks.append(_drawing(canvas, value, column, b, colours[b], _UNCHANGED, None))
+                tasks.append(partial(images.draw, b, canvas))
         staged.pixels = pixels[:at]
         return staged, tasks
 
 
-def _drawing(
-    canvas: Array,
-    value: Any,
-    column: Column,
-    b: int,
-    colour: Colour,
-    levels: Array,
-    fill: int | None,
-) -> Task:
-    """Decoding empties the processor's caches, so Python is quickest before the first image."""
-    geometry, stages = column.placement.geometries[b], column.placement.stages_of(b)
-    most_reduction = reduction_for(geometry)
+class _Images:
+    """One for a batch, since an object for each sample would keep the garbage collector busy."""
 
-    def draw() -> None:
-        if fill is not None:
-            canvas.fill(fill)
-        for place, pixels, reduction in _pictures(value, most_reduction):
-            geometry.check_source(pixels.shape, reduction)
-            if colour:
+    def __init__(self, column: Column, colours: Sequence[Colour], levels: Array) -> None:
+        self.values, self._colours, self._levels = column.kept_values(), colours, levels
+        # Decoding empties the processor's caches, so Python is quickest before the first image.
+        self._geometries = column.placement.geometries
+        self._stages = list(map(column.placement.stages_of, range(len(self.values))))
+        self._reductions = list(map(reduction_for, self._geometries))
+
+    def draw(self, b: int, canvas: Array) -> None:
+        for place, pixels, reduction in _pictures(self.values[b], self._reductions[b]):
+            self._geometries[b].check_source(pixels.shape, reduction)
+            if self._colours[b]:
                 from ocl_ops.batching.colour import recolour
 
-                pixels = recolour(pixels, colour)
+                pixels = recolour(pixels, self._colours[b])
             pixels = pixels.view()
             pixels.setflags(write=False)  # As raw pixels are, so that one compilation serves all.
-            draw_image(canvas[place], pixels, stages, levels, reduction)
-
-    return draw
+            draw_image(canvas[place], pixels, self._stages[b], self._levels, reduction)
 
 
 def _pictures(value: Any, most_reduction: int) -> Iterable[tuple[Place, Array, int]]:

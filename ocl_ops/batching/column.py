@@ -70,6 +70,8 @@ def padded(column: Column, valid: Array) -> Any:
 
 def _stacked(column: Column, values: Sequence[Any], rows: int | None = None) -> Array:
     kind = column.kind
+    if not kind.ndim and rows is None:
+        return np.array([kind.fill if each is None else each for each in values], column.dtype)
     least = [0] * kind.ndim
     if kind.role in ("boxes", "keypoints"):
         least[-2:] = (0, 4) if kind.role == "boxes" else (len(kind.point_names), 3)

@@ -146,7 +146,7 @@ def keep_largest(
 
 @kernel
 def cut(lengths: Array, wanted: Array, ends: Array) -> tuple[Array, Array, Array]:
-    """Cut the wanted runs of several planes at one plane's `ends`: new lengths, and both parents."""
+    """Cut the wanted runs of several planes at one's `ends`: new lengths, and both parents."""
     pieces, own, other = np.empty(0, np.uint32), np.empty(0, np.int64), np.empty(0, np.int64)
     for writing in (False, True):  # The first pass only counts the pieces.
         count = position = under = 0
