@@ -397,6 +397,17 @@ def test_boxes_that_their_masks_show_to_be_corners_stay(tmp_path):
     assert found["a"]["instance_bbox"].tolist() == BOXES.tolist()
 
 
+@pytest.mark.parametrize("frames", [(), (3,)])
+def test_a_map_of_ids_named_instance_has_no_row_for_each_object(tmp_path, frames):
+    ids = np.broadcast_to(planes(BOXES)[0], (*frames, 40, 60, 1))
+    sample = {"image": np.broadcast_to(photo(40, 60), (*frames, 40, 60, 3)), "instance_seg": ids}
+    ds = ocl_ops.read_webdataset(write_shards(tmp_path, {"a": sample, "b": sample}))
+    steps = augment.Resize(80)
+    found = one_batch(ocl_ops.write(ds, tmp_path / "store"), augment=steps)["a"]
+    assert_same(found["instance_seg"].numpy(), ids[..., 0].repeat(2, -1).repeat(2, -2))
+    assert "instance_valid" not in found
+
+
 def test_flow_with_a_third_channel_is_not_flipped_as_if_it_had_no_direction(tmp_path):
     sample = {"image": photo(40, 60), "flow": np.full((40, 60, 3), 33000, np.uint16)}
     ds = ocl_ops.read_webdataset(write_shards(tmp_path, {"a": sample, "b": sample}))

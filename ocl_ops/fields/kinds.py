@@ -67,6 +67,8 @@ class Kind:
         pairs = tuple((int(id_), str(name)) for id_, name in dict(self.class_names).items())
         object.__setattr__(self, "class_names", pairs)
         object.__setattr__(self, "point_names", tuple(self.point_names))
+        if self.role in SPATIAL_ROLES and self.ndim == 3:  # It has no axis for objects.
+            object.__setattr__(self, "per_instance", False)
 
     @property
     def is_coded_flow(self) -> bool:
@@ -120,9 +122,15 @@ CANONICAL: Kinds = {
 }
 
 
-def is_per_instance(name: str, kind: Kind = PLAIN) -> bool:
-    """Whether a field has a row for each object, by its kind or by its name."""
-    return kind.per_instance or name.startswith("instance_")
+def is_per_instance(name: str, kind: Kind = PLAIN, picture_ndim: int = 4) -> bool:
+    """Whether a field has a row for each object, by its kind or by its name.
+
+    The name says nothing of a map that has no axis beyond its picture's, such as one of ids.
+    """
+    if kind.role in SPATIAL_ROLES and kind.ndim == 3:
+        return False
+    is_one_map = kind.role == "label_map" and kind.ndim <= picture_ndim
+    return kind.per_instance or (name.startswith("instance_") and not is_one_map)
 
 
 def frame_axis(name: str, kind: Kind) -> int | None:

@@ -65,12 +65,12 @@ def conform(sample: Sample, kinds: Mapping[str, Kind]) -> tuple[Sample, Kinds]:
         raise FieldError(f"A sample has no {KEY!r}. Give each one a string that names it.")
     values: Sample = {}
     found: Kinds = {}
-    size = None
+    size, picture_ndim = None, _picture_ndim(sample, kinds)
     try:
         for name in sorted(sample, key=lambda name: (name != KEY, name != "image")):
             if sample[name] is not None:
                 values[name], found[name] = _conform_field(
-                    name, sample[name], kinds.get(name), size
+                    name, sample[name], kinds.get(name), size, picture_ndim
                 )
                 if size is None and found[name].role in SPATIAL_ROLES:
                     size = values[name].shape[-3:-1]
@@ -82,8 +82,16 @@ def conform(sample: Sample, kinds: Mapping[str, Kind]) -> tuple[Sample, Kinds]:
     return values, found
 
 
+def _picture_ndim(sample: Sample, kinds: Mapping[str, Kind]) -> int:
+    """4 for a clip, and otherwise 3."""
+    names = [
+        n for n, kind in kinds.items() if kind.role == "image" and not is_per_instance(n, kind)
+    ]
+    return 3 + any(getattr(sample.get(name), "ndim", 0) == 4 for name in ("image", *names))
+
+
 def _conform_field(
-    name: str, value: Any, given: Kind | None, size: Size | None
+    name: str, value: Any, given: Kind | None, size: Size | None, picture_ndim: int
 ) -> tuple[Any, Kind]:
     canonical = CANONICAL.get(name)
     kind = given or canonical or PLAIN
@@ -139,7 +147,7 @@ def _conform_field(
     elif not isinstance(value, EncodedImage):
         value = EncodedImage.from_pixels(np.asarray(value))
     planar = planar and not canonical and kind.role != "image"
-    return value, _settled(name, kind, value.dtype, value.ndim, planar, detached)
+    return value, _settled(name, kind, value.dtype, value.ndim, planar, detached, picture_ndim)
 
 
 def _has_odd_boxes(kind: Kind) -> bool:
@@ -153,11 +161,19 @@ def _describe(kind: Kind) -> str:
 
 
 @lru_cache(maxsize=1024)
-def _settled(name: str, kind: Kind, dtype: Any, ndim: int, planar: bool, detached: bool) -> Kind:
+def _settled(
+    name: str,
+    kind: Kind,
+    dtype: Any,
+    ndim: int,
+    planar: bool,
+    detached: bool,
+    picture_ndim: int = 3,
+) -> Kind:
     canonical = CANONICAL.get(name, kind)
     return replace(
         kind,
-        per_instance=is_per_instance(name, kind),
+        per_instance=is_per_instance(name, replace(kind, ndim=ndim), picture_ndim),
         planar=planar,
         detached=detached,
         box_units=canonical.box_units,
