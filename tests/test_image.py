@@ -1,4 +1,5 @@
 import io
+import zlib
 
 import numpy as np
 import pytest
@@ -47,6 +48,13 @@ def test_decodes_as_pillow_does_and_keeps_the_bytes(name):
     assert image.shape == expected.shape
     assert image.data == FILES[name]
     assert np.abs(np.asarray(image) - expected.astype(int)).mean() <= 0.5 * (image.codec == "jpeg")
+
+
+def test_a_png_that_ffmpeg_cannot_convert_still_decodes():
+    plain = file_bytes(PIXELS[:1, :1], "PNG", transparency=(0, 0, 0))
+    header = plain[12:28] + b"\x01"  # Interlaced, which leaves one pixel's data as it is.
+    data = plain[:12] + header + zlib.crc32(header).to_bytes(4) + plain[33:]
+    np.testing.assert_array_equal(EncodedImage.from_file(data).decode(), PIXELS[:1, :1])
 
 
 def test_sixteen_bits_are_scaled():

@@ -33,9 +33,9 @@ def decode_channels(data: bytes | memoryview) -> Array:
     decoder.thread_count, decoder.options = 1, {"err_detect": "crccheck+explode"}
     try:
         [frame] = [*decoder.decode(av.Packet(data)), *decoder.decode(None)]
+        return frame.to_ndarray(format=format_)[..., channels]
     except (av.FFmpegError, ValueError) as error:
         raise BadSample("corrupt image", str(error)) from error
-    return frame.to_ndarray(format=format_)[..., channels]
 
 
 def _pixel_type(data: bytes | memoryview) -> tuple[int, ...]:
