@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from ocl_ops.batching.buffers import Buffers
 from ocl_ops.batching.render import Unfinished
 from ocl_ops.feeding.ahead import Rendering, render_ahead
 
@@ -38,7 +39,7 @@ def test_one_batch_keeps_all_threads_busy():
     assert batch["n"] == 1
 
 
-@pytest.mark.parametrize(("breadth", "ahead"), [(32, 2), (4, 4), (1, 16)])
+@pytest.mark.parametrize(("breadth", "ahead"), [(32, 2), (4, 3), (1, 9)])
 def test_no_more_are_begun_than_the_threads_need(breadth, ahead):
     calls = iter([partial(counting, 1)] * 100)
     next(rendered(calls, 8, breadth))
@@ -51,6 +52,20 @@ def test_an_error_comes_at_its_batchs_turn(broken):
     assert next(batches)["n"].tolist() == [1, 2]
     with pytest.raises(ZeroDivisionError):
         next(batches)
+
+
+def test_a_buffer_comes_back_with_its_last_view_and_runs_no_python():
+    buffers, calls = Buffers(), []
+    view = torch.from_numpy(buffers.empty((4, 50), np.float32)[1:])[0, ::2]
+    address = view.data_ptr() - 200
+    other = buffers.empty((4, 50), np.float32)
+    assert other.ctypes.data != address
+    sys.settrace(lambda *event: calls.append(event))  # Ctrl-C would be lost in such a call.
+    del view
+    sys.settrace(None)
+    decoy = np.empty(1024, np.uint8)  # Takes the memory, if that was merely freed.
+    assert buffers.empty((3, 50), np.int32).ctypes.data == address != decoy.ctypes.data
+    assert calls == []
 
 
 def test_cached_kernels_run_without_numbas_compiler(store):

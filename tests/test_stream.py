@@ -285,6 +285,16 @@ def test_images_are_read_one_at_a_time_and_only_when_due(paged, monkeypatch, kno
     assert len(reads) == 45 * known_headers
 
 
+def test_a_damaged_page_is_not_blamed_on_an_operator(paged, tmp_path):
+    copy = shutil.copytree(paged.path, tmp_path / "copy")
+    part = copy / paged.parts[0].name
+    data = bytearray(part.read_bytes())
+    data[len(data) // 2] ^= 1
+    part.write_bytes(data)
+    with pytest.raises(StoreError, match=part.name):
+        list(Stream(copy, batch_size=8, operators=lambda sample: sample))
+
+
 def test_no_flipped_bit_in_a_page_or_its_header_changes_an_image(paged, tmp_path, monkeypatch):
     monkeypatch.setattr("ocl_ops.engine.files._READ_PAUSES", ())
     path = shutil.copytree(paged.path, tmp_path / "copy") / paged.parts[0].name

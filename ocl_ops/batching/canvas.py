@@ -100,10 +100,8 @@ class Painter:
     ) -> tuple[StagedImages, list[Task]]:
         pixels, at = self._buffers.empty((prod(shape),), np.uint8), 0
         tasks: list[Task] = []
-        staged, images = (
-            StagedImages(shape, self._levels, None),
-            _Images(column, colours, _UNCHANGED),
-        )
+        staged = StagedImages(shape, self._levels, None)
+        images = _Images(column, colours, _UNCHANGED)
         for b, value in enumerate(images.values):
             geometry = column.placement.geometries[b]
             if staging == "jpeg" and not colours[b] and (data := _plain_jpeg(value)):

@@ -51,10 +51,8 @@ class Masks:
 
     def spans(self) -> Array:
         """What `draw` would paint over the fill: (3,N) flat starts, stops and values' bits."""
-        nowhere, arguments = (
-            as_bits(np.empty(0, self.dtype)),
-            (0, self.sample_count, *self._arguments),
-        )
+        nowhere = as_bits(np.empty(0, self.dtype))
+        arguments = 0, self.sample_count, *self._arguments
         spans = np.empty((3, _paint_samples(nowhere, _NO_SPANS, *arguments)), np.int64)
         _paint_samples(nowhere, spans, *arguments)
         return spans
@@ -105,7 +103,7 @@ def _paint_samples(
 
     Either may be empty. The (4,B+1) `edges` share runs, planes, stages and canvas among samples.
     """
-    count = 0
+    count: Any = np.int64(0)  # Numba would compile a call anew for each literal number.
     for b in range(first, stop):
         runs, planes = slice(edges[0, b], edges[0, b + 1]), slice(edges[1, b], edges[1, b + 1])
         own, canvas = stages[edges[2, b] : edges[2, b + 1]], flat[edges[3, b] : edges[3, b + 1]]
@@ -114,7 +112,7 @@ def _paint_samples(
         else:  # Most of it is about to be painted, and is best found in the cache.
             canvas[:] = fill
         if edges[0, b] < edges[0, b + 1]:
-            rows, columns = _pixel_edges(own, 0), _pixel_edges(own, 1)
+            rows, columns = _pixel_edges(own[:, 0]), _pixel_edges(own[:, 1])
             count = _paint(
                 flat,
                 spans,
@@ -127,7 +125,7 @@ def _paint_samples(
                 rows,
                 columns,
             )
-    return count
+    return int(count)
 
 
 @kernel
@@ -186,12 +184,12 @@ def _paint(
 
 
 @kernel
-def _pixel_edges(stages: Array, axis: int) -> Array:
-    """Where nearest-exact sampling puts each edge of the source's rows, or of its columns."""
-    length = stages[0, axis, 0]
+def _pixel_edges(spans: Array) -> Array:
+    """Where nearest-exact sampling puts each edge of the source, from (S,6) spans of one axis."""
+    length = spans[0, 0]
     edges = np.arange(length + 1)
-    for stage in stages:
-        source, new_length, sign, offset, low, high = stage[axis]
+    for span in spans:
+        source, new_length, sign, offset, low, high = span
         for i in range(len(edges)):
             edge = edges[i]
             if source != length:  # The first resized pixel whose centre is at or past the edge.
@@ -204,7 +202,7 @@ def _pixel_edges(stages: Array, axis: int) -> Array:
 def draw_dense(canvas: Array, value: Array, placement: Placement, b: int, *, is_flow: bool) -> None:
     """Sample b's (...,H,W,C) onto (...,C,h,w). Flow's vectors stretch and turn with the image."""
     stages = placement.stages_of(b)
-    (top, rows), (left, columns) = (_sources(_pixel_edges(stages, axis)) for axis in (0, 1))
+    (top, rows), (left, columns) = (_sources(_pixel_edges(stages[:, axis])) for axis in (0, 1))
     moved = value.take(rows, -3).take(columns, -2)
     if is_flow:
         moved *= np.array(placement.geometries[b].scales(), np.float32)

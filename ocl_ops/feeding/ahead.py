@@ -15,8 +15,6 @@ import torch
 from ocl_ops.batching.device import Batch, deliver, to_tensors
 from ocl_ops.batching.render import Unfinished
 
-_LEAST_AHEAD = 2
-
 
 class Rendering(NamedTuple):
     """A call that lays a batch out, and the number of threads that the batch can keep busy."""
@@ -33,18 +31,17 @@ def render_ahead(
     ahead: deque[tuple[Future[Batch], int]] = deque()
 
     def top_up() -> None:
-        while len(ahead) < _LEAST_AHEAD or sum(breadth for _, breadth in ahead) < 2 * threads:
+        while sum(breadth for _, breadth in ahead) <= threads:
             if (rendering := next(waiting, None)) is None:
                 return
-            ahead.append(
-                (_start(rendering, device, pool, threads), min(rendering.breadth, threads))
-            )
+            started = _start(rendering, device, pool, threads)
+            ahead.append((started, min(rendering.breadth, threads)))
 
     def finished() -> Iterator[Batch]:
         top_up()
         while ahead:
             batch = ahead.popleft()[0].result()
-            top_up()  # Only now, so that it finds the memory of the batch before this one free.
+            top_up()
             yield batch
 
     return deliver(finished(), device)

@@ -19,6 +19,7 @@ from ocl_ops.feeding.columns import Columns
 from ocl_ops.feeding.settings import Settings
 from ocl_ops.fields.arrow import Reader, Rows, shapes_in
 from ocl_ops.fields.clips import select, select_frames
+from ocl_ops.fields.image import EncodedImage
 from ocl_ops.fields.kinds import KEY, SPATIAL_ROLES, Kinds, frame_axis, merge_kinds
 from ocl_ops.fields.types import Array, Sample
 from ocl_ops.ragged.stacking import pad_stack
@@ -117,6 +118,14 @@ class Assembler:
             samples.append(sample)
         return samples
 
+    def fetch(self, group: Sequence[Placed]) -> list[Sample]:
+        """As `select`, with the images' bytes read now."""
+        samples = self.select(group)
+        for sample in samples:
+            if isinstance(image := sample.get("image"), EncodedImage):
+                sample["image"] = replace(image, source=image.data)
+        return samples
+
     def operate(self, samples: list[Sample], epoch: int) -> tuple["Assembler", list[Sample]]:
         """The samples after the per-epoch operators, and the Assembler that renders those.
 
@@ -192,7 +201,7 @@ class PlannedBatch(NamedTuple):
         """Run any operators now, and leave the rest for a thread."""
         assembler, group, total = self
         operated = (
-            assembler.operate(assembler.select(group), epoch)
+            assembler.operate(assembler.fetch(group), epoch)
             if assembler.settings.operators
             else None
         )

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -34,7 +33,7 @@ def time_stages(epochs: StoredEpochs) -> dict[str, float]:
         jobs, planning = timed(list, planned)
     for job in jobs:
         draws = [each.draw for each in job.group]
-        chosen, reading = timed(lambda group: list(map(_read, assembler.select(group))), job.group)
+        chosen, reading = timed(assembler.fetch, job.group)
         decoded, decoding = timed(lambda each: list(map(_decoded, each)), chosen)
         render(decoded, draws)  # So that its buffers are warm, as in an epoch.
         _, drawing = timed(render, decoded, draws)
@@ -45,13 +44,6 @@ def time_stages(epochs: StoredEpochs) -> dict[str, float]:
     window = sum(len(job.group) for job in jobs)
     return {"read labels, plan": 1000 * planning / window} | {
         name: 1000 * taken / samples for name, taken in seconds.items()
-    }
-
-
-def _read(sample: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: replace(value, source=value.data) if isinstance(value, EncodedImage) else value
-        for name, value in sample.items()
     }
 
 
