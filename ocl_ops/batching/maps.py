@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from ocl_ops.batching.column import Column
-from ocl_ops.batching.objects import edges_of
 from ocl_ops.batching.placement import Placement
 from ocl_ops.batching.vectors import LINE, clear_line
+from ocl_ops.fields.edges import edges_of
 from ocl_ops.fields.jit import kernel
 from ocl_ops.fields.runs import as_bits
 from ocl_ops.fields.types import Array

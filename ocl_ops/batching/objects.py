@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ocl_ops.batching.placement import Placement
+from ocl_ops.fields.edges import edges_of
 from ocl_ops.fields.kinds import Kinds
 from ocl_ops.fields.types import Array, Sample
 
@@ -70,13 +71,6 @@ def instance_locators(kinds: Kinds) -> list[str]:
         if (kind.role, kind.ndim) in (("boxes", 2), ("masks", 4))
     ]
     return sorted(names, key=lambda name: (kinds[name].role != "boxes", name != "instance_bbox"))
-
-
-def edges_of(counts: Sequence[int] | Array) -> Array:
-    """(N,) lengths -> (N+1,) int64 places, from 0, at which they begin and end."""
-    edges = np.zeros(len(counts) + 1, np.int64)
-    np.cumsum(counts, out=edges[1:])
-    return edges
 
 
 def leading(counts: Sequence[int] | Array, length: int) -> Array:

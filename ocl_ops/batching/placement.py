@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import accumulate
 
 import numpy as np
 
 from ocl_ops.augment.geometry import Filter, Geometry, move_boxes
+from ocl_ops.fields.edges import edges_of
 from ocl_ops.fields.types import Array, Size
 
 # Interpolation -> how far its weights reach, and whether it samples at a pixel's centre.
@@ -19,7 +19,7 @@ class Placement:
         self.geometries = geometries
         self.sizes = [geometry.size for geometry in geometries]
         # Sample b has stages[edges[b] : edges[b + 1]].
-        self.edges = list(accumulate((len(each.rows) for each in geometries), initial=0))
+        self.edges = edges_of([len(each.rows) for each in geometries]).tolist()
 
     @property
     def largest(self) -> Size:

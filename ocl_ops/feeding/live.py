@@ -25,6 +25,7 @@ from ocl_ops.feeding.ranks import Ranks
 from ocl_ops.feeding.settings import Settings
 from ocl_ops.feeding.shares import Position, share_out, split_to, step_totals
 from ocl_ops.fields.arrow import kinds_of, normalize_table
+from ocl_ops.fields.edges import edges_of
 from ocl_ops.fields.kinds import KEY, Kinds, merge_kinds
 from ocl_ops.fields.types import Array
 
@@ -95,7 +96,7 @@ class LiveEpochs:
         self, assembler: Assembler, samples: list[Placed], batches: list[Array], ranks: Ranks
     ) -> list[PlannedBatch]:
         keys = "\0".join(each.rows.columns[KEY](each.row) for each in samples)
-        edges = np.cumsum([0, *map(len, batches)])
+        edges = edges_of(list(map(len, batches)))
         checksums, all_edges = zip(*ranks.gather((zlib.crc32(keys.encode()), edges)), strict=True)
         if self.is_shard:
             shares = _even_shards(all_edges, self._settings.remainder)

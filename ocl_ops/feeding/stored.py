@@ -13,6 +13,7 @@ import pyarrow as pa
 from ocl_ops.feeding.assembly import Assembler, Measured, Placed, PlannedBatch, padded_pixels
 from ocl_ops.feeding.windows import Piece, bytes_held, plan_windows
 from ocl_ops.fields.arrow import all_but_data
+from ocl_ops.fields.edges import edges_of
 from ocl_ops.fields.types import Array
 from ocl_ops.store.manifest import Store
 
@@ -134,7 +135,7 @@ class StoredEpochs:
             counted = self._count_all(numbered, epoch)
             if not settings.shuffle:  # So that the very first batch is the largest.
                 numbered.sort(key=lambda window: -counted[window[0]][1])
-            edges = np.cumsum(np.concatenate([[0], *(counted[n][0] for n, _ in numbered)]))
+            edges = edges_of(np.concatenate([counted[n][0] for n, _ in numbered]))
         windows, start = [], 0
         for number, pieces in numbered:
             windows.append(Window(number, pieces, start))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ocl_ops.errors import BadSample
+from ocl_ops.fields.edges import edges_of
 from ocl_ops.fields.image import EncodedImage, turn
 from ocl_ops.fields.types import Array
 
@@ -147,5 +148,5 @@ class EncodedVideo:
 
 
 def _packets(lengths: Sequence[int], first_needed: Array) -> Array:
-    edges = np.cumsum([0, *lengths])
+    edges = edges_of(lengths)
     return np.stack([edges[:-1], edges[1:], first_needed], axis=1).astype(np.int64)

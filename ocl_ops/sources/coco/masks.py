@@ -9,6 +9,7 @@ import numpy as np
 from pycocotools import mask as coco_mask
 
 from ocl_ops.errors import BadSample
+from ocl_ops.fields.edges import edges_of
 from ocl_ops.fields.runs import Runs
 from ocl_ops.fields.types import Array, Size
 from ocl_ops.sources.coco.annotation import Rle
@@ -95,7 +96,7 @@ def _trace(rings: Sequence[Array], size: Size) -> list[Array]:
     if not (farthest := np.abs(corners).max()) <= MAX_COORDINATE:
         detail = f"a corner is at {farthest:g}, and the limit is {MAX_COORDINATE:,}"
         raise BadSample("polygon too large", detail)
-    bounds = np.cumsum([0, *(len(ring) // 2 for ring in rings)])
+    bounds = edges_of([len(ring) // 2 for ring in rings])
     following = np.arange(1, len(corners) + 1)
     following[bounds[1:] - 1] = bounds[:-1]
     outlines = np.add.reduceat(np.abs(corners[following] - corners).ravel(), 2 * bounds[:-1])
