@@ -9,10 +9,10 @@ import torch
 from cases import Scene, as_numpy, assert_close, call, cases, seeded
 
 from ocl_ops import ops
+from ocl_ops.codecs.image import EncodedImage
 from ocl_ops.fields.arrow import Rows, kinds_of, to_table
-from ocl_ops.fields.image import EncodedImage
 from ocl_ops.fields.kinds import parse_kinds
-from ocl_ops.fields.layout import conform, expand
+from ocl_ops.fields.layout import expand, validate_and_encode
 from ocl_ops.ops.chain import Chain
 
 SCENES = {
@@ -66,7 +66,7 @@ def time_chain(operators, plain, sample, kinds):
     height, width, _ = image["image"].shape
     stored = {"image": EncodedImage(bytes(height * width // 2), "jpeg", height, width)}
     rows = (32 << 20) // stored["image"].nbytes  # A block of a usual size.
-    table = to_table([conform(sample | stored, parse_kinds(kinds))] * rows)
+    table = to_table([validate_and_encode(sample | stored, parse_kinds(kinds))] * rows)
     chain = Chain(operators, {})
 
     def task():

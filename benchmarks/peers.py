@@ -19,7 +19,7 @@ from torch.nn.functional import interpolate
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 from workloads import resizing
 
-from ocl_ops.batching.normalization import IMAGENET
+from ocl_ops.render.normalization import IMAGENET
 from ocl_ops.sources.voc.classes import VOC_CLASSES
 
 MEAN, STD = (torch.tensor(part).view(3, 1, 1) for part in IMAGENET)

@@ -26,9 +26,9 @@ from tfrecord.writer import TFRecordWriter
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import ocl_ops
+from ocl_ops.demo.scenes import random_scene
 from ocl_ops.engine.execution import Run
 from ocl_ops.fields.arrow import Rows
-from ocl_ops.sources.scenes import random_scene
 
 CORES = len(os.sched_getaffinity(0))
 

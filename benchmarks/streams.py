@@ -43,7 +43,7 @@ CORES = len(psutil.Process().cpu_affinity()) if sys.platform == "linux" else os.
 
 
 def format_of(source):
-    from ocl_ops.engine.files import Folder
+    from ocl_ops.io.folder import Folder
     from ocl_ops.sources.coco.layout import is_coco
 
     return "COCO" if is_coco(Folder.at(source)) else "VOC"

@@ -21,7 +21,7 @@ def resizing(library, side, longest):
 
 
 def copy_voc(source, target, count, only_masked):
-    from ocl_ops.engine.files import Folder
+    from ocl_ops.io.folder import Folder
     from ocl_ops.sources.voc.layout import find_layout
 
     layout = find_layout(Folder.at(source))

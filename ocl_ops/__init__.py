@@ -9,19 +9,16 @@ if TYPE_CHECKING:
     from ocl_ops import ops as ops
     from ocl_ops import ragged as ragged
     from ocl_ops import recipes as recipes
-    from ocl_ops.batching.normalization import IMAGENET as IMAGENET
-    from ocl_ops.batching.plan import plan_batches as plan_batches
     from ocl_ops.engine.apply import apply as apply
     from ocl_ops.engine.resize import resize as resize
     from ocl_ops.engine.startup import start_ray as start_ray
     from ocl_ops.errors import OclOpsError as OclOpsError
-    from ocl_ops.feeding.ray_train import load_checkpoint as load_checkpoint
-    from ocl_ops.feeding.ray_train import save_checkpoint as save_checkpoint
-    from ocl_ops.feeding.stream import Stream as Stream
     from ocl_ops.fields.kinds import Kind as Kind
     from ocl_ops.inference.export import export_coco as export_coco
     from ocl_ops.inference.export import export_masks as export_masks
     from ocl_ops.inference.predict import predict as predict
+    from ocl_ops.render.normalization import IMAGENET as IMAGENET
+    from ocl_ops.sampling.bucketing import plan_batches as plan_batches
     from ocl_ops.sources.coco.reader import read_coco as read_coco
     from ocl_ops.sources.images.reader import read_images as read_images
     from ocl_ops.sources.tfrecord.reader import read_tfrecords as read_tfrecords
@@ -32,19 +29,22 @@ if TYPE_CHECKING:
     from ocl_ops.store.reading import read as read
     from ocl_ops.store.reading import samples as samples
     from ocl_ops.store.writing import write as write
+    from ocl_ops.stream.ray_train import load_checkpoint as load_checkpoint
+    from ocl_ops.stream.ray_train import save_checkpoint as save_checkpoint
+    from ocl_ops.stream.stream import Stream as Stream
 
 # Ray, torch and Numba take seconds to import, so each name loads on first use.
 _HOMES = {
-    "IMAGENET": "batching.normalization",
+    "IMAGENET": "render.normalization",
     "Kind": "fields.kinds",
     "OclOpsError": "errors",
-    "Stream": "feeding.stream",
+    "Stream": "stream.stream",
     "apply": "engine.apply",
     "export_coco": "inference.export",
     "export_masks": "inference.export",
     "from_torch": "sources.torch_dataset",
-    "load_checkpoint": "feeding.ray_train",
-    "plan_batches": "batching.plan",
+    "load_checkpoint": "stream.ray_train",
+    "plan_batches": "sampling.bucketing",
     "predict": "inference.predict",
     "read": "store.reading",
     "read_coco": "sources.coco.reader",
@@ -55,7 +55,7 @@ _HOMES = {
     "read_webdataset": "sources.webdataset.reader",
     "resize": "engine.resize",
     "samples": "store.reading",
-    "save_checkpoint": "feeding.ray_train",
+    "save_checkpoint": "stream.ray_train",
     "start_ray": "engine.startup",
     "write": "store.writing",
 }

@@ -4,8 +4,8 @@
 import ocl_ops
 from ocl_ops import augment, ops
 from ocl_ops.cli.script import Job, pipeline_parser, run_script
+from ocl_ops.demo.coco import generate_coco
 from ocl_ops.engine.execution import Origin
-from ocl_ops.sources.coco.synthetic import generate_coco
 
 
 def main() -> None:

@@ -6,11 +6,11 @@ from typing import get_args
 import ocl_ops
 from ocl_ops import augment
 from ocl_ops.cli.script import Job, pipeline_parser, run_script
-from ocl_ops.engine.files import Folder
+from ocl_ops.demo.images import generate_images
 from ocl_ops.inference.example import edge_finder
 from ocl_ops.inference.export import masks_folder
 from ocl_ops.inference.settings import Output
-from ocl_ops.sources.images.synthetic import generate_images
+from ocl_ops.io.folder import Folder
 
 
 def main() -> None:

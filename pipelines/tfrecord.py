@@ -5,7 +5,7 @@ import json
 
 import ocl_ops
 from ocl_ops.cli.script import Job, pipeline_parser, run_script
-from ocl_ops.sources.tfrecord.synthetic import FEATURES, generate_tfrecords
+from ocl_ops.demo.tfrecord import FEATURES, generate_tfrecords
 
 
 def main() -> None:

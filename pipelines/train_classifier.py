@@ -12,7 +12,7 @@ import ocl_ops
 from ocl_ops import augment, ops
 from ocl_ops.cli.script import Job, describe_store, pipeline_parser, run_script
 from ocl_ops.cli.training import add_training_options, fit
-from ocl_ops.sources.tfrecord.synthetic import FEATURES, generate_tfrecords
+from ocl_ops.demo.tfrecord import FEATURES, generate_tfrecords
 
 
 def small_network(classes: int) -> nn.Module:

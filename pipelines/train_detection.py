@@ -10,8 +10,8 @@ import ocl_ops
 from ocl_ops import augment, models
 from ocl_ops.cli.script import Job, describe_store, pipeline_parser, run_script
 from ocl_ops.cli.training import add_training_options, fit
+from ocl_ops.demo.voc import generate_voc
 from ocl_ops.errors import import_extra
-from ocl_ops.sources.voc.synthetic import generate_voc
 
 
 def train(options: dict[str, Any]) -> None:

@@ -4,7 +4,7 @@
 import ocl_ops
 from ocl_ops import augment
 from ocl_ops.cli.script import Job, pipeline_parser, run_script
-from ocl_ops.sources.video.synthetic import generate_davis
+from ocl_ops.demo.video import generate_davis
 
 
 def main() -> None:

@@ -4,8 +4,8 @@
 import ocl_ops
 from ocl_ops import augment, ops
 from ocl_ops.cli.script import Job, check_outside_images, pipeline_parser, run_script
-from ocl_ops.sources.voc.download import ARCHIVES, download_voc
-from ocl_ops.sources.voc.synthetic import generate_voc
+from ocl_ops.demo.download import ARCHIVES, download_voc
+from ocl_ops.demo.voc import generate_voc
 
 
 def main() -> None:

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import settings
 
 import ocl_ops
-from ocl_ops.sources.voc.synthetic import generate_voc
+from ocl_ops.demo.voc import generate_voc
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

@@ -10,9 +10,9 @@ from torchvision.transforms import v2
 
 import ocl_ops
 from ocl_ops import OclOpsError, augment, ops
-from ocl_ops.fields.image import EncodedImage
+from ocl_ops.codecs.image import EncodedImage
 from ocl_ops.fields.kinds import parse_kinds
-from ocl_ops.fields.layout import conform, expand
+from ocl_ops.fields.layout import expand, validate_and_encode
 from ocl_ops.ops.chain import Chain
 
 DENSE = [ops.InstanceMasksToDenseMasks(), ops.AddSegmentationMaskFromInstanceMask()]
@@ -32,7 +32,7 @@ def sample():
 
 def run(*operators, given=None, **kinds):
     """The chain as a task runs it, without Ray."""
-    results = Chain(operators, parse_kinds(kinds))(*conform(given or sample(), {}))
+    results = Chain(operators, parse_kinds(kinds))(*validate_and_encode(given or sample(), {}))
     return [(expand(result), kinds) for result, kinds in results]
 
 
@@ -119,7 +119,7 @@ def test_random_operators_depend_on_the_key_and_not_on_the_blocks(store):
 def test_built_in_operators_decode_no_image():
     given = sample() | {"image": EncodedImage(b"not decodable", "jpeg", 6, 8)}
     [(result, _)] = Chain([*DENSE, ops.AddImageSize(), ops.AddEmptyMasks("m")], {})(
-        *conform(given, {})
+        *validate_and_encode(given, {})
     )
     assert result["image"] is given["image"]
 

@@ -17,13 +17,15 @@ from ocl_ops.augment import Geometry
 from ocl_ops.augment.draw import draw_geometry
 from ocl_ops.augment.geometry import Filter
 from ocl_ops.augment.settings import INTERPOLATIONS
-from ocl_ops.batching.render import Renderer
 from ocl_ops.fields.kinds import NAMED
-from ocl_ops.fields.layout import conform
+from ocl_ops.fields.layout import validate_and_encode
+from ocl_ops.render.renderer import Renderer
 
 
 def render(sample, geometry, **kinds):
-    sample, kinds = conform({"__key__": "a"} | sample, {n: NAMED[k] for n, k in kinds.items()})
+    sample, kinds = validate_and_encode(
+        {"__key__": "a"} | sample, {n: NAMED[k] for n, k in kinds.items()}
+    )
     return {
         name: value[0]
         for name, value in Renderer(kinds, list(kinds))([sample], [geometry]).finish().items()

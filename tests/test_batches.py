@@ -17,14 +17,14 @@ from torchvision.transforms import v2
 from ocl_ops import IMAGENET, Kind, Stream, augment
 from ocl_ops.augment.draw import draw_steps
 from ocl_ops.augment.geometry import Filter
-from ocl_ops.batching.budget import Padding
-from ocl_ops.batching.colour import recolour
-from ocl_ops.batching.device import deliver, to_tensors
-from ocl_ops.batching.render import Renderer
+from ocl_ops.codecs.image import EncodedImage
 from ocl_ops.errors import SettingError
-from ocl_ops.fields.image import EncodedImage
 from ocl_ops.fields.kinds import merge_kinds
-from ocl_ops.fields.layout import conform
+from ocl_ops.fields.layout import validate_and_encode
+from ocl_ops.render.colour import recolour
+from ocl_ops.render.device import deliver, to_tensors
+from ocl_ops.render.renderer import Renderer
+from ocl_ops.sampling.budget import Padding
 
 NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_CUDA)]
@@ -51,7 +51,7 @@ def scene(seed, frames=()):
         "class_map": rng.choice(np.uint8([0, 7, 255]), (height, width, 1)),
         "depth": rng.integers(-5, 900, (height, width, 1)).astype(np.float32),
     }
-    return conform(sample, KINDS)
+    return validate_and_encode(sample, KINDS)
 
 
 def render(scenes, steps, staging="none", **options):
@@ -119,7 +119,7 @@ def medley(seed, is_clip):
     sample = {name: value for name, value in fields.items() if rng.random() < 0.8}
     sample["image"] = rng.integers(0, 256, (*frames, height, width, 3), np.uint8)
     kinds = {"regions": Kind("boxes"), "nested": Kind("masks"), "instance_heat": Kind("dense")}
-    return conform(sample | {"__key__": str(seed)}, KINDS | kinds)
+    return validate_and_encode(sample | {"__key__": str(seed)}, KINDS | kinds)
 
 
 @pytest.mark.parametrize("steps", CHAINS)
@@ -179,7 +179,7 @@ def test_keypoints_and_flow_follow_their_pixels(flips):
         augment.CenterCrop((50, 130)),
     ]
     steps += [augment.RandomFlip(flips[0]), augment.RandomFlip(flips[1], vertical=True)]
-    batch = render([conform(sample, KINDS)], steps)
+    batch = render([validate_and_encode(sample, KINDS)], steps)
 
     moved = batch["instance_keypoints"][0, 0].round().astype(int)
     under = [batch["image"][0, 0, y, x] for x, y, _ in moved[:3]]
@@ -307,7 +307,9 @@ def test_a_large_jpeg_decodes_small_and_gives_what_its_full_pixels_would(
         augment.Resize(side, interpolation="bicubic"),
     ]
     reduced, full = (
-        render([conform({"__key__": str(seed), "image": each}, {})], steps)["image"].astype(int)
+        render([validate_and_encode({"__key__": str(seed), "image": each}, {})], steps)[
+            "image"
+        ].astype(int)
         for each in (image, image.decode())
     )
     assert np.abs(reduced - full).mean() < 0.8
@@ -329,7 +331,7 @@ def test_a_reduced_image_that_a_crop_misses_is_black():
 def test_the_device_never_applies_a_turn_that_the_store_ignores():
     image = EncodedImage.from_file(file_bytes(photo(30, 40), "JPEG", exif=exif(6)))
     scenes, cpu = (
-        [conform({"__key__": "a", "image": image.as_labelled((30, 40))}, {})],
+        [validate_and_encode({"__key__": "a", "image": image.as_labelled((30, 40))}, {})],
         torch.device("cpu"),
     )
     [batch] = deliver([to_tensors(render(scenes, [], "jpeg"), cpu)], cpu)

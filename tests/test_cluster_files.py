@@ -14,8 +14,8 @@ from ray.experimental import internal_kv
 
 from ocl_ops import OclOpsError
 from ocl_ops.engine import resources
-from ocl_ops.engine.files import Folder
 from ocl_ops.engine.resources import check_resources
+from ocl_ops.io.folder import Folder
 
 CHECKOUT = Path(__file__).parents[1]
 

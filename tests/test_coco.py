@@ -13,9 +13,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from pycocotools import mask as coco_mask
 
-from ocl_ops.engine.files import Folder
 from ocl_ops.errors import BadSample, SourceError
-from ocl_ops.fields.layout import conform, expand
+from ocl_ops.fields.layout import expand, validate_and_encode
+from ocl_ops.io.folder import Folder
 from ocl_ops.sources.coco import document
 from ocl_ops.sources.coco.catalog import make_catalog
 from ocl_ops.sources.coco.layout import is_coco
@@ -43,7 +43,7 @@ def read(*args, **options):
     samples, repairs, bad, kinds = {}, Counter(catalog.repairs), [], catalog.loader.kinds
     for entry in catalog.entries:
         try:
-            sample, found = conform(catalog.loader(entry, repairs), kinds)
+            sample, found = validate_and_encode(catalog.loader(entry, repairs), kinds)
         except BadSample as error:
             bad.append(error)
             continue

@@ -14,11 +14,11 @@ from PIL import Image
 import ocl_ops
 from ocl_ops.cli.main import main
 from ocl_ops.cli.script import Job, pipeline_parser
-from ocl_ops.engine.files import Folder
+from ocl_ops.demo.images import generate_images
+from ocl_ops.demo.video import generate_davis
 from ocl_ops.errors import SourceError
-from ocl_ops.sources.images.synthetic import generate_images
+from ocl_ops.io.folder import Folder
 from ocl_ops.sources.recognition import recognise
-from ocl_ops.sources.video.synthetic import generate_davis
 
 JPEG = file_bytes(photo(12, 16), "JPEG")
 

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from ocl_ops import ops, recipes
-from ocl_ops.sources.coco.synthetic import generate_coco
-from ocl_ops.sources.images.synthetic import generate_images
-from ocl_ops.sources.video.synthetic import generate_davis
+from ocl_ops.demo.coco import generate_coco
+from ocl_ops.demo.images import generate_images
+from ocl_ops.demo.video import generate_davis
 
 CHECKOUT = Path(__file__).parents[1]
 

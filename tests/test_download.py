@@ -8,7 +8,7 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import pytest
 
 from ocl_ops import OclOpsError
-from ocl_ops.sources.voc.download import ARCHIVES, Archive, download_voc
+from ocl_ops.demo.download import ARCHIVES, Archive, download_voc
 
 
 @pytest.fixture

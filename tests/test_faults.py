@@ -18,8 +18,8 @@ import pytest
 from helpers import assert_same, by_key
 
 import ocl_ops
+from ocl_ops.demo.voc import generate_voc
 from ocl_ops.engine.laptop import free_port
-from ocl_ops.sources.voc.synthetic import generate_voc
 
 pytestmark = pytest.mark.slow
 

@@ -6,8 +6,8 @@ import pytest
 from helpers import exif, file_bytes, photo
 from PIL import Image, ImageOps
 
+from ocl_ops.codecs.image import EncodedImage
 from ocl_ops.errors import BadSample
-from ocl_ops.fields.image import EncodedImage
 
 PIXELS = photo(40, 56)
 JPEG = file_bytes(PIXELS, "JPEG")

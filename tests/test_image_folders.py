@@ -13,8 +13,8 @@ from torchvision.transforms import v2
 
 import ocl_ops
 from ocl_ops import augment, read_images
+from ocl_ops.codecs.image import EncodedImage
 from ocl_ops.errors import BadSample, FieldError, OperatorError, SettingError, SourceError
-from ocl_ops.fields.image import EncodedImage
 from ocl_ops.sources.images.flow import read_flow
 from ocl_ops.sources.labels import find_classes
 

@@ -22,6 +22,7 @@ def test_each_package_imports_only_those_above_it():
         f"{path}: {'.'.join(module)}"
         for layer, module, path in imports_by_layer()
         if module[0] == "ocl_ops" and module[1:] and TABLE.index(module[1]) > TABLE.index(layer)
+        if path.name != "synthetic.py"  # A released name for what is in `demo`.
     ]
     assert upwards == []
 

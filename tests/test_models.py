@@ -9,8 +9,8 @@ from torchvision.ops import box_iou
 
 import ocl_ops
 from ocl_ops import IMAGENET, Stream, augment, models
+from ocl_ops.demo.coco import generate_coco
 from ocl_ops.errors import FieldError, SettingError
-from ocl_ops.sources.coco.synthetic import generate_coco
 
 SMALL = augment.RandomShortestSize([48, 64])
 

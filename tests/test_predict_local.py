@@ -12,15 +12,15 @@ from torch.nn import functional
 from torchvision.ops import masks_to_boxes
 
 from ocl_ops import IMAGENET, augment
-from ocl_ops.batching import device as device_steps
 from ocl_ops.cli.preview import save_preview
 from ocl_ops.errors import OclOpsError
 from ocl_ops.fields.arrow import Rows, kinds_of, to_table
-from ocl_ops.fields.layout import conform, expand, present
+from ocl_ops.fields.layout import expand, present, validate_and_encode
 from ocl_ops.inference import outputs, running
 from ocl_ops.inference.model import as_factory
 from ocl_ops.inference.predictor import Predictor
 from ocl_ops.inference.settings import Settings
+from ocl_ops.render import device as device_steps
 
 MIXED = [(40, 56)] * 4 + [(56, 40)] * 2 + [(33, 47), (41, 57)]
 
@@ -39,7 +39,9 @@ def alone(model, image):
 
 
 def run(model, images, output="dense", device="cpu", **settings):
-    table = to_table(conform({"__key__": key, "image": each}, {}) for key, each in images.items())
+    table = to_table(
+        validate_and_encode({"__key__": key, "image": each}, {}) for key, each in images.items()
+    )
     factory = as_factory(model) if isinstance(model, str) else lambda: model
     predictor = Predictor(factory, Settings(output, **settings), torch.device(device))
     rows = [

@@ -17,9 +17,9 @@ from hypothesis import strategies as st
 import ocl_ops
 from ocl_ops import Stream, augment
 from ocl_ops.errors import SettingError, SourceError
-from ocl_ops.feeding import stored
-from ocl_ops.feeding.shares import Position, for_world, share_out
+from ocl_ops.sampling.sharding import Position, for_world, share_out
 from ocl_ops.store.manifest import Store
+from ocl_ops.stream import stored
 
 COUNT = 70
 KEYS = [f"{n:02}" for n in range(COUNT)]

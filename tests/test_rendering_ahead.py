@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 import torch
 
-from ocl_ops.batching.buffers import Buffers
-from ocl_ops.batching.render import Unfinished
-from ocl_ops.feeding.ahead import Rendering, render_ahead
+from ocl_ops.render.buffers import Buffers
+from ocl_ops.render.renderer import PendingBatch
+from ocl_ops.stream.ahead import Rendering, render_ahead
 
 
 def rendered(lay_outs, threads, breadth):
@@ -23,7 +23,7 @@ def rendered(lay_outs, threads, breadth):
 
 def counting(length):
     values = np.zeros(length, int)
-    return Unfinished({"n": values}, [partial(values.put, i, i + 1) for i in range(length)])
+    return PendingBatch({"n": values}, [partial(values.put, i, i + 1) for i in range(length)])
 
 
 @pytest.mark.parametrize("threads", [1, 2, 7])
@@ -35,7 +35,7 @@ def test_batches_come_whole_and_in_order(threads):
 
 def test_one_batch_keeps_all_threads_busy():
     meeting = threading.Barrier(3, timeout=30)
-    [batch] = rendered([lambda: Unfinished({"n": np.ones(1)}, [meeting.wait] * 3)], 3, 3)
+    [batch] = rendered([lambda: PendingBatch({"n": np.ones(1)}, [meeting.wait] * 3)], 3, 3)
     assert batch["n"] == 1
 
 
@@ -46,7 +46,7 @@ def test_no_more_are_begun_than_the_threads_need(breadth, ahead):
     assert len(list(calls)) == 100 - 1 - ahead
 
 
-@pytest.mark.parametrize("broken", [lambda: 1 / 0, lambda: Unfinished({}, [lambda: 1 / 0] * 5)])
+@pytest.mark.parametrize("broken", [lambda: 1 / 0, lambda: PendingBatch({}, [lambda: 1 / 0] * 5)])
 def test_an_error_comes_at_its_batchs_turn(broken):
     batches = rendered([partial(counting, 2), broken, partial(counting, 3)], 3, 5)
     assert next(batches)["n"].tolist() == [1, 2]

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from ocl_ops.fields.runs import Runs
+from ocl_ops.codecs.run_length import RunLengthMask
 
 sides = st.integers(1, 9)
 stacks = st.tuples(st.integers(0, 4), sides, sides, st.just(1))
@@ -19,7 +19,7 @@ def test_round_trip_keeps_dtype_and_values(dtype):
     mask = rng.integers(0, 3, 2 * 3 * 40).repeat(67).astype(dtype).reshape(2, 3, 40, 67, 1)
     mask[1] = rng.integers(0, 2, mask[1].shape)
     for view in (mask, mask[:, :, ::-1], mask.swapaxes(2, 3)):
-        runs = Runs.of(view)
+        runs = RunLengthMask.of(view)
         np.testing.assert_array_equal(np.asarray(runs), view, strict=True)
         np.testing.assert_array_equal(np.repeat(runs.values, runs.lengths), view.ravel())
 
@@ -27,12 +27,12 @@ def test_round_trip_keeps_dtype_and_values(dtype):
 @given(masks)
 def test_flatten_is_the_maximum(mask):
     expected = mask.max(axis=0) if len(mask) else np.zeros(mask.shape[1:])
-    np.testing.assert_array_equal(np.asarray(Runs.of(mask).flatten()), expected)
+    np.testing.assert_array_equal(np.asarray(RunLengthMask.of(mask).flatten()), expected)
 
 
 @given(masks)
 def test_bounds_enclose_the_non_zero_pixels(mask):
-    for plane, box in zip(mask, Runs.of(mask).bounds(), strict=True):
+    for plane, box in zip(mask, RunLengthMask.of(mask).bounds(), strict=True):
         y, x, _ = plane.nonzero()
         assert box.tolist() == ([x.min(), y.min(), x.max() + 1, y.max() + 1] if len(x) else [0] * 4)
 
@@ -41,13 +41,15 @@ def test_bounds_enclose_the_non_zero_pixels(mask):
 def test_take_selects_planes_or_zeros(mask, data):
     chosen = np.array(data.draw(st.lists(st.integers(-1, len(mask) - 1))), int)
     with_zeros = np.concatenate([mask, np.zeros((1, *mask.shape[1:]), mask.dtype)])
-    np.testing.assert_array_equal(np.asarray(Runs.of(mask).take(chosen)), with_zeros[chosen])
+    np.testing.assert_array_equal(
+        np.asarray(RunLengthMask.of(mask).take(chosen)), with_zeros[chosen]
+    )
 
 
 @given(masks, st.data())
 def test_majority_counts_pixels_and_skips_background_and_void(mask, data):
     classes = data.draw(arrays(np.uint8, mask.shape[1:], elements=st.sampled_from([0, 3, 7, 255])))
-    winners, counted = Runs.of(mask).majority(Runs.of(classes))
+    winners, counted = RunLengthMask.of(mask).majority(RunLengthMask.of(classes))
     expected = (mask != 0) & np.isin(classes, [3, 7])
     np.testing.assert_array_equal(np.asarray(counted), expected)
     assert winners.tolist() == [np.bincount(classes[e], minlength=1).argmax() for e in expected]

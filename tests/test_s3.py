@@ -16,12 +16,12 @@ import ocl_ops
 from ocl_ops import OclOpsError
 from ocl_ops.cli.commands import preview
 from ocl_ops.cli.main import build_parser
+from ocl_ops.demo.coco import generate_coco
+from ocl_ops.demo.images import generate_images
+from ocl_ops.demo.tfrecord import generate_tfrecords
+from ocl_ops.demo.video import generate_davis
+from ocl_ops.demo.voc import generate_voc
 from ocl_ops.engine.laptop import free_port
-from ocl_ops.sources.coco.synthetic import generate_coco
-from ocl_ops.sources.images.synthetic import generate_images
-from ocl_ops.sources.tfrecord.synthetic import generate_tfrecords
-from ocl_ops.sources.video.synthetic import generate_davis
-from ocl_ops.sources.voc.synthetic import generate_voc
 from ocl_ops.store.manifest import Store
 from ocl_ops.store.parts import FORMATS
 from ocl_ops.store.resuming import Resumable

@@ -328,7 +328,7 @@ def test_columns_and_members_come_as_asked(tiny):
 
 
 def test_no_altered_byte_gives_other_rows(tiny, monkeypatch):
-    monkeypatch.setattr("ocl_ops.engine.files._READ_PAUSES", ())
+    monkeypatch.setattr("ocl_ops.io.folder._READ_PAUSES", ())
     store, file = tiny
     good, expected = file.read_bytes(), store.read_row_group(file.name, 0).to_pylist()
     outcomes = []
@@ -344,7 +344,7 @@ def test_no_altered_byte_gives_other_rows(tiny, monkeypatch):
 
 
 def test_a_missing_cut_or_altered_file_is_found_and_named(tiny, monkeypatch):
-    monkeypatch.setattr("ocl_ops.engine.files._READ_PAUSES", ())
+    monkeypatch.setattr("ocl_ops.io.folder._READ_PAUSES", ())
     store, file = tiny
     good = file.read_bytes()
     assert verify(store) == []

@@ -15,11 +15,11 @@ from helpers import assert_same, by_key
 
 import ocl_ops
 from ocl_ops import OclOpsError
-from ocl_ops.engine.files import Folder
 from ocl_ops.engine.fingerprint import fingerprint
 from ocl_ops.engine.source import read_items
 from ocl_ops.errors import BadSample
 from ocl_ops.fields.kinds import CANONICAL, KEY
+from ocl_ops.io.folder import Folder
 from ocl_ops.store import lease
 from ocl_ops.store.resuming import Resumable
 

@@ -19,9 +19,9 @@ from ocl_ops import OclOpsError
 from ocl_ops.cli import script
 from ocl_ops.cli.commands import prepare, preview
 from ocl_ops.cli.main import build_parser
-from ocl_ops.engine.files import Folder
 from ocl_ops.engine.fingerprint import fingerprint
-from ocl_ops.engine.trace import tracing
+from ocl_ops.io.folder import Folder
+from ocl_ops.io.trace import tracing
 from ocl_ops.sources.containers.finding import expand_braces, find_containers
 from ocl_ops.store import resuming
 from ocl_ops.store.commit import Transaction

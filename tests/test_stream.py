@@ -296,7 +296,7 @@ def test_a_damaged_page_is_not_blamed_on_an_operator(paged, tmp_path):
 
 
 def test_no_flipped_bit_in_a_page_or_its_header_changes_an_image(paged, tmp_path, monkeypatch):
-    monkeypatch.setattr("ocl_ops.engine.files._READ_PAUSES", ())
+    monkeypatch.setattr("ocl_ops.io.folder._READ_PAUSES", ())
     path = shutil.copytree(paged.path, tmp_path / "copy") / paged.parts[0].name
     whole, expected = path.read_bytes(), list(Stream(paged, batch_size=90))
     start, refused = pq.read_metadata(path).row_group(0).column(1).data_page_offset, 0

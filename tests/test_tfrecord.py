@@ -24,12 +24,12 @@ from tfrecord.writer import TFRecordWriter
 
 import ocl_ops
 from ocl_ops import augment, ops, recipes
-from ocl_ops.engine.files import Folder
+from ocl_ops.demo.tfrecord import FEATURES, generate_tfrecords
 from ocl_ops.errors import BadSample, SettingError, SourceError
+from ocl_ops.io.folder import Folder
 from ocl_ops.sources.containers.finding import containers_in, find_containers, in_split
 from ocl_ops.sources.tfrecord.example import Example
 from ocl_ops.sources.tfrecord.records import Span, cut, holds_records, is_tfrecord, read_records
-from ocl_ops.sources.tfrecord.synthetic import FEATURES, generate_tfrecords
 
 pytestmark = pytest.mark.usefixtures("cluster")
 

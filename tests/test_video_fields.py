@@ -8,11 +8,11 @@ from helpers import file_bytes, photo, video_bytes, video_frames
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ocl_ops.codecs.image import EncodedImage
+from ocl_ops.codecs.video import EncodedVideo
 from ocl_ops.errors import BadSample
 from ocl_ops.fields.arrow import Rows, to_table
-from ocl_ops.fields.image import EncodedImage
-from ocl_ops.fields.layout import conform
-from ocl_ops.fields.video import EncodedVideo
+from ocl_ops.fields.layout import validate_and_encode
 from ocl_ops.sources.files import decode_png
 
 FILES = {
@@ -26,7 +26,7 @@ FILES = {
 
 
 def stored(clip):
-    return Rows(to_table([conform({"__key__": "a", "image": clip}, {})]))[0]["image"]
+    return Rows(to_table([validate_and_encode({"__key__": "a", "image": clip}, {})]))[0]["image"]
 
 
 @settings(max_examples=15)

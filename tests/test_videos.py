@@ -9,9 +9,9 @@ from PIL import Image
 
 import ocl_ops
 from ocl_ops import augment, ops, read_videos
+from ocl_ops.codecs.image import EncodedImage
 from ocl_ops.errors import FieldError, SourceError
 from ocl_ops.fields import containers
-from ocl_ops.fields.image import EncodedImage
 
 pytestmark = pytest.mark.usefixtures("cluster")
 

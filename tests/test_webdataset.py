@@ -22,8 +22,8 @@ from PIL import Image
 
 import ocl_ops
 from ocl_ops import augment, limits, ops, recipes
-from ocl_ops.engine.files import Folder
 from ocl_ops.errors import BadSample, OperatorError, SettingError, SourceError
+from ocl_ops.io.folder import Folder
 from ocl_ops.sources.containers.finding import containers_in
 from ocl_ops.sources.containers.streams import Container, inflate
 from ocl_ops.sources.recognition import recognise

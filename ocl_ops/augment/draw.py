@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from random import Random
 from typing import Any
 
+from ocl_ops.arrays import Array, Size
 from ocl_ops.augment.geometry import Geometry
 from ocl_ops.errors import SettingError
-from ocl_ops.fields.types import Array, Size
 
 # "brightness", "contrast", "saturation" or "hue", each with its amount, in order.
 Colour = tuple[tuple[str, float], ...]

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ocl_ops.arrays import Array, Size
 from ocl_ops.errors import FieldError
-from ocl_ops.fields.types import Array, Size
 
 # Most samples share one of a few sizes, and this work holds the GIL.
 _remembered = lru_cache(maxsize=1024)

@@ -7,11 +7,11 @@ from functools import cached_property
 from random import Random
 from typing import Any
 
+from ocl_ops.arrays import Size
 from ocl_ops.augment.draw import Augmentation
 from ocl_ops.augment.geometry import Geometry
 from ocl_ops.augment.settings import as_filter, check_probability, check_range, whole_numbers
 from ocl_ops.errors import SettingError, whole_number
-from ocl_ops.fields.types import Size
 
 Sides = int | Sequence[int]
 

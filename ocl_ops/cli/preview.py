@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from ocl_ops.batching.normalization import Normalization
+from ocl_ops.arrays import Array
 from ocl_ops.cli.tally import Batch, BatchTally
-from ocl_ops.engine.files import Folder, PathLike
 from ocl_ops.errors import SettingError
 from ocl_ops.fields.kinds import IGNORE
-from ocl_ops.fields.types import Array
+from ocl_ops.io.folder import Folder, PathLike
+from ocl_ops.render.normalization import Normalization
 
 _WIDTH, _TILE_SIDE, _GAP, _LINE = 1240, 300, 8, 20
 _MOST_SAMPLES, _MOST_FRAMES = 16, 4

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 from ocl_ops.cli.exits import run_script as run_script
 from ocl_ops.cli.preview import save_preview
 from ocl_ops.cli.tally import BatchTally
-from ocl_ops.engine.files import Folder, PathLike, local_path
-from ocl_ops.engine.progress import progress_bar
 from ocl_ops.errors import SettingError, whole_number
+from ocl_ops.io.folder import Folder, PathLike, local_path
+from ocl_ops.io.progress import progress_bar
 from ocl_ops.sources.voc.layout import find_layout
 from ocl_ops.store.manifest import MANIFEST, Store
 
 if TYPE_CHECKING:
-    from ocl_ops.feeding.stream import Stream
+    from ocl_ops.stream.stream import Stream
 
 
 def pipeline_parser(description: str | None, source: str) -> argparse.ArgumentParser:

@@ -11,7 +11,7 @@ import ray
 from ocl_ops.cli.script import Job
 from ocl_ops.engine.resources import check_resources
 from ocl_ops.errors import OclOpsError, whole_number
-from ocl_ops.feeding.stream import Stream
+from ocl_ops.stream.stream import Stream
 
 
 def add_training_options(parser: argparse.ArgumentParser, *, epochs: int, rate: float) -> None:

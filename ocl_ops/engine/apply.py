@@ -7,10 +7,10 @@ from typing import Any
 import pyarrow as pa
 from ray.data import Dataset
 
+from ocl_ops.arrays import Sample
 from ocl_ops.engine.execution import Origin, trail
 from ocl_ops.fields.arrow import Rows, recover_kinds, to_tables
 from ocl_ops.fields.kinds import KEY, Kind, Kinds, parse_kinds
-from ocl_ops.fields.types import Sample
 from ocl_ops.ops.chain import Chain
 
 SampleFunction = Callable[[Sample], Any]

@@ -20,7 +20,7 @@ from ray.exceptions import (
     WorkerCrashedError,
 )
 
-from ocl_ops.engine.ledger import Ledger
+from ocl_ops.engine.collector import ReportCollector
 from ocl_ops.engine.plans import (
     MOST_RETRIES,
     always_check_class_names,
@@ -29,11 +29,11 @@ from ocl_ops.engine.plans import (
     check_needs,
     poll_often,
 )
-from ocl_ops.engine.report import Report
 from ocl_ops.engine.startup import start_ray
-from ocl_ops.engine.trace import active_trace
 from ocl_ops.errors import OclOpsError, SettingError, SourceError
 from ocl_ops.fields.kinds import Kinds
+from ocl_ops.io.trace import active_trace
+from ocl_ops.report import Report
 
 _ORIGIN, _RUN = "ocl_ops.origin", "ocl_ops.run"
 _CRASHES = (WorkerCrashedError, NodeDiedError, OutOfMemoryError, RayActorError)
@@ -46,7 +46,7 @@ class Origin:
 
     count: int | None = None
     kinds: Kinds = field(default_factory=dict)
-    ledger: Ledger | None = None
+    ledger: ReportCollector | None = None
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     @classmethod
@@ -54,7 +54,7 @@ class Origin:
         """For a reader. This connects to Ray."""
         start_ray()
         poll_often()
-        return cls(count, kinds, Ledger.of_this_driver())
+        return cls(count, kinds, ReportCollector.of_this_driver())
 
     @classmethod
     def of(cls, dataset: Dataset) -> "Origin":
@@ -99,7 +99,7 @@ class Run:
 
         A step that cannot be scheduled is refused, and one that keeps crashing ends the run.
         """
-        dataset, ledger = _with_own_context(self._dataset), Ledger.of_this_driver()
+        dataset, ledger = _with_own_context(self._dataset), ReportCollector.of_this_driver()
         context = dataset.context
         context.set_config(_RUN, (self._id, ledger))
         context.execution_options.preserve_order = ordered
@@ -118,7 +118,7 @@ class Run:
 
     def report(self) -> Report:
         """What the readers repaired and set aside, once the tables are consumed."""
-        ledger = self.origin.ledger or Ledger.if_started()
+        ledger = self.origin.ledger or ReportCollector.if_started()
         return ledger.collect(self.origin.id, self._id) if ledger else Report()
 
 
@@ -143,13 +143,13 @@ def keeps_crashing(task: str = "") -> bool:
 
 
 def _this_task(name: str) -> tuple[Any, Any, Any]:
-    """The Run's id, its Ledger and the task's name; all None outside a Run."""
+    """The Run's id, its ReportCollector and the task's name; all None outside a Run."""
     run, ledger = DataContext.get_current().get_config(_RUN, (None, None))
     return run, ledger, ledger and (name or ray.get_runtime_context().get_task_id())
 
 
 @lru_cache(1)
-def _attempt(ledger: Ledger, run: str, task: str) -> int:
+def _attempt(ledger: ReportCollector, run: str, task: str) -> int:
     return ledger.begin(run, task)
 
 

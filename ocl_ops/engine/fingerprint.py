@@ -18,8 +18,8 @@ from types import CodeType, FunctionType, MappingProxyType, ModuleType, SimpleNa
 from typing import Any
 
 from ocl_ops.engine.execution import Origin
-from ocl_ops.engine.files import Folder
-from ocl_ops.engine.trace import PACKAGE, is_installed
+from ocl_ops.io.folder import Folder
+from ocl_ops.io.trace import PACKAGE, is_installed
 
 _PLAIN = frozenset({int, float, bool, bytes, tuple, list, dict, type(None)})
 _DECODERS = ("numpy", "pyarrow", "PIL", "simplejpeg", "av", "pycocotools")

@@ -11,9 +11,9 @@ from pathlib import Path
 import psutil
 from ray.scripts.scripts import cli as ray_command
 
-from ocl_ops.engine.files import BASE_VARIABLE
 from ocl_ops.engine.startup import address_file, private_head
 from ocl_ops.errors import OclOpsError
+from ocl_ops.io.folder import BASE_VARIABLE
 
 _PATIENCE_SECONDS = 120
 

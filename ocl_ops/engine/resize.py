@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from ray.data import Dataset
 
+from ocl_ops.arrays import Sample
 from ocl_ops.augment.draw import draw_geometry
 from ocl_ops.augment.transforms import Resize, Sides
 from ocl_ops.engine.apply import apply
 from ocl_ops.errors import FieldError
 from ocl_ops.fields.kinds import RUN_ROLES, SPATIAL_ROLES, Kind, Kinds
-from ocl_ops.fields.layout import conform, present
-from ocl_ops.fields.types import Sample
+from ocl_ops.fields.layout import present, validate_and_encode
 from ocl_ops.ops.base import Operator
 
 
@@ -30,9 +30,9 @@ class _Resized(Operator):
         return self.in_chain(sample, {})
 
     def in_chain(self, sample: Sample, kinds: Mapping[str, Kind]) -> Sample:
-        from ocl_ops.batching.render import Renderer
+        from ocl_ops.render.renderer import Renderer
 
-        stored, found = conform(sample, kinds)
+        stored, found = validate_and_encode(sample, kinds)
         moving: Kinds = {n: k for n, k in found.items() if k.role != "plain" and not k.detached}
         sizing = next((name for name, kind in moving.items() if kind.role in SPATIAL_ROLES), None)
         if sizing is None:

@@ -11,9 +11,9 @@ from ray._private.state import state
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from ocl_ops.engine.files import Folder
 from ocl_ops.engine.startup import start_ray
 from ocl_ops.errors import SettingError
+from ocl_ops.io.folder import Folder
 
 _ANSWER_SECONDS = 60
 

@@ -14,14 +14,14 @@ import ray.data
 from ray.data import Dataset, Datasource, ReadTask
 from ray.data.block import BlockMetadata
 
+from ocl_ops.arrays import Sample
 from ocl_ops.engine.execution import Origin, trail
-from ocl_ops.engine.report import Report
-from ocl_ops.engine.trace import active_trace
 from ocl_ops.errors import BadSample
 from ocl_ops.fields.arrow import schema_of, to_tables
 from ocl_ops.fields.kinds import Kinds
-from ocl_ops.fields.layout import conform
-from ocl_ops.fields.types import Sample
+from ocl_ops.fields.layout import validate_and_encode
+from ocl_ops.io.trace import active_trace
+from ocl_ops.report import Report
 
 Item = TypeVar("Item")
 Loader = Callable[[Counter[str]], Sample]
@@ -161,7 +161,7 @@ def _read_chunk(
                 for load in scan(item):
                     with _setting_aside(report):
                         mended: Counter[str] = Counter()
-                        sample = conform(load(mended), origin.kinds)
+                        sample = validate_and_encode(load(mended), origin.kinds)
                         report.add(Report(1, mended))
                         yield sample
         origin.record(index, report)

@@ -1,1 +1,1 @@
-"""What a sample is: kinds, encoded images, run-length masks, and their Arrow columns."""
+"""The kinds of field that a sample holds, and their Arrow columns."""

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from ocl_ops.arrays import Array, Sample
+from ocl_ops.codecs.image import EncodedImage
+from ocl_ops.codecs.run_length import RunLengthMask
+from ocl_ops.codecs.video import EncodedVideo
 from ocl_ops.errors import FieldError
-from ocl_ops.fields.image import EncodedImage
 from ocl_ops.fields.kinds import CANONICAL, RUN_ROLES, TEXT_DTYPES, Kind, Kinds, merge_kinds
-from ocl_ops.fields.layout import conform, present
-from ocl_ops.fields.runs import Runs
-from ocl_ops.fields.types import Array, Sample
-from ocl_ops.fields.video import EncodedVideo
+from ocl_ops.fields.layout import present, validate_and_encode
 
 Reader = Callable[[int], Any]
 
@@ -68,7 +68,7 @@ def kinds_of(schema: pa.Schema) -> Kinds:
 
 
 def to_table(conformed: Iterable[tuple[Sample, Kinds]], kinds: Kinds | None = None) -> pa.Table:
-    """One row for each result of `conform`. Columns in `kinds` come first, even if all null."""
+    """A row for each encoded sample. Columns in `kinds` come first, even if all null."""
     samples, kinds = [], kinds or {}
     for sample, own_kinds in conformed:
         samples.append(sample)
@@ -168,7 +168,7 @@ def normalize_table(table: pa.Table, known: Kinds) -> pa.Table:
     if table.schema.equals(schema_of(kinds)):
         return table
     kinds = recover_kinds(table, known)
-    return to_table(conform(present(sample, kinds), kinds) for sample in Rows(table))
+    return to_table(validate_and_encode(present(sample, kinds), kinds) for sample in Rows(table))
 
 
 def _type_of(kind: Kind) -> pa.DataType:
@@ -210,7 +210,7 @@ def _struct_row(value: Any, dtype: str) -> tuple[Any, ...]:
     if isinstance(value, EncodedVideo):
         index = value.packets.tobytes(), value.frames.tobytes()
         return value.data, value.shape, value.codec, value.orientation, *index
-    if isinstance(value, Runs):
+    if isinstance(value, RunLengthMask):
         return value.shape, dtype, value.lengths.tobytes(), value.values.astype(dtype).tobytes()
     return value.shape, dtype, value.astype(dtype, copy=False).tobytes()
 
@@ -245,7 +245,7 @@ def _reader_without_nulls(column: pa.Array) -> Reader:
         return _picture_reader(column, next(_member_readers(column, _IMAGE)))
     if _is_struct(column.type, _RUNS):
         shape, dtype, lengths, values = _member_readers(column, _RUNS)
-        return lambda row: Runs(
+        return lambda row: RunLengthMask(
             shape(row),
             np.frombuffer(lengths(row), np.uint32),
             np.frombuffer(values(row), dtype(row)),

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from ocl_ops.arrays import Sample
+from ocl_ops.codecs.run_length import RunLengthMask
+from ocl_ops.codecs.video import EncodedVideo
 from ocl_ops.errors import FieldError
 from ocl_ops.fields.kinds import KEY, Kind, frame_axis
 from ocl_ops.fields.layout import COMPACT
-from ocl_ops.fields.runs import Runs
-from ocl_ops.fields.types import Sample
-from ocl_ops.fields.video import EncodedVideo
 
 
 def select(value: Any, index: Any, axis: int = 0) -> Any:
@@ -22,7 +22,7 @@ def select(value: Any, index: Any, axis: int = 0) -> Any:
     if not -dimensions <= axis < dimensions:
         raise IndexError(f"a field shaped {tuple(value.shape)} has no axis {axis}")
     where = (*[slice(None)] * (axis % dimensions), index)
-    if isinstance(value, Runs) and len(where) <= dimensions - 3:
+    if isinstance(value, RunLengthMask) and len(where) <= dimensions - 3:
         planes = np.asarray(np.arange(prod(value.shape[:-3])).reshape(value.shape[:-3])[where])
         return value.take(planes.ravel()).reshape(*planes.shape)
     if isinstance(value, EncodedVideo) and len(where) == 1:

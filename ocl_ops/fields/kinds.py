@@ -6,10 +6,10 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
+from ocl_ops.codecs.run_length import IGNORE as IGNORE
 from ocl_ops.errors import FieldError, SettingError
 
 KEY = "__key__"
-IGNORE = 255
 # "unknown" is a list that has been empty so far. It takes the dtype of any other that it meets.
 TEXT_DTYPES = ("str", "bytes", "unknown")
 

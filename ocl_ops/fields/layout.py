@@ -8,8 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from ocl_ops.arrays import Array, Sample, Size, as_array, is_tensor
+from ocl_ops.codecs.image import EncodedImage
+from ocl_ops.codecs.run_length import RunLengthMask
+from ocl_ops.codecs.video import EncodedVideo
 from ocl_ops.errors import FieldError, NoKindError
-from ocl_ops.fields.image import EncodedImage
 from ocl_ops.fields.kinds import (
     CANONICAL,
     KEY,
@@ -21,12 +24,8 @@ from ocl_ops.fields.kinds import (
     Kinds,
     is_per_instance,
 )
-from ocl_ops.fields.runs import Runs
-from ocl_ops.fields.tensors import as_array, is_tensor
-from ocl_ops.fields.types import Array, Sample, Size
-from ocl_ops.fields.video import EncodedVideo
 
-COMPACT = (EncodedImage, EncodedVideo, Runs)
+COMPACT = (EncodedImage, EncodedVideo, RunLengthMask)
 
 _LAYOUTS = {
     "image": "(H,W,3)",
@@ -56,7 +55,7 @@ def expand(sample: Sample) -> Sample:
     }
 
 
-def conform(sample: Sample, kinds: Mapping[str, Kind]) -> tuple[Sample, Kinds]:
+def validate_and_encode(sample: Sample, kinds: Mapping[str, Kind]) -> tuple[Sample, Kinds]:
     """Check a sample and make it compact. Also give each field's kind, with dtype and ndim.
 
     A field that holds None is absent. Raises FieldError.
@@ -137,7 +136,7 @@ def _conform_field(
         value = _cast(name, value, "int64")
 
     if kind.role in RUN_ROLES:
-        value = Runs.of(value)
+        value = RunLengthMask.of(value)
     elif kind.role != "image" or value.ndim > 4:
         value = np.asarray(value)
     elif isinstance(value, EncodedVideo):
@@ -262,7 +261,7 @@ def _check_shape(name: str, shape: tuple[int, ...], kind: Kind, canonical: Kind 
 def _cast(name: str, value: Any, dtype: str) -> Any:
     if value.dtype == dtype:
         return value
-    if isinstance(value, Runs):
+    if isinstance(value, RunLengthMask):
         return value.relabel(_cast(name, value.values, dtype))
     with np.errstate(invalid="ignore"):
         cast: Array = np.asarray(value).astype(dtype)

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ocl_ops.arrays import Sample, Size
 from ocl_ops.augment.geometry import Geometry
+from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.errors import ModelError
-from ocl_ops.fields.runs import Runs
-from ocl_ops.fields.types import Sample, Size
 from ocl_ops.inference.inverse import restore_boxes, restore_planes
 
 Detections = dict[str, Tensor]
@@ -99,12 +99,14 @@ def _from_queries(raw: Mapping[str, Tensor], index: int, size: Size, config: Any
     return found
 
 
-def _mask_runs(masks: Sequence[Tensor], geometry: Geometry) -> Runs:
+def _mask_runs(masks: Sequence[Tensor], geometry: Geometry) -> RunLengthMask:
     """One mask at a time, since all of a large image's may not fit in memory as planes."""
     plane = geometry.rows[0].source, geometry.columns[0].source, 1
-    runs = [Runs.full((0, *plane), 0)]
+    runs = [RunLengthMask.full((0, *plane), 0)]
     for mask in masks:
         covered = restore_planes(mask[None].float(), geometry) > 0.5
-        runs.append(Runs.of(covered.byte()[..., None]))
+        runs.append(RunLengthMask.of(covered.byte()[..., None]))
     lengths = np.concatenate([each.lengths for each in runs])
-    return Runs((len(masks), *plane), lengths, np.concatenate([each.values for each in runs]))
+    return RunLengthMask(
+        (len(masks), *plane), lengths, np.concatenate([each.values for each in runs])
+    )

@@ -10,10 +10,10 @@ import numpy as np
 from PIL import Image
 from pycocotools import mask as coco_masks
 
-from ocl_ops.engine.files import Folder, PathLike
+from ocl_ops.arrays import Array, Sample
 from ocl_ops.errors import FieldError, StoreError
 from ocl_ops.fields.kinds import KEY
-from ocl_ops.fields.types import Array, Sample
+from ocl_ops.io.folder import Folder, PathLike
 from ocl_ops.sources.voc.classes import voc_palette
 from ocl_ops.store.manifest import Store
 from ocl_ops.store.reading import samples

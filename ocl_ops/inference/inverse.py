@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ocl_ops.arrays import Array, Size
 from ocl_ops.augment.geometry import Geometry, Span
-from ocl_ops.fields.types import Array, Size
 
 
 def restore_boxes(boxes: Array, geometry: Geometry) -> Array:

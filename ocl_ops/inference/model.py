@@ -19,8 +19,8 @@ import torch
 from ray import cloudpickle
 from torch.export.passes import move_to_device_pass
 
-from ocl_ops.engine.files import local_path
 from ocl_ops.errors import ModelError, OclOpsError, SettingError
+from ocl_ops.io.folder import local_path
 
 Factory = Callable[[], Any]
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ocl_ops.arrays import Array, Sample, Size
 from ocl_ops.augment.geometry import Geometry
 from ocl_ops.errors import ModelError
 from ocl_ops.fields.kinds import CANONICAL, IGNORE, LABEL_MAP, PER_INSTANCE, PLAIN, Kind, Kinds
-from ocl_ops.fields.types import Array, Sample, Size
 from ocl_ops.inference.detections import detection_fields, split_detections
 from ocl_ops.inference.inverse import restore_planes
 from ocl_ops.inference.settings import Settings

@@ -7,9 +7,7 @@ from typing import Any
 from ray.data import Dataset
 
 from ocl_ops.augment.draw import Augmentation, steps_in
-from ocl_ops.batching.normalization import Normalization
 from ocl_ops.engine.execution import Origin
-from ocl_ops.engine.files import PathLike
 from ocl_ops.engine.plans import gpus_taken, source_extent
 from ocl_ops.engine.startup import start_ray
 from ocl_ops.errors import SettingError
@@ -19,7 +17,9 @@ from ocl_ops.inference.model import Factory, as_factory, shipped
 from ocl_ops.inference.outputs import PREDICTION, predicted_kinds
 from ocl_ops.inference.pool import Pool
 from ocl_ops.inference.settings import Output, Settings
+from ocl_ops.io.folder import PathLike
 from ocl_ops.ops.base import names_of
+from ocl_ops.render.normalization import Normalization
 from ocl_ops.store.manifest import Store
 from ocl_ops.store.reading import read
 

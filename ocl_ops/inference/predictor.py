@@ -11,21 +11,21 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from ocl_ops.arrays import Sample
 from ocl_ops.augment.draw import draw_geometry
 from ocl_ops.augment.geometry import Geometry
-from ocl_ops.batching.plan import group_by_shape
+from ocl_ops.codecs.image import EncodedImage
 from ocl_ops.errors import ModelError
 from ocl_ops.fields.arrow import Rows, recover_kinds, to_tables
-from ocl_ops.fields.image import EncodedImage
 from ocl_ops.fields.kinds import KEY, Kinds
-from ocl_ops.fields.layout import conform, present
-from ocl_ops.fields.types import Sample
+from ocl_ops.fields.layout import present, validate_and_encode
 from ocl_ops.inference.model import Factory, Model
 from ocl_ops.inference.outputs import agree, fields_of, labels_of, predicted_kinds
 from ocl_ops.inference.probing import is_flat, measure_tiling
 from ocl_ops.inference.running import Batch, Piece, Runner
 from ocl_ops.inference.settings import Settings
 from ocl_ops.inference.tiling import Mosaic, Tile, Tiling
+from ocl_ops.sampling.bucketing import group_by_shape
 
 # A GPU needs large batches to be busy. A CPU is slower once they outgrow its caches.
 _GPU_PIXELS, _CPU_PIXELS = 1 << 22, 1 << 19
@@ -68,7 +68,7 @@ class Predictor:
         def row(piece: Piece, result: Any) -> tuple[Sample, Kinds]:
             kept = {name: value for name, value in samples[piece].items() if name in carried}
             fields = fields_of(result, piece.geometry, self._settings)
-            return conform(present(kept, kinds) | fields, kinds | self._kinds)
+            return validate_and_encode(present(kept, kinds) | fields, kinds | self._kinds)
 
         if self._tiling:
             for piece in samples:
@@ -156,7 +156,7 @@ class Predictor:
 
 
 def _windows(images: Sequence[Piece]) -> Iterator[list[Piece]]:
-    """Runs of images, with equal sizes next to each other."""
+    """RunLengthMask of images, with equal sizes next to each other."""
     window: list[Piece] = []
     filled = 0
     for image in sorted(images, key=lambda image: image.geometry.size):

@@ -14,17 +14,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ocl_ops.arrays import Size
 from ocl_ops.augment.geometry import Geometry
-from ocl_ops.batching.canvas import Staging
-from ocl_ops.batching.device import finish, to_tensors
-from ocl_ops.batching.render import Renderer, Unfinished
 from ocl_ops.errors import ModelError
-from ocl_ops.feeding.ahead import Rendering, render_ahead
 from ocl_ops.fields.kinds import CANONICAL
-from ocl_ops.fields.types import Size
 from ocl_ops.inference.model import Model, blaming_model
 from ocl_ops.inference.outputs import agree, split_batch
 from ocl_ops.inference.settings import MAPS, Settings
+from ocl_ops.render.canvas import Staging
+from ocl_ops.render.device import finish, to_tensors
+from ocl_ops.render.renderer import PendingBatch, Renderer
+from ocl_ops.stream.ahead import Rendering, render_ahead
 
 # In pixels: the other side of a blank that measures a map along one axis; and how much larger an
 # input is made, to see whether its map grows with it.
@@ -73,10 +73,10 @@ class Runner:
         for batch in chain(pending, fitting):  # Any that the device had no room to take ahead.
             yield from self._run(batch, None)
 
-    def _lay_out(self, batch: Batch) -> Unfinished:
+    def _lay_out(self, batch: Batch) -> PendingBatch:
         samples, geometries = [{"image": p.image} for p in batch], [p.geometry for p in batch]
         fields, tasks = self._renderer(samples, geometries, staging=_staging(self._model.device))
-        return Unfinished({"image": fields["image"]}, tasks)
+        return PendingBatch({"image": fields["image"]}, tasks)
 
     def _fitting(self, batch: Batch) -> list[Batch]:
         count = max(int(min(len(batch), self._most_pixels / _padded_area(batch))), 1)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from ocl_ops.augment.draw import Step
-from ocl_ops.batching.normalization import Normalization
 from ocl_ops.errors import SettingError, one_of, whole_number
 from ocl_ops.fields.kinds import KEY
+from ocl_ops.render.normalization import Normalization
 
 Output = Literal["dense", "label_map", "value", "detections"]
 MAPS = ("dense", "label_map")

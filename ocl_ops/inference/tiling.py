@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ocl_ops.fields.types import Size
+from ocl_ops.arrays import Size
 
 # A sliver at the border could be less than the model takes.
 _SHORTEST = 64

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ocl_ops.batching.normalization import IMAGENET, Normalization
 from ocl_ops.errors import FieldError
 from ocl_ops.models.objects import Batch, Classes, labels_of, trainable
+from ocl_ops.render.normalization import IMAGENET, Normalization
 
 
 def to_torchvision(

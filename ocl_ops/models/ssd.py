@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ocl_ops.arrays import Size
 from ocl_ops.errors import SettingError
-from ocl_ops.fields.types import Size
 from ocl_ops.models.objects import Batch, Classes, labels_of, trainable
 
 

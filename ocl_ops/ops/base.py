@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from ocl_ops.arrays import Sample
 from ocl_ops.fields.kinds import DETACHED, Kind, Kinds
 from ocl_ops.fields.layout import COMPACT, expand
-from ocl_ops.fields.types import Sample
 
 
 class Operator(ABC):

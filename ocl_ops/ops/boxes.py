@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from ocl_ops.arrays import Sample, as_array, as_tensor, is_tensor
+from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.errors import FieldError, SettingError
 from ocl_ops.fields.kinds import BOX_FORMATS, DETACHED, PLAIN, Kind, Kinds, is_per_instance
-from ocl_ops.fields.runs import Runs
-from ocl_ops.fields.tensors import as_array, as_tensor, is_tensor
-from ocl_ops.fields.types import Sample
 from ocl_ops.ops.base import Operator
 from ocl_ops.ops.entries import size_of
 
@@ -169,7 +168,7 @@ class AddBBoxFromInstanceMasks(Operator):
 
     @staticmethod
     def convert(instance_mask: Any, video_id: Any = None) -> tuple[Any, Any, Any]:
-        masks = Runs.of(instance_mask)
+        masks = RunLengthMask.of(instance_mask)
         if masks.ndim != 5:
             raise ValueError(f"expected masks shaped (T,K,H,W,1), not {masks.shape}")
         edges = masks.relabel(masks.values > 0).bounds()[:, 1:]

@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from ocl_ops.arrays import Sample
+from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.errors import FieldError, OclOpsError, OperatorError, SettingError
 from ocl_ops.fields.kinds import (
     CANONICAL,
@@ -23,9 +25,7 @@ from ocl_ops.fields.kinds import (
     Kinds,
     is_per_instance,
 )
-from ocl_ops.fields.layout import conform, is_planar, present
-from ocl_ops.fields.runs import Runs
-from ocl_ops.fields.types import Sample
+from ocl_ops.fields.layout import is_planar, present, validate_and_encode
 from ocl_ops.ops.base import FieldOperator, Operator, as_samples, call_on_arrays, steps_of
 from ocl_ops.ops.wrappers import Map
 
@@ -41,11 +41,11 @@ class Chain:
         self._last_kinds: dict[int, tuple[Kinds, Kinds]] = {}
 
     def __call__(self, sample: Sample, kinds: Kinds) -> Iterator[tuple[Sample, Kinds]]:
-        """The samples that come out of a stored one, each as `conform` gives it."""
+        """The samples that come out of a stored one, each as `validate_and_encode` gives it."""
         shown = present(sample, kinds)
         declared = {n: _laid_out(k, shown, n) for n, k in self._declared.items()}
         for result, result_kinds in self._run_from(0, shown, kinds | declared):
-            conformed = conform(result, result_kinds)
+            conformed = validate_and_encode(result, result_kinds)
             _check_boxes_followed(shown, *conformed)
             yield conformed
 
@@ -212,7 +212,7 @@ def _without_placeholder_rows(before: Sample, after: Sample, kinds: Kinds) -> Sa
         if before.get(name) is not None or after[name] is None:
             continue
         if kinds[name].role == "masks":
-            trimmed[name] = Runs.full((count, *after[name].shape[1:]), 0)
+            trimmed[name] = RunLengthMask.full((count, *after[name].shape[1:]), 0)
             if name == "instance_mask" and count:
                 trimmed["instance_has_mask"] = np.zeros(count, bool)
         else:  # There is no such thing as an empty box, so real objects make this an error.

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from ocl_ops.arrays import Sample, as_array
 from ocl_ops.errors import FieldError
-from ocl_ops.fields.tensors import as_array
-from ocl_ops.fields.types import Sample
 from ocl_ops.ops.base import FieldOperator, Operator
 
 

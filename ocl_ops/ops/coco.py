@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from ocl_ops.arrays import Sample, as_array
+from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.fields.kinds import CLASS_MASKS, IGNORE, MASKS, Kind, Kinds
-from ocl_ops.fields.runs import Runs
-from ocl_ops.fields.tensors import as_array
-from ocl_ops.fields.types import Sample
 from ocl_ops.ops.base import FieldOperator, Operator
 from ocl_ops.ops.coco_classes import FIRST_STUFF, OTHER, SUPERCLASSES
 from ocl_ops.ops.dense_masks import flatten_dense, require_dense, split_classes
@@ -28,7 +27,7 @@ class MergeCocoThingsAndStuff(Operator):
     include_crowd: bool = False
 
     def __call__(self, sample: Sample) -> Sample:
-        def open_to_things(runs: Runs) -> Any:
+        def open_to_things(runs: RunLengthMask) -> Any:
             return (runs.values == OTHER) | (self.include_crowd & (runs.values == 0))
 
         stuff, things = flatten_dense(sample[self.stuff_key]), np.zeros(1, np.uint8)
@@ -58,9 +57,13 @@ class ConvertCocoStuff164kMasks(Operator):
 
     def __call__(self, sample: Sample) -> Sample:
         given = sample[self.stuffthings_key]
-        if not isinstance(given, Runs) and (len(given.shape) != 3 or given.shape[-1] != 3):
+        if not isinstance(given, RunLengthMask) and (len(given.shape) != 3 or given.shape[-1] != 3):
             raise AssertionError(f"expected a map shaped (H,W,3), not {tuple(given.shape)}")
-        labels = given if isinstance(given, Runs) else Runs.of(as_array(given)[..., :1])
+        labels = (
+            given
+            if isinstance(given, RunLengthMask)
+            else RunLengthMask.of(as_array(given)[..., :1])
+        )
         ignored = labels.values == IGNORE
         dropped = ignored | (self.drop_stuff & (labels.values >= FIRST_STUFF - 1))
         classes = labels.relabel(np.where(dropped, 0, labels.values + 1).astype(labels.dtype))
@@ -89,7 +92,7 @@ class ConvertToCocoSuperclasses(FieldOperator):
             self.class_to_superclass[id_] = self.SUPERCLASS_TO_ID[group]
 
     def __call__(self, value: Any) -> Any:
-        masks = Runs.of(value)
+        masks = RunLengthMask.of(value)
         ids = masks.values.astype(np.int64)
         if len(unknown := ids[(ids < 0) | (ids > OTHER)]):
             raise ValueError(f"COCO-Stuff's classes are 0 to {OTHER}, not {unknown[0]}")

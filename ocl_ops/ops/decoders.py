@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from ocl_ops.arrays import Sample, as_tensor
+from ocl_ops.codecs.video import EncodedVideo
 from ocl_ops.errors import SettingError, whole_number
 from ocl_ops.fields.clips import select, select_frames
 from ocl_ops.fields.kinds import IMAGE, KEY, PLAIN, Kind, Kinds
-from ocl_ops.fields.tensors import as_tensor
-from ocl_ops.fields.types import Sample
-from ocl_ops.fields.video import EncodedVideo
 from ocl_ops.ops.base import Operator, names_of
 
 INDICES = "decoded_indices"

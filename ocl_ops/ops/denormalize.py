@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from ocl_ops.arrays import as_tensor
 from ocl_ops.fields.kinds import Kind
-from ocl_ops.fields.tensors import as_tensor
 from ocl_ops.ops.base import FieldOperator
 from ocl_ops.ops.video import by_channel, per_channel, require_planar
 

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from ocl_ops.arrays import Array, Sample, as_array
+from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.errors import FieldError
 from ocl_ops.fields.kinds import (
     CANONICAL,
@@ -21,9 +23,6 @@ from ocl_ops.fields.kinds import (
     Kinds,
     is_per_instance,
 )
-from ocl_ops.fields.runs import Runs
-from ocl_ops.fields.tensors import as_array
-from ocl_ops.fields.types import Array, Sample
 from ocl_ops.ops.base import FieldOperator, Operator
 
 
@@ -42,11 +41,11 @@ class IntegerToOneHotMask(FieldOperator):
     def __call__(self, value: Any) -> Any:
         shape = tuple(value.shape)
         if len(shape) >= 3 and shape[-1] == 1 and self.output_axis in (-4, len(shape) - 3):
-            return self._split(Runs.of(value)).like(value)
-        planes = self._split(Runs.of(np.asarray(value).reshape(1, -1, 1)))
+            return self._split(RunLengthMask.of(value)).like(value)
+        planes = self._split(RunLengthMask.of(np.asarray(value).reshape(1, -1, 1)))
         return np.moveaxis(np.asarray(planes).reshape(len(planes), *shape), 0, self.output_axis)
 
-    def _split(self, ids: Runs) -> Runs:
+    def _split(self, ids: RunLengthMask) -> RunLengthMask:
         if ids.dtype.kind not in "biu" or ids.values.min(initial=0) < 0:
             raise ValueError(f"ids must be integers of at least 0, not these {ids.dtype} values")
         counted = (
@@ -83,9 +82,14 @@ class VOCInstanceMasksToDenseMasks(Operator):
     instance_axis: int = -4
 
     def __call__(self, sample: Sample) -> Sample:
-        given, class_map = sample[self.instance_mask_key], Runs.of(sample[self.class_mask_key])
+        given, class_map = (
+            sample[self.instance_mask_key],
+            RunLengthMask.of(sample[self.class_mask_key]),
+        )
         moved = self.instance_axis not in (-4, 0)
-        masks = Runs.of(np.moveaxis(np.asarray(given), self.instance_axis, 0) if moved else given)
+        masks = RunLengthMask.of(
+            np.moveaxis(np.asarray(given), self.instance_axis, 0) if moved else given
+        )
         if masks.shape[1:] != class_map.shape or class_map.ndim != 3:
             raise ValueError(
                 f"expected (K,H,W,1) masks and an (H,W,1) class map, not {masks.shape} and "
@@ -130,7 +134,7 @@ class InstanceMasksToDenseMasks(Operator):
 
     @staticmethod
     def convert(instance_mask: Any, categories: Any) -> Any:
-        masks, ids = Runs.of(instance_mask), as_array(categories)
+        masks, ids = RunLengthMask.of(instance_mask), as_array(categories)
         if masks.ndim != 4 or ids.shape != masks.shape[:1]:
             raise ValueError(
                 f"expected (K,H,W,1) masks and (K,) categories, not {masks.shape} and {ids.shape}"
@@ -178,17 +182,17 @@ def expand_dense_mask(mask: Any) -> Any:
     """(1,H,W,1) to a dense mask with a plane per non-zero value, ascending; at least one plane."""
     if len(mask.shape) != 4 or mask.shape[0] != 1:
         raise ValueError(f"expected a mask shaped (1,H,W,1), not {tuple(mask.shape)}")
-    return split_classes(Runs.of(mask).reshape()).like(mask)
+    return split_classes(RunLengthMask.of(mask).reshape()).like(mask)
 
 
-def flatten_dense(mask: Any) -> Runs:
+def flatten_dense(mask: Any) -> RunLengthMask:
     """(K,H,W,1) -> (H,W,1), the largest value at each pixel."""
     if len(mask.shape) != 4:
         raise ValueError(f"expected a mask shaped (K,H,W,1), not {tuple(mask.shape)}")
-    return Runs.of(mask).flatten()
+    return RunLengthMask.of(mask).flatten()
 
 
-def split_classes(labels: Runs) -> Runs:
+def split_classes(labels: RunLengthMask) -> RunLengthMask:
     """(H,W,1) -> a dense mask, as `expand_dense_mask` gives it."""
     present, targets = labels.ranks(0)
     return labels.split(targets, max(len(present), 1))

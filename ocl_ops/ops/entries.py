@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ocl_ops.arrays import Sample
 from ocl_ops.fields.kinds import BOXES, CANONICAL, CLASS_MASKS, KEY, PLAIN, Kind, Kinds
-from ocl_ops.fields.types import Sample
 from ocl_ops.ops.base import Operator, names_of
 
 

@@ -1,7 +1,7 @@
 """The loop behind nearest resizing. NumPy's indexing takes several times as long."""
 
-from ocl_ops.fields.jit import kernel
-from ocl_ops.fields.types import Array
+from ocl_ops.arrays import Array
+from ocl_ops.jit import kernel
 
 
 @kernel

@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 
+from ocl_ops.arrays import Sample, as_array
 from ocl_ops.errors import import_extra
 from ocl_ops.fields.kinds import CLASS_MASKS, DETACHED, PLAIN, Kind, Kinds
-from ocl_ops.fields.tensors import as_array
-from ocl_ops.fields.types import Sample
 from ocl_ops.ops.base import Operator, names_of
 from ocl_ops.ops.mask_tensors import DenseMaskToTensor
 from ocl_ops.ops.resizing import ResizeNearestExact

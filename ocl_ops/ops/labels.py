@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ocl_ops.arrays import Sample, as_array
 from ocl_ops.errors import whole_number
 from ocl_ops.fields.kinds import CANONICAL, DETACHED, PLAIN, Kind, Kinds
-from ocl_ops.fields.tensors import as_array
-from ocl_ops.fields.types import Sample
 from ocl_ops.ops.base import Operator
 
 

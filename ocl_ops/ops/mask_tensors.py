@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from ocl_ops.arrays import Array, as_array, as_tensor
+from ocl_ops.codecs.run_length import RunLengthMask, as_bits
 from ocl_ops.fields.kinds import DETACHED, MASKS, Kind
-from ocl_ops.fields.runs import Runs, as_bits
-from ocl_ops.fields.tensors import as_array, as_tensor
-from ocl_ops.fields.types import Array
 from ocl_ops.ops.base import FieldOperator
 
 
@@ -22,7 +21,7 @@ class CompressMask(FieldOperator):
 
     def __call__(self, value: Any) -> Array:
         planes = as_array(value)
-        if planes.ndim != 4 or isinstance(value, Runs):
+        if planes.ndim != 4 or isinstance(value, RunLengthMask):
             raise ValueError(f"expected masks shaped (T,K,H,W), not {planes.shape}")
         used = planes.shape[1]
         while used and not planes[:, used - 1].any():
@@ -49,7 +48,7 @@ class CompressedMaskToTensor(FieldOperator):
 
     def __call__(self, value: Any) -> Any:
         packed = as_array(value)
-        if packed.ndim < 2 or packed.dtype.kind not in "biu" or isinstance(value, Runs):
+        if packed.ndim < 2 or packed.dtype.kind not in "biu" or isinstance(value, RunLengthMask):
             raise ValueError(f"expected (...,H,W) integers, not {packed.dtype} {packed.shape}")
         bits = as_bits(packed)
         count = max(int(bits.max(initial=0)).bit_length(), 1)
@@ -67,7 +66,7 @@ class BinaryMask(FieldOperator):
     """float32 1 where the input is above 0, else 0. Unlike MaskToTensor, it keeps runs as runs."""
 
     def __call__(self, value: Any) -> Any:
-        if isinstance(value, Runs):
+        if isinstance(value, RunLengthMask):
             return value.relabel(self(value.values))
         return (as_array(value) > 0).astype(np.float32)
 
@@ -122,12 +121,14 @@ class LargestPlaneMask(FieldOperator):
             raise ValueError(f"expected (...,K,H,W,1) with K > 0 on axis {self.axis}, not {shape}")
         axis = self.axis % len(shape)
         if axis == len(shape) - 4:
-            return self._one_hot(Runs.of(value)).like(value)
+            return self._one_hot(RunLengthMask.of(value)).like(value)
         folded = (prod(shape[:axis]), shape[axis], 1, prod(shape[axis + 1 :]), 1)
-        return np.asarray(self._one_hot(Runs.of(as_array(value).reshape(folded)))).reshape(shape)
+        return np.asarray(self._one_hot(RunLengthMask.of(as_array(value).reshape(folded)))).reshape(
+            shape
+        )
 
     @staticmethod
-    def _one_hot(masks: Runs) -> Runs:
+    def _one_hot(masks: RunLengthMask) -> RunLengthMask:
         winners = masks.largest_planes()
         ones = winners.relabel(np.ones(len(winners.values), np.float32))
         return ones.split(winners.values.astype(np.int64), masks.shape[-4])

@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from ocl_ops.arrays import Size, as_tensor
 from ocl_ops.augment.transforms import Resize, centred_start
+from ocl_ops.codecs.run_length import as_bits
 from ocl_ops.fields.kinds import Kind
-from ocl_ops.fields.runs import as_bits
-from ocl_ops.fields.tensors import as_tensor
-from ocl_ops.fields.types import Size
 from ocl_ops.ops.base import FieldOperator
 from ocl_ops.ops.video import require_planar
 

@@ -13,11 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from ocl_ops.arrays import Sample, as_array, as_tensor, is_tensor
 from ocl_ops.errors import SettingError, whole_number
 from ocl_ops.fields.clips import length_of, select
 from ocl_ops.fields.kinds import KEY
-from ocl_ops.fields.tensors import as_array, as_tensor, is_tensor
-from ocl_ops.fields.types import Sample
 from ocl_ops.ops.base import Operator, names_of
 
 

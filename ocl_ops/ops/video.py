@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from ocl_ops.arrays import as_array, as_tensor
 from ocl_ops.errors import FieldError, SettingError
 from ocl_ops.fields.kinds import DENSE, DETACHED, SPATIAL_ROLES, Kind
 from ocl_ops.fields.layout import COMPACT
-from ocl_ops.fields.tensors import as_array, as_tensor
 from ocl_ops.ops.base import FieldOperator, with_other_first_axis
 
 PLANAR = replace(DENSE, planar=True)

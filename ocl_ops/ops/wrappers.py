@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from ocl_ops.arrays import Sample
 from ocl_ops.fields.kinds import CANONICAL, Kind, Kinds
 from ocl_ops.fields.layout import COMPACT
-from ocl_ops.fields.types import Sample
 from ocl_ops.ops.base import FieldOperator, Operator, call_on_arrays, names_of, steps_of
 
 

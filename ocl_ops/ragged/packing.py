@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from ocl_ops.arrays import as_array, is_tensor
 from ocl_ops.errors import FieldError
-from ocl_ops.fields.tensors import as_array, is_tensor
 from ocl_ops.ragged.stacking import check_fill
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from ocl_ops.arrays import as_tensor, is_tensor
 from ocl_ops.errors import FieldError
-from ocl_ops.fields.tensors import as_tensor, is_tensor
 
 
 def pad_stack(arrays: Sequence[Any], fill: Any = 0) -> Any:

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from ocl_ops import ops
 from ocl_ops.augment import CenterCrop, RandomCrop, RandomFlip, Resize
-from ocl_ops.batching.normalization import IMAGENET
 from ocl_ops.recipes.recipe import CUBIC_224, HALF, LINEAR_128, Operators, Recipe, Steps
 from ocl_ops.recipes.shards import FromVocShard
+from ocl_ops.render.normalization import IMAGENET
 
 _MASKS = ("instance_mask", "segmentation_mask")
 _FINISH_MASKS: Operators = (ops.AddSegmentationMaskFromInstanceMask(), ops.AddEmptyMasks(_MASKS))

@@ -5,15 +5,15 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import ocl_ops
+from ocl_ops.arrays import Sample
 from ocl_ops.augment import Augmentation, Resize
-from ocl_ops.batching.normalization import Normalization
-from ocl_ops.fields.types import Sample
 from ocl_ops.ops import KeepEntries
+from ocl_ops.render.normalization import Normalization
 
 if TYPE_CHECKING:
     from ray.data import Dataset
 
-    from ocl_ops.feeding.stream import Stream
+    from ocl_ops.stream.stream import Stream
 
 HALF = Normalization((0.5,) * 3, (0.5,) * 3)
 UNIT = Normalization((0.0,) * 3, (1.0,) * 3)

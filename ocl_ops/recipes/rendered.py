@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from ocl_ops import ops
+from ocl_ops.arrays import Array
 from ocl_ops.augment import CenterCrop
-from ocl_ops.batching.normalization import IMAGENET
-from ocl_ops.fields.types import Array
 from ocl_ops.recipes.recipe import CUBIC_224, HALF, LINEAR_128, UNIT, Operators, Recipe
+from ocl_ops.render.normalization import IMAGENET
 
 _TRAIN_SEED, _EVAL_SEED = 457834752, 457834753
 _IMAGE, _MASKED = ("image",), ("image", "mask")

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ocl_ops.arrays import Sample
+from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.fields.kinds import CANONICAL, Kind, Kinds
-from ocl_ops.fields.runs import Runs
-from ocl_ops.fields.types import Sample
 from ocl_ops.ops import IntegerToOneHotMask
 from ocl_ops.ops.base import Operator
 
@@ -21,7 +21,7 @@ class FromVocShard(Operator):
     def __call__(self, sample: Sample) -> Sample:
         made = {"instance_bbox": sample[_BOXES]} if _BOXES in sample else {}
         if _INSTANCES in sample:
-            masks = IntegerToOneHotMask()(Runs.of(sample[_INSTANCES]))
+            masks = IntegerToOneHotMask()(RunLengthMask.of(sample[_INSTANCES]))
             boxes = made.get("instance_bbox", np.zeros((0, 4), np.float32))
             bounds = masks.bounds().astype(np.float32)
             boxes = np.concatenate([boxes, bounds[len(boxes) :]])

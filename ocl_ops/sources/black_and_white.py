@@ -5,10 +5,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from ocl_ops.arrays import Array
+from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.errors import BadSample
 from ocl_ops.fields.kinds import IGNORE
-from ocl_ops.fields.runs import Runs
-from ocl_ops.fields.types import Array
 
 _MAPS_TO_JUDGE_BY = 16
 
@@ -24,7 +24,7 @@ def are_black_and_white(maps: Iterable[Array]) -> bool:
     return marked > 0
 
 
-def as_two_classes(runs: Runs, file: str, repairs: Counter[str]) -> Runs:
+def as_two_classes(runs: RunLengthMask, file: str, repairs: Counter[str]) -> RunLengthMask:
     if len(others := np.setdiff1d(runs.values, (0, IGNORE))):
         detail = f"it holds {others[0]}, where the other label maps hold only 0 and 255"
         raise BadSample("label map unlike the others", detail, file)

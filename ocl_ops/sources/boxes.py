@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from ocl_ops.arrays import Array, Sample, Size, as_array
 from ocl_ops.errors import BadSample
 from ocl_ops.fields.clips import length_of, select
 from ocl_ops.fields.kinds import PLAIN, Kinds, is_per_instance
-from ocl_ops.fields.tensors import as_array
-from ocl_ops.fields.types import Array, Sample, Size
 
 
 def repair_boxes(

@@ -8,11 +8,11 @@ from typing import TypeVar
 import numpy as np
 from PIL import Image
 
-from ocl_ops.engine.files import Folder
+from ocl_ops.arrays import Array, Size
+from ocl_ops.codecs.image import EncodedImage, open_picture
+from ocl_ops.codecs.png import decode_channels, has_channels, is_deep_png
 from ocl_ops.errors import BadSample, SourceError
-from ocl_ops.fields.image import EncodedImage, open_picture
-from ocl_ops.fields.png import decode_channels, has_channels, is_deep_png
-from ocl_ops.fields.types import Array, Size
+from ocl_ops.io.folder import Folder
 
 T = TypeVar("T")
 

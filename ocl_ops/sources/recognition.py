@@ -3,8 +3,8 @@
 import re
 from posixpath import dirname, splitext
 
-from ocl_ops.engine.files import Folder
 from ocl_ops.errors import SourceError
+from ocl_ops.io.folder import Folder
 from ocl_ops.sources.coco.layout import is_coco
 from ocl_ops.sources.folders import IMAGE_SUFFIXES, base_name, is_system_file
 from ocl_ops.sources.tfrecord.records import is_tfrecord

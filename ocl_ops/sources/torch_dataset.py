@@ -15,14 +15,13 @@ import ray
 from PIL import Image, UnidentifiedImageError
 from ray.data import Dataset
 
+from ocl_ops.arrays import Array, Sample, as_array, is_tensor
+from ocl_ops.codecs.image import to_rgb
 from ocl_ops.engine.source import read_items
 from ocl_ops.engine.startup import start_ray
 from ocl_ops.errors import BadSample, FieldError, OclOpsError, OperatorError, SettingError
-from ocl_ops.fields.image import to_rgb
 from ocl_ops.fields.kinds import CANONICAL, KEY, NAMED, Kind, Kinds, parse_kinds
-from ocl_ops.fields.layout import conform
-from ocl_ops.fields.tensors import as_array, is_tensor
-from ocl_ops.fields.types import Array, Sample
+from ocl_ops.fields.layout import validate_and_encode
 from ocl_ops.ops.boxes import convert_boxes
 from ocl_ops.ops.chain import generators_restored, seed_generators
 from ocl_ops.sources.boxes import repair_objects
@@ -62,7 +61,7 @@ def from_torch(
     start_ray()
     loader = _Loader(ray.put([dataset]), convert, declared, len(str(len(dataset) - 1)), Path.cwd())
     with generators_restored():
-        first, found = conform(_first_good(loader, len(dataset)), declared)
+        first, found = validate_and_encode(_first_good(loader, len(dataset)), declared)
     found = {n: k for n, k in found.items() if n in declared or n in CANONICAL}
     if "label" in found and isinstance(names := getattr(dataset, "classes", None), list | tuple):
         found["label"] = replace(found["label"], class_names=tuple(enumerate(names)))

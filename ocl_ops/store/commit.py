@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 
-from ocl_ops.engine.files import Folder
 from ocl_ops.errors import StoreError
+from ocl_ops.io.folder import Folder
 from ocl_ops.store.lease import LEASE_NAME, Lease
 from ocl_ops.store.manifest import MANIFEST, PART_NAME, STAGING_PREFIX, Store
 

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import psutil
 
-from ocl_ops.engine.files import Folder
 from ocl_ops.errors import StoreError
+from ocl_ops.io.folder import Folder
 
 LEASE_NAME = re.compile("_lease-[0-9a-f]{32}")
 _BEAT_SECONDS, _SILENCE_SECONDS = 2, 30

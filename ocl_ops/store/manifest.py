@@ -10,9 +10,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from ocl_ops.engine.files import Folder, PathLike
 from ocl_ops.errors import SettingError, StoreError
 from ocl_ops.fields.kinds import Kind, Kinds, class_names_in
+from ocl_ops.io.folder import Folder, PathLike
 from ocl_ops.store.pages import PAGE_BYTES
 from ocl_ops.store.parts import ImageBytes, Part, read_row_group
 

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import pyarrow as pa
 from zlib_ng import zlib_ng
 
-from ocl_ops.engine.files import Folder
 from ocl_ops.errors import StoreError
+from ocl_ops.io.folder import Folder
 from ocl_ops.store import ipc, parquet
 
 T = TypeVar("T")

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
-from ocl_ops.engine.files import Folder, PathLike
-from ocl_ops.engine.report import Report, check_max_bad
+from ocl_ops.arrays import Sample
 from ocl_ops.fields.arrow import Rows, kinds_of, normalize_table
 from ocl_ops.fields.layout import expand, present
-from ocl_ops.fields.types import Sample
+from ocl_ops.io.folder import Folder, PathLike
+from ocl_ops.report import Report, check_max_bad
 from ocl_ops.store.manifest import Store
 from ocl_ops.store.parts import Part, read_part
 

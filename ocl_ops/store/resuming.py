@@ -18,14 +18,14 @@ from ray.data import DataContext, Dataset
 
 from ocl_ops.engine.apply import Operators
 from ocl_ops.engine.execution import Origin, plain_errors
-from ocl_ops.engine.files import Folder
 from ocl_ops.engine.fingerprint import fingerprint
 from ocl_ops.engine.plans import straight_line
 from ocl_ops.engine.source import Task, TaskSource
-from ocl_ops.engine.trace import local_stamp, tracing
 from ocl_ops.fields.kinds import Kinds
+from ocl_ops.io.folder import Folder
+from ocl_ops.io.trace import local_stamp, tracing
 from ocl_ops.store.commit import RECEIPT_SUFFIX, Workspace, writing_to
-from ocl_ops.store.receipts import Receipt, write_tables
+from ocl_ops.store.results import WriteResult, write_tables
 from ocl_ops.store.verify import fault_of
 
 _LOOKUP_THREADS = 16
@@ -62,7 +62,7 @@ class Resumable:
                     folders |= found[1] | shared[1]
         return cls(dataset, source, stages, names, folders)
 
-    def finished(self, workspace: Workspace) -> dict[str, Receipt]:
+    def finished(self, workspace: Workspace) -> dict[str, WriteResult]:
         """The receipts of earlier runs that still hold, by name."""
         if workspace.staging.exists(_UNTRACEABLE):
             return {}
@@ -75,7 +75,7 @@ class Resumable:
             return {}
         return {name: found for name, (found, _) in zip(names, results, strict=True) if found}
 
-    def remaining(self, workspace: Workspace, finished: Iterable[Receipt]) -> Dataset | None:
+    def remaining(self, workspace: Workspace, finished: Iterable[WriteResult]) -> Dataset | None:
         """A Dataset that does the other tasks, and has a row for each one's receipt."""
         origin, done = Origin.of(self.dataset), {receipt.task for receipt in finished}
         work = partial(_work, workspace, self.stages, origin.kinds)
@@ -90,7 +90,7 @@ class Resumable:
             return TaskSource(self.source.get_name(), None, tasks).to_dataset(origin)
 
 
-def receipt_table(receipt: Receipt) -> pa.Table:
+def receipt_table(receipt: WriteResult) -> pa.Table:
     return pa.table({"receipt": [json.dumps(receipt.to_json())]})
 
 
@@ -123,7 +123,7 @@ def _work(
 
 def _check_receipt(
     workspace: Workspace, name: str, folders: set[Folder]
-) -> tuple[Receipt | None, bool]:
+) -> tuple[WriteResult | None, bool]:
     """The receipt if its sources and parts are as they were, and whether a side file changed."""
     with suppress(ValueError):  # It was cut by a kill, or by a full disk.
         saved = json.loads(workspace.staging.read(name))
@@ -133,7 +133,7 @@ def _check_receipt(
             return None, True
         with ThreadPoolExecutor(_LOOKUP_THREADS) as pool:
             stamps = list(pool.map(partial(_stamp, folders), saved["sources"]))
-        receipt = Receipt.from_json(saved)
+        receipt = WriteResult.from_json(saved)
         faults = (fault_of(workspace.parts, part) for part, _ in receipt.parts)
         if stamps == list(saved["sources"].values()) and not any(faults):
             return receipt, False

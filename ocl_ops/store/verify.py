@@ -5,8 +5,8 @@ from functools import partial
 
 from zlib_ng import zlib_ng
 
-from ocl_ops.engine.files import Folder, PathLike
-from ocl_ops.engine.progress import progress_bar
+from ocl_ops.io.folder import Folder, PathLike
+from ocl_ops.io.progress import progress_bar
 from ocl_ops.store.manifest import Store
 from ocl_ops.store.parts import Part
 

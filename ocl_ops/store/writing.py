@@ -12,17 +12,17 @@ import ray
 from ray.data import Dataset
 
 from ocl_ops.engine.execution import Origin, Run, plain_errors
-from ocl_ops.engine.files import Folder, PathLike
 from ocl_ops.engine.plans import check_needs, task_index
-from ocl_ops.engine.progress import progress_bar
-from ocl_ops.engine.report import Report, check_max_bad
 from ocl_ops.engine.resources import check_shared
 from ocl_ops.errors import OclOpsError, SettingError, StoreError
 from ocl_ops.fields.kinds import Kinds, merge_kinds
+from ocl_ops.io.folder import Folder, PathLike
+from ocl_ops.io.progress import progress_bar
+from ocl_ops.report import Report, check_max_bad
 from ocl_ops.store.commit import Transaction, Workspace, writing_to
 from ocl_ops.store.manifest import MANIFEST, Store
 from ocl_ops.store.parts import FORMATS, Part, read_part
-from ocl_ops.store.receipts import Receipt, write_tables
+from ocl_ops.store.results import WriteResult, write_tables
 from ocl_ops.store.resuming import Resumable, receipt_table
 
 # A run that is refused at its end leaves nothing behind, unless it would be slow to redo.
@@ -77,7 +77,7 @@ def write(
 
 def _write_parts(
     ds: Dataset, origin: Origin, transaction: Transaction
-) -> tuple[list[Receipt], Report]:
+) -> tuple[list[WriteResult], Report]:
     """Every task's receipt in the Dataset's order, whichever run did the task."""
     workspace, known = transaction.workspace, origin.kinds
     job = Resumable.of(ds, workspace.format)
@@ -111,12 +111,12 @@ def _write_parts(
 
 def _received(
     tables: Generator[pa.Table, None, None], workspace: Workspace, total: int | None, done: int
-) -> Iterator[Receipt]:
+) -> Iterator[WriteResult]:
     with progress_bar("Preparing", total, "samples") as bar, closing(tables):
         bar.update(done)
         for table in tables:
             for text in table["receipt"].to_pylist():
-                receipt = Receipt.from_json(json.loads(text))
+                receipt = WriteResult.from_json(json.loads(text))
                 with writing_to(workspace.store):  # While tasks run, so that the commit is quick.
                     workspace.parts.sync([part.name for part, _ in receipt.parts])
                 bar.update(receipt.rows)
@@ -124,7 +124,7 @@ def _received(
 
 
 def _check_result(
-    receipts: list[Receipt], report: Report, max_bad: float | None, transaction: Transaction
+    receipts: list[WriteResult], report: Report, max_bad: float | None, transaction: Transaction
 ) -> None:
     """Refuse a run that set too many samples aside, or that stored none."""
     size = sum(part.bytes for receipt in receipts for part, _ in receipt.parts)
@@ -139,7 +139,7 @@ def _check_result(
         raise
 
 
-def _with_one_schema(workspace: Workspace, receipts: list[Receipt]) -> tuple[Kinds, list[Part]]:
+def _with_one_schema(workspace: Workspace, receipts: list[WriteResult]) -> tuple[Kinds, list[Part]]:
     """Rewrite parts whose columns differ from the whole's, as when few samples have a field."""
     written = [(receipt.task, *each) for receipt in receipts for each in receipt.parts]
     kinds = reduce(merge_kinds, (own for _, _, own in written))

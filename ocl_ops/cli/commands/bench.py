@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from ocl_ops.batching.normalization import IMAGENET
 from ocl_ops.cli.commands.streaming import open_stream
 from ocl_ops.cli.tally import BatchTally
 from ocl_ops.errors import SettingError
-from ocl_ops.feeding.stages import time_stages
-from ocl_ops.feeding.stream import Stream
+from ocl_ops.render.normalization import IMAGENET
+from ocl_ops.stream.stages import time_stages
+from ocl_ops.stream.stream import Stream
 
 # A model that waits for less than this share of the time would gain little from a faster loader.
 _TOLERABLE_WAIT = 0.1

@@ -12,15 +12,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ocl_ops.batching.plan import group_by_shape
+from ocl_ops.arrays import Array
 from ocl_ops.cli.script import describe_store
 from ocl_ops.errors import whole_number
-from ocl_ops.feeding.windows import WINDOW_BYTES, Piece, plan_windows
 from ocl_ops.fields.arrow import shape_columns, shapes_in
 from ocl_ops.fields.kinds import KEY, SPATIAL_ROLES, frame_axis
-from ocl_ops.fields.types import Array
+from ocl_ops.sampling.bucketing import group_by_shape
 from ocl_ops.store.manifest import Store
 from ocl_ops.store.verify import verify
+from ocl_ops.stream.windows import WINDOW_BYTES, Piece, plan_windows
 
 _DAMAGE_FOUND = 4
 _BINS, _BAR, _MOST_LINES = 8, 30, 20

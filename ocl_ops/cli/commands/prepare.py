@@ -6,9 +6,9 @@ from typing import Any
 
 import ocl_ops
 from ocl_ops.cli.script import describe_store
-from ocl_ops.engine.files import Folder
-from ocl_ops.engine.report import check_max_bad
 from ocl_ops.errors import SettingError, whole_number
+from ocl_ops.io.folder import Folder
+from ocl_ops.report import check_max_bad
 from ocl_ops.sources.recognition import recognise
 from ocl_ops.store.manifest import MANIFEST
 

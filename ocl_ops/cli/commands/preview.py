@@ -5,9 +5,9 @@ from itertools import islice
 
 from ocl_ops.cli.commands.streaming import open_stream
 from ocl_ops.cli.preview import picture_format, save_preview
-from ocl_ops.engine.files import Folder
 from ocl_ops.errors import SettingError, whole_number
 from ocl_ops.fields.kinds import PLAIN
+from ocl_ops.io.folder import Folder
 
 
 def run(args: argparse.Namespace) -> None:

@@ -5,9 +5,9 @@ from typing import Any
 
 import ocl_ops
 from ocl_ops import augment
-from ocl_ops.feeding.stream import Stream
 from ocl_ops.fields.kinds import PLAIN
 from ocl_ops.store.manifest import Store
+from ocl_ops.stream.stream import Stream
 
 
 def open_stream(args: argparse.Namespace, **settings: Any) -> Stream:

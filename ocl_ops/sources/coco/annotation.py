@@ -6,8 +6,8 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from ocl_ops.arrays import Size
 from ocl_ops.errors import BadSample
-from ocl_ops.fields.types import Size
 from ocl_ops.sources.coco.document import Id, id_text
 
 

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from ocl_ops.engine.files import Folder, PathLike
+from ocl_ops.arrays import Size
 from ocl_ops.errors import SettingError, SourceError
 from ocl_ops.fields.kinds import IGNORE
-from ocl_ops.fields.types import Size
+from ocl_ops.io.folder import Folder, PathLike
 from ocl_ops.ops.coco_classes import FIRST_STUFF, OTHER
 from ocl_ops.sources.coco.categories import join_categories
 from ocl_ops.sources.coco.document import Document, Id, ImageRecord, id_text, read_document

@@ -5,8 +5,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ocl_ops.engine.files import Folder, PathLike
 from ocl_ops.errors import SettingError, SourceError
+from ocl_ops.io.folder import Folder, PathLike
 from ocl_ops.sources.folders import base_name, is_system_file, parent
 
 _GLIMPSE = 1 << 16

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 from pycocotools import mask as coco_mask
 
+from ocl_ops.arrays import Array, Size, edges_of
+from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.errors import BadSample
-from ocl_ops.fields.edges import edges_of
-from ocl_ops.fields.runs import Runs
-from ocl_ops.fields.types import Array, Size
 from ocl_ops.sources.coco.annotation import Rle
 from ocl_ops.sources.files import check_mask_size
 
@@ -23,7 +22,7 @@ MAX_RUNS = 10_000_000
 
 def read_masks(
     segmentations: Sequence[Any], size: Size, repairs: Counter[str]
-) -> tuple[Runs, Array]:
+) -> tuple[RunLengthMask, Array]:
     """Binary (K,H,W,1) uint8 masks, and (K,) bool: was there anything to draw?"""
     rings: list[tuple[int, Array]] = []
     counts: list[tuple[int, Array]] = []
@@ -133,7 +132,7 @@ def _union(edges: Array) -> Array:
     return np.sort(np.concatenate([starts[:1], starts[1:][apart], stops[:-1][apart], stops[-1:]]))
 
 
-def _along_rows(edges: Array, count: int, size: Size) -> Runs:
+def _along_rows(edges: Array, count: int, size: Size) -> RunLengthMask:
     """Where the masks change down their columns -> their runs along the rows.
 
     A row changes at each pixel that differs from its left neighbour. Those pixels are where a
@@ -151,4 +150,6 @@ def _along_rows(edges: Array, count: int, size: Size) -> Runs:
     ends = (np.arange(1, count + 1) * height * width).repeat(2)
     runs = np.diff(np.sort(np.concatenate([[0], changes, ends])))
     kept = np.flatnonzero(runs)
-    return Runs((count, *size, 1), runs[kept].astype(np.uint32), (kept & 1).astype(np.uint8))
+    return RunLengthMask(
+        (count, *size, 1), runs[kept].astype(np.uint32), (kept & 1).astype(np.uint8)
+    )

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ocl_ops.arrays import Array, Sample
+from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.errors import BadSample
-from ocl_ops.fields.runs import Runs
-from ocl_ops.fields.types import Array, Sample
 from ocl_ops.limits import check_bytes
 from ocl_ops.sources.boxes import repair_boxes
 from ocl_ops.sources.coco.annotation import Annotation
@@ -18,7 +18,7 @@ from ocl_ops.sources.files import open_mask
 
 def instance_fields(
     objects: Sequence[Annotation],
-    masks: Runs,
+    masks: RunLengthMask,
     drawn: Array,
     categories: Categories,
     repairs: Counter[str],
@@ -48,16 +48,18 @@ def class_ids(objects: Sequence[Annotation], categories: Categories) -> Array:
     return np.array([categories.number(each.category_id) for each in objects], np.int64)
 
 
-def read_segment_ids(data: bytes) -> Runs:
+def read_segment_ids(data: bytes) -> RunLengthMask:
     """A panoptic PNG's (H,W,1) ids: red + 256 green + 256² blue."""
     picture = open_mask(data)
     if picture.mode == "L" or picture.mode.startswith("I"):
-        return Runs.of(np.asarray(picture)[..., None])
-    ids = Runs.of(np.asarray(picture.convert("RGBA")).view("<u4"))
+        return RunLengthMask.of(np.asarray(picture)[..., None])
+    ids = RunLengthMask.of(np.asarray(picture.convert("RGBA")).view("<u4"))
     return ids.relabel(ids.values & 0xFFFFFF)
 
 
-def segment_planes(ids: Runs, segments: Sequence[Annotation], repairs: Counter[str]) -> Array:
+def segment_planes(
+    ids: RunLengthMask, segments: Sequence[Annotation], repairs: Counter[str]
+) -> Array:
     """(N,) int64: which of the segments each run of `ids` belongs to, or -1."""
     places = {id_text(segment.id): place for place, segment in enumerate(segments)}
     if len(places) < len(segments):
@@ -73,7 +75,7 @@ def segment_planes(ids: Runs, segments: Sequence[Annotation], repairs: Counter[s
 
 
 def _corners(
-    objects: Sequence[Annotation], masks: Runs, points: Array | None, repairs: Counter[str]
+    objects: Sequence[Annotation], masks: RunLengthMask, points: Array | None, repairs: Counter[str]
 ) -> Array:
     """(K,4) x1,y1,x2,y2. An object without a box gets one around its mask or its keypoints."""
     for each in objects:

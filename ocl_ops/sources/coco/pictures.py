@@ -9,8 +9,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from ocl_ops.engine.files import Folder
 from ocl_ops.errors import SourceError
+from ocl_ops.io.folder import Folder
 from ocl_ops.sources.coco.layout import JsonFile, is_split, purpose, subfolders
 from ocl_ops.sources.folders import parent
 

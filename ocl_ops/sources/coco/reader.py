@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from ray.data import Dataset
 
-from ocl_ops.engine.files import PathLike
 from ocl_ops.engine.source import read_items
+from ocl_ops.io.folder import PathLike
 from ocl_ops.sources.coco.catalog import make_catalog
 
 

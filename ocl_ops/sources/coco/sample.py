@@ -6,12 +6,12 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ocl_ops.engine.files import Folder
+from ocl_ops.arrays import Sample, Size
+from ocl_ops.codecs.image import EncodedImage
+from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.errors import BadSample
-from ocl_ops.fields.image import EncodedImage
 from ocl_ops.fields.kinds import CANONICAL, IGNORE, KEY, Kind, Kinds
-from ocl_ops.fields.runs import Runs
-from ocl_ops.fields.types import Sample, Size
+from ocl_ops.io.folder import Folder
 from ocl_ops.sources.coco.annotation import Annotation, join_objects, parse_annotations
 from ocl_ops.sources.coco.categories import Categories
 from ocl_ops.sources.coco.document import Packed
@@ -115,7 +115,9 @@ class SampleLoader:
         id_ = entry.image_id if self.with_text_ids else np.int64(entry.image_id)
         sample = {KEY: entry.key, "image": image, "image_id": id_}
         if "panoptic" in self.categories:
-            sample |= self._panoptic(ids or Runs.full((*size, 1), 0), objects["panoptic"], repairs)
+            sample |= self._panoptic(
+                ids or RunLengthMask.full((*size, 1), 0), objects["panoptic"], repairs
+            )
         if things := self.categories.get("objects"):
             masks = read_masks([each.segmentation for each in objects["objects"]], size, repairs)
             sample |= instance_fields(objects["objects"], *masks, things, repairs)
@@ -127,7 +129,9 @@ class SampleLoader:
             sample.pop("instance_mask", None)
         return sample | {"captions": captions} if self.with_captions else sample
 
-    def _panoptic(self, ids: Runs, segments: list[Annotation], repairs: Counter[str]) -> Sample:
+    def _panoptic(
+        self, ids: RunLengthMask, segments: list[Annotation], repairs: Counter[str]
+    ) -> Sample:
         categories, fields = self.categories["panoptic"], {}
         planes = segment_planes(ids, segments, repairs)
         if "objects" not in self.categories:

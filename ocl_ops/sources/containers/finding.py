@@ -7,8 +7,8 @@ from dataclasses import replace
 from fnmatch import filter as filter_names
 from typing import Any, TypeVar
 
-from ocl_ops.engine.files import Folder, PathLike
 from ocl_ops.errors import SettingError, SourceError
+from ocl_ops.io.folder import Folder, PathLike
 from ocl_ops.sources.containers.streams import Container
 from ocl_ops.sources.folders import base_name, is_system_file, parent
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from ocl_ops.arrays import Sample
+from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.fields.kinds import CANONICAL, DETACHED, NAMED, PLAIN, Kind
-from ocl_ops.fields.runs import Runs
-from ocl_ops.fields.types import Sample
 
 LABELS = re.compile(r"mask|(?<![a-z])seg|label|class|annot|instance|panoptic|semantic")
 _PICTURES = re.compile(r"image|img|video|rgb|frame|photo|picture")
@@ -17,7 +17,7 @@ MEASURES = re.compile(r"depth|disparity|normal|coord|flow")
 def looks_like_picture(name: str, value: Any) -> bool:
     """Whether a value is, or can become, (H,W,3) or (T,H,W,3) uint8."""
     shape: Any = getattr(value, "shape", ())
-    if isinstance(value, Runs) or len(shape) < 2:
+    if isinstance(value, RunLengthMask) or len(shape) < 2:
         return False
     if not isinstance(value, np.ndarray):
         return True
@@ -40,7 +40,7 @@ def guess_kind(name: str, value: Any, picture: tuple[int, ...]) -> Kind:
     """`picture` is the (...,H,W,3) shape of the sample's image, or () if it has none."""
     if name in CANONICAL:
         return CANONICAL[name]
-    if isinstance(value, Runs):
+    if isinstance(value, RunLengthMask):
         return NAMED["label_map"]
     shape: Any = getattr(value, "shape", ())
     size = picture[-3:-1]

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from ocl_ops.fields.image import open_picture
+from ocl_ops.arrays import Array
+from ocl_ops.codecs.image import open_picture
+from ocl_ops.codecs.png import is_deep_png
 from ocl_ops.fields.kinds import RUN_ROLES, Kind
-from ocl_ops.fields.png import is_deep_png
-from ocl_ops.fields.types import Array
 from ocl_ops.sources.files import decode_png, open_mask
 from ocl_ops.sources.voc.classes import pack_colours
 

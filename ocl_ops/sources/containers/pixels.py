@@ -4,8 +4,8 @@ from collections import Counter
 
 import numpy as np
 
+from ocl_ops.arrays import Array
 from ocl_ops.errors import BadSample, SourceError
-from ocl_ops.fields.types import Array
 
 # Resampling overshoots a little. Values further out were normalised, and are not pixels.
 _OVERSHOOT = 32

@@ -9,8 +9,8 @@ from typing import Any, BinaryIO, cast
 
 import pyarrow as pa
 
-from ocl_ops.engine.files import Folder
 from ocl_ops.errors import BadSample, SourceError
+from ocl_ops.io.folder import Folder
 from ocl_ops.limits import check_bytes
 
 _SIGNATURES = {

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ocl_ops.arrays import Sample
 from ocl_ops.errors import BadSample, FieldError, SourceError
 from ocl_ops.fields.kinds import (
     CANONICAL,
@@ -17,12 +18,11 @@ from ocl_ops.fields.kinds import (
     is_per_instance,
     merge_kinds,
 )
-from ocl_ops.fields.layout import conform
-from ocl_ops.fields.types import Sample
+from ocl_ops.fields.layout import validate_and_encode
 from ocl_ops.sources.black_and_white import are_black_and_white
-from ocl_ops.sources.containers.fitting import Fitting, agrees, is_empty_list, renamed
 from ocl_ops.sources.containers.guessing import guess_kind, main_picture
 from ocl_ops.sources.containers.pixels import pixel_scale, rgb_shape
+from ocl_ops.sources.containers.schema import InferredSchema, agrees, is_empty_list, renamed
 
 _AXES = {"masks": 4, "boxes": 2, "keypoints": 3}
 _BATCH_FIELDS = (
@@ -31,7 +31,7 @@ _BATCH_FIELDS = (
 )
 
 
-def learn_fitting(samples: Sequence[Sample], declared: Kinds, where: str) -> Fitting:
+def infer_schema(samples: Sequence[Sample], declared: Kinds, where: str) -> InferredSchema:
     """Boxes that are `declared` in another format become pixel x1,y1,x2,y2."""
     moved = {
         name: f"source_{name}"
@@ -51,7 +51,7 @@ def learn_fitting(samples: Sequence[Sample], declared: Kinds, where: str) -> Fit
         if (values := [v for each in samples if isinstance(v := each.get(name), np.ndarray)])
     }
 
-    found = _kinds_found(Fitting(kinds, picture, scales, {}), samples, where)
+    found = _kinds_found(InferredSchema(kinds, picture, scales, {}), samples, where)
     unseen = {
         name: replace(kind, dtype=kind.dtype or "uint8", ndim=_AXES.get(kind.role, 3))
         for name, kind in kinds.items()
@@ -63,7 +63,7 @@ def learn_fitting(samples: Sequence[Sample], declared: Kinds, where: str) -> Fit
         if kind.role == "label_map" and kind.ndim == 3 and not kind.planar
         if are_black_and_white(np.asarray(each[name]) for each in samples if name in each)
     )
-    return Fitting(found | unseen, picture, scales, moved, white)
+    return InferredSchema(found | unseen, picture, scales, moved, white)
 
 
 def first_good(items: Iterable[Any], load: Callable[[Any], Any], where: str) -> list[Any]:
@@ -90,7 +90,7 @@ def _without_empty_lists(samples: Sequence[Sample]) -> list[Sample]:
     ]
 
 
-def _kinds_found(draft: Fitting, samples: Sequence[Sample], where: str) -> Kinds:
+def _kinds_found(draft: InferredSchema, samples: Sequence[Sample], where: str) -> Kinds:
     """The draft's kinds, with the dtypes and axes that the samples turn out to have."""
     found: Kinds = {}
     framed: set[str] = set()
@@ -109,7 +109,7 @@ def _may_be_called(name: str, value: Any) -> bool:
         return False
     try:
         if name in CANONICAL or is_per_instance(name):
-            conform({KEY: "", name: value}, {})
+            validate_and_encode({KEY: "", name: value}, {})
     except FieldError:
         return False
     return True

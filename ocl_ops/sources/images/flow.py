@@ -4,8 +4,8 @@ import struct
 
 import numpy as np
 
+from ocl_ops.arrays import Array
 from ocl_ops.errors import BadSample
-from ocl_ops.fields.types import Array
 from ocl_ops.sources.files import decode_png
 
 FLOW_SUFFIXES = (".flo", ".png")

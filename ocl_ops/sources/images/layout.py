@@ -5,8 +5,8 @@ from collections import defaultdict
 from posixpath import basename
 from typing import NamedTuple
 
-from ocl_ops.engine.files import Folder
 from ocl_ops.errors import SourceError
+from ocl_ops.io.folder import Folder
 from ocl_ops.sources.folders import IMAGE_SUFFIXES, files_below
 from ocl_ops.sources.labels import IMAGE_FOLDER, LABEL_FOLDER
 

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from ray.data import Dataset
 
-from ocl_ops.engine.files import Folder, PathLike
+from ocl_ops.arrays import Array, Sample
+from ocl_ops.codecs.image import EncodedImage
+from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.engine.source import read_items
 from ocl_ops.errors import BadSample, SourceError
-from ocl_ops.fields.image import EncodedImage
 from ocl_ops.fields.kinds import CANONICAL, IGNORE, KEY, Kind
-from ocl_ops.fields.runs import Runs
-from ocl_ops.fields.types import Array, Sample
+from ocl_ops.io.folder import Folder, PathLike
 from ocl_ops.sources.black_and_white import are_black_and_white, as_two_classes
 from ocl_ops.sources.files import parse_file, parse_only_file, settle_with_masks
 from ocl_ops.sources.folders import IMAGE_SUFFIXES, keys_in_split
@@ -124,10 +124,10 @@ class _Loader:
         plane = image.height, image.width, 1
         if self.maps and not entry.maps:
             repairs["image without a label map, kept with every pixel ignored"] += 1
-            sample["class_map"] = Runs.full(plane, IGNORE)
+            sample["class_map"] = RunLengthMask.full(plane, IGNORE)
         if self.flows and not entry.flows:
             repairs["image without flow, kept with no pixel valid"] += 1
-            sample["flow_valid"] = Runs.full(plane, False, bool)
+            sample["flow_valid"] = RunLengthMask.full(plane, False, bool)
         return sample | {"image": image}
 
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from ocl_ops.arrays import Array, Sample
+from ocl_ops.codecs.image import EncodedImage
+from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.errors import BadSample
-from ocl_ops.fields.image import EncodedImage
 from ocl_ops.fields.kinds import BOXES, CANONICAL, DETACHED, MASKS, Kinds
-from ocl_ops.fields.runs import Runs
-from ocl_ops.fields.types import Array, Sample
-from ocl_ops.sources.containers.fitting import size_of_masks
+from ocl_ops.sources.containers.schema import size_of_masks
 from ocl_ops.sources.containers.streams import Container
 from ocl_ops.sources.files import in_frame_of
 from ocl_ops.sources.tfrecord.classes import LABEL_ID, OBJECT_ID, OBJECT_TEXT, find_classes
@@ -98,7 +98,9 @@ class Detection:
             masks = sample.get("instance_mask")
             sample["instance_has_mask"] = np.full(len(boxes), masks is not None)
             sample["instance_mask"] = (
-                Runs.full((len(boxes), *image.shape[:2], 1), 0) if masks is None else masks != 0
+                RunLengthMask.full((len(boxes), *image.shape[:2], 1), 0)
+                if masks is None
+                else masks != 0
             )
         return sample
 

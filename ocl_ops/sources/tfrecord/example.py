@@ -7,8 +7,8 @@ import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 from google.protobuf.message import DecodeError
 
+from ocl_ops.arrays import Array
 from ocl_ops.errors import BadSample
-from ocl_ops.fields.types import Array
 
 Values = Array | list[bytes]
 

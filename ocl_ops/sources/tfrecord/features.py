@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from ocl_ops.arrays import Array, Sample
+from ocl_ops.codecs.image import EncodedImage
+from ocl_ops.codecs.video import EncodedVideo
 from ocl_ops.errors import BadSample, SourceError
-from ocl_ops.fields.image import EncodedImage
 from ocl_ops.fields.kinds import Kind
-from ocl_ops.fields.types import Array, Sample
-from ocl_ops.fields.video import EncodedVideo
 from ocl_ops.limits import check_bytes
 from ocl_ops.ragged import pad
-from ocl_ops.sources.containers.fitting import padded_rows
 from ocl_ops.sources.containers.pictures import decode_map
+from ocl_ops.sources.containers.schema import padded_rows
 from ocl_ops.sources.containers.streams import inflate
 from ocl_ops.sources.tfrecord.example import Example
 

@@ -21,7 +21,7 @@ from ocl_ops.sources.containers.finding import (
     survey,
 )
 from ocl_ops.sources.containers.streams import Container
-from ocl_ops.sources.containers.trial import first_good, learn_fitting
+from ocl_ops.sources.containers.trial import first_good, infer_schema
 from ocl_ops.sources.tfrecord.described import parse_features
 from ocl_ops.sources.tfrecord.detection import IMAGE, Detection
 from ocl_ops.sources.tfrecord.example import Example
@@ -52,7 +52,7 @@ def read_tfrecords(
     layout, declared = _layout(every_split, files, features, examples)
     loaders = (partial(load, layout, None, *each) for each in tried)
     samples = first_good(loaders, lambda loader: loader(Counter()), where)
-    fitting = learn_fitting(samples, declared, where)
+    fitting = infer_schema(samples, declared, where)
 
     sizes = piece_bytes(files)
     large = [(file, sizes[file.name]) for file in files if sizes[file.name] < file.size]

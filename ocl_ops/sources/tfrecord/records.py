@@ -9,8 +9,8 @@ from typing import BinaryIO
 
 import google_crc32c
 
-from ocl_ops.engine.files import Folder
 from ocl_ops.errors import SourceError
+from ocl_ops.io.folder import Folder
 from ocl_ops.limits import MAX_BYTES
 from ocl_ops.sources.containers.finding import containers_in
 from ocl_ops.sources.containers.streams import Container, damaged

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from ocl_ops.arrays import Sample
 from ocl_ops.fields.kinds import KEY
-from ocl_ops.fields.types import Sample
-from ocl_ops.sources.containers.fitting import Fitting
+from ocl_ops.sources.containers.schema import InferredSchema
 from ocl_ops.sources.containers.streams import Container
 from ocl_ops.sources.files import naming
 from ocl_ops.sources.tfrecord.example import Example
@@ -32,7 +32,7 @@ class Listed:
 
 
 def scan(
-    layout: Layout, fitting: Fitting, span: Span
+    layout: Layout, fitting: InferredSchema, span: Span
 ) -> Iterator[Callable[[Counter[str]], Sample]]:
     for number, record in read_records(span):
         yield partial(load, layout, fitting, span.file, number, record)
@@ -40,7 +40,7 @@ def scan(
 
 def load(
     layout: Layout,
-    fitting: Fitting | None,
+    fitting: InferredSchema | None,
     file: Container,
     number: int,
     record: bytes,

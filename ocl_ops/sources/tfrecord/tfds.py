@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ocl_ops.engine.files import Folder
+from ocl_ops.codecs.png import is_deep_png
 from ocl_ops.errors import SourceError
 from ocl_ops.fields.kinds import CANONICAL, DETACHED, NAMED, Kind
-from ocl_ops.fields.png import is_deep_png
+from ocl_ops.io.folder import Folder
 from ocl_ops.sources.containers.guessing import LABELS, MEASURES
 from ocl_ops.sources.files import read_lines
 from ocl_ops.sources.tfrecord.example import Example

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from posixpath import splitext
 from typing import NamedTuple
 
-from ocl_ops.engine.files import Folder
 from ocl_ops.errors import SourceError
+from ocl_ops.io.folder import Folder
 from ocl_ops.sources.files import read_lines
 from ocl_ops.sources.folders import (
     IMAGE_SUFFIXES,

@@ -8,15 +8,15 @@ from functools import partial
 import numpy as np
 from ray.data import Dataset
 
-from ocl_ops.engine.files import Folder, PathLike
+from ocl_ops.arrays import Sample
+from ocl_ops.codecs.image import EncodedImage
+from ocl_ops.codecs.run_length import RunLengthMask
+from ocl_ops.codecs.video import EncodedVideo
 from ocl_ops.engine.source import Loader, read_containers
 from ocl_ops.errors import BadSample, whole_number
 from ocl_ops.fields.clips import select
-from ocl_ops.fields.image import EncodedImage
 from ocl_ops.fields.kinds import IGNORE, KEY, Kind
-from ocl_ops.fields.runs import Runs
-from ocl_ops.fields.types import Sample
-from ocl_ops.fields.video import EncodedVideo
+from ocl_ops.io.folder import Folder, PathLike
 from ocl_ops.sources.files import check_mask_size, naming, open_mask, parse_only_file, settle_image
 from ocl_ops.sources.labels import Labels, find_classes, only_label
 from ocl_ops.sources.video.layout import Video, find_layout, frame_order, own_folder, split_keys
@@ -102,7 +102,7 @@ class _Scanner:
             raise BadSample("masks named unlike their frames", detail)
         modes = set()
 
-        def read_mask(data: bytes) -> Runs:
+        def read_mask(data: bytes) -> RunLengthMask:
             modes.add((picture := open_mask(data)).mode)
             return ids_in(picture)
 
@@ -124,15 +124,15 @@ class _Scanner:
         return {"image": clip, "frame_has_mask": annotated} | _tracks(masks, modes, clip)
 
 
-def _tracks(masks: list[Runs | None], modes: set[str], clip: EncodedVideo) -> Sample:
+def _tracks(masks: list[RunLengthMask | None], modes: set[str], clip: EncodedVideo) -> Sample:
     """Two (T,H,W,1): `track_map`, and under _IDS the same with 0 wherever there is no object."""
-    blank = Runs.full((clip.height, clip.width, 1), 0)
+    blank = RunLengthMask.full((clip.height, clip.width, 1), 0)
     planes = [blank if mask is None else mask for mask in masks]
     lengths = np.concatenate([plane.lengths for plane in planes])
     ids = np.concatenate([plane.values for plane in planes])
     if "P" not in modes and np.isin(ids, (0, IGNORE)).all():
         ids = (ids > 0).astype(np.uint8)  # White on black is one object.
-    runs = Runs((len(planes), *blank.shape), lengths, ids)
+    runs = RunLengthMask((len(planes), *blank.shape), lengths, ids)
     annotated = np.array([mask is not None for mask in masks])[runs.planes()]
     has_void = not any(mode.startswith("I") for mode in modes)  # In 16 bits, 255 is an id.
     return {

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from lxml import etree
 
+from ocl_ops.arrays import Size
 from ocl_ops.errors import BadSample
-from ocl_ops.fields.types import Size
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ocl_ops.engine.files import Folder
+from ocl_ops.arrays import Array
 from ocl_ops.errors import BadSample, SourceError
 from ocl_ops.fields.kinds import IGNORE
-from ocl_ops.fields.types import Array
+from ocl_ops.io.folder import Folder
 from ocl_ops.sources.files import read_lines
 from ocl_ops.sources.voc.annotation import class_names
 from ocl_ops.sources.voc.layout import Layout

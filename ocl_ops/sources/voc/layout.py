@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from ocl_ops.engine.files import Folder
 from ocl_ops.errors import SourceError
+from ocl_ops.io.folder import Folder
 from ocl_ops.sources.folders import IMAGE_SUFFIXES, base_name, files_below, is_system_file
 
 _IMAGE_FOLDERS = ("jpegimages", "images")

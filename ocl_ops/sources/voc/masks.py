@@ -5,22 +5,22 @@ from collections.abc import Mapping
 import numpy as np
 from PIL import Image
 
+from ocl_ops.arrays import Array
+from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.errors import BadSample
 from ocl_ops.fields.kinds import IGNORE
-from ocl_ops.fields.runs import Runs
-from ocl_ops.fields.types import Array
 from ocl_ops.sources.files import open_mask
 from ocl_ops.sources.voc.classes import VOC_COLOURS, VOID_COLOUR, pack_colours
 
 _SAME_CLASS_BONUS, _SAME_NUMBER_BONUS = 0.5, 0.25
 
 
-def read_class_map(data: bytes, colours: Mapping[int, int] = VOC_COLOURS) -> Runs:
+def read_class_map(data: bytes, colours: Mapping[int, int] = VOC_COLOURS) -> RunLengthMask:
     """(H,W,1) class ids, uint8 where they fit."""
     return ids_in(open_mask(data), colours)
 
 
-def ids_in(picture: Image.Image, colours: Mapping[int, int] = VOC_COLOURS) -> Runs:
+def ids_in(picture: Image.Image, colours: Mapping[int, int] = VOC_COLOURS) -> RunLengthMask:
     """As `read_class_map`, for an open picture. `colours` maps 0xRRGGBB to ids."""
     labels, coloured = _read_labels(picture)
     if coloured:
@@ -35,7 +35,7 @@ def ids_in(picture: Image.Image, colours: Mapping[int, int] = VOC_COLOURS) -> Ru
     return labels.relabel(labels.values.astype(np.uint8 if labels.values.max() < 256 else np.int32))
 
 
-def read_instances(data: bytes) -> tuple[Runs, Array]:
+def read_instances(data: bytes) -> tuple[RunLengthMask, Array]:
     """Binary (K,H,W,1) uint8 masks, none of them empty, and their (K,) ids in the file."""
     picture = open_mask(data)
     labels, coloured = _read_labels(picture)
@@ -78,11 +78,11 @@ def match_masks(
     return matches
 
 
-def _read_labels(picture: Image.Image) -> tuple[Runs, bool]:
+def _read_labels(picture: Image.Image) -> tuple[RunLengthMask, bool]:
     """(H,W,1) runs, and whether their values are 0xRRGGBB colours rather than ids."""
     if picture.mode not in ("P", "L", "1") and not picture.mode.startswith("I"):
-        return Runs.of(pack_colours(np.asarray(picture.convert("RGB")))[..., None]), True
-    labels = Runs.of(np.asarray(picture)[..., None])
+        return RunLengthMask.of(pack_colours(np.asarray(picture.convert("RGB")))[..., None]), True
+    labels = RunLengthMask.of(np.asarray(picture)[..., None])
     if picture.mode == "P":
         palette = pack_colours(np.array(picture.getpalette() or (), np.uint8).reshape(-1, 3))
         # PNG optimisers renumber a palette. Void's colour away from 255 gives that away.

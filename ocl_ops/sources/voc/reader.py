@@ -6,11 +6,11 @@ import ray
 from ray.data import Dataset
 
 from ocl_ops.engine.execution import plain_errors
-from ocl_ops.engine.files import Folder, PathLike
-from ocl_ops.engine.progress import progress_bar
 from ocl_ops.engine.source import read_items
 from ocl_ops.engine.startup import start_ray
 from ocl_ops.fields.kinds import CANONICAL, KEY, Kinds
+from ocl_ops.io.folder import Folder, PathLike
+from ocl_ops.io.progress import progress_bar
 from ocl_ops.sources.voc.classes import find_classes, names_in
 from ocl_ops.sources.voc.layout import Entry, Layout, find_layout
 from ocl_ops.sources.voc.sample import SampleLoader

@@ -6,12 +6,12 @@ from functools import partial
 
 import numpy as np
 
-from ocl_ops.engine.files import Folder
+from ocl_ops.arrays import Array, Sample, Size
+from ocl_ops.codecs.image import EncodedImage
+from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.errors import BadSample
-from ocl_ops.fields.image import EncodedImage
 from ocl_ops.fields.kinds import IGNORE, KEY
-from ocl_ops.fields.runs import Runs
-from ocl_ops.fields.types import Array, Sample, Size
+from ocl_ops.io.folder import Folder
 from ocl_ops.sources.boxes import repair_boxes
 from ocl_ops.sources.files import parse_only_file, settle_with_masks
 from ocl_ops.sources.voc.annotation import Annotation, parse_annotation
@@ -59,10 +59,14 @@ class SampleLoader:
         if instances:
             objects = _join_masks(objects, *instances, class_map, self.classes, repairs)
         elif self.with_masks:
-            objects["instance_mask"] = Runs.full((len(objects["instance_bbox"]), *size, 1), 0)
+            objects["instance_mask"] = RunLengthMask.full(
+                (len(objects["instance_bbox"]), *size, 1), 0
+            )
         sample = {KEY: entry.key, "image": image} | objects
         if self.with_class_maps:
-            sample["class_map"] = Runs.full((*size, 1), IGNORE) if class_map is None else class_map
+            sample["class_map"] = (
+                RunLengthMask.full((*size, 1), IGNORE) if class_map is None else class_map
+            )
         return sample
 
     def _objects(self, annotation: Annotation | None, size: Size, repairs: Counter[str]) -> Sample:
@@ -89,9 +93,9 @@ def _count_header_faults(
 
 def _join_masks(
     objects: Sample,
-    masks: Runs,
+    masks: RunLengthMask,
     ids: Array,
-    class_map: Runs | None,
+    class_map: RunLengthMask | None,
     classes: Classes,
     repairs: Counter[str],
 ) -> Sample:

@@ -15,16 +15,15 @@ import numpy as np
 from numpy.lib import format as npy
 from PIL import Image
 
+from ocl_ops.arrays import Sample, as_array, is_tensor
+from ocl_ops.codecs.image import EncodedImage, open_picture, to_rgb
+from ocl_ops.codecs.png import is_deep_png
 from ocl_ops.errors import BadSample, SourceError
-from ocl_ops.fields.image import EncodedImage, open_picture, to_rgb
 from ocl_ops.fields.kinds import CANONICAL, NAMED, Kind, Kinds
-from ocl_ops.fields.png import is_deep_png
-from ocl_ops.fields.tensors import as_array, is_tensor
-from ocl_ops.fields.types import Sample
 from ocl_ops.limits import check_bytes
-from ocl_ops.sources.containers.fitting import padded_rows
 from ocl_ops.sources.containers.guessing import LABELS, MEASURES
 from ocl_ops.sources.containers.pictures import decode_map
+from ocl_ops.sources.containers.schema import padded_rows
 from ocl_ops.sources.folders import IMAGE_SUFFIXES
 
 _TYPES = {

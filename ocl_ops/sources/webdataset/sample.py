@@ -7,11 +7,11 @@ from functools import partial
 from itertools import islice
 from typing import BinaryIO, NamedTuple
 
+from ocl_ops.arrays import Sample
 from ocl_ops.errors import BadSample, SourceError
 from ocl_ops.fields.kinds import KEY
-from ocl_ops.fields.types import Sample
 from ocl_ops.limits import check_bytes
-from ocl_ops.sources.containers.fitting import Fitting
+from ocl_ops.sources.containers.schema import InferredSchema
 from ocl_ops.sources.containers.streams import Container, inflate
 from ocl_ops.sources.files import naming
 from ocl_ops.sources.webdataset.members import Decoder, parse_suffix
@@ -65,7 +65,7 @@ def decode_parts(decoder: Decoder, key: str, parts: Iterable[Part]) -> Sample:
 @dataclass(frozen=True)
 class Scanner:
     decoder: Decoder
-    fitting: Fitting
+    fitting: InferredSchema
 
     def __call__(self, piece: Piece) -> Iterator[Callable[[Counter[str]], Sample]]:
         with open_groups(piece) as (stream, groups):

@@ -11,7 +11,7 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from ocl_ops.fields.types import Array
+from ocl_ops.arrays import Array
 from ocl_ops.sources.containers.streams import Container
 from ocl_ops.sources.folders import is_system_file
 from ocl_ops.sources.webdataset.tar import Member, is_header, read_members

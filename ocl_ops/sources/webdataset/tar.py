@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
-from ocl_ops.engine.files import Folder
 from ocl_ops.errors import SourceError
+from ocl_ops.io.folder import Folder
 from ocl_ops.limits import MAX_BYTES
 from ocl_ops.sources.containers.finding import containers_in
 from ocl_ops.sources.containers.streams import Container, damaged

@@ -9,13 +9,13 @@ from typing import BinaryIO
 
 import numpy as np
 
+from ocl_ops.arrays import Sample
+from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.errors import BadSample
 from ocl_ops.fields.kinds import BOXES, CANONICAL, Kind, Kinds
-from ocl_ops.fields.runs import Runs
-from ocl_ops.fields.types import Sample
 from ocl_ops.ops.boxes import convert_boxes
 from ocl_ops.sources.containers.streams import Container
-from ocl_ops.sources.containers.trial import first_good, learn_fitting
+from ocl_ops.sources.containers.trial import first_good, infer_schema
 from ocl_ops.sources.webdataset.members import Decoder, kind_of_picture, parse_suffix
 from ocl_ops.sources.webdataset.sample import Part, Scanner, decode_parts, read_parts
 from ocl_ops.sources.webdataset.shards import Group, Shard, open_groups
@@ -40,7 +40,7 @@ def learn_scanner(
     if texts := _json_kinds(tried, samples):
         decoder = replace(decoder, kinds=texts | decoder.kinds)
         samples = first_good(tried, lambda each: decode_parts(decoder, *each), where)
-    fitting = learn_fitting(samples, _box_kinds(shards, samples) | decoder.kinds, where)
+    fitting = infer_schema(samples, _box_kinds(shards, samples) | decoder.kinds, where)
     return Scanner(decoder, fitting)
 
 
@@ -107,7 +107,7 @@ def _masks_show_corners(samples: Sequence[Sample]) -> bool:
     for sample in samples:
         boxes, masks = (np.asarray(sample.get(f"instance_{n}", [])) for n in ("bbox", "mask"))
         if masks.ndim == 4 and masks.shape[-1] == 1 and boxes.shape == (len(masks), 4):
-            bounds = Runs.of(masks).bounds()
+            bounds = RunLengthMask.of(masks).bounds()
             as_corners += np.abs(boxes - bounds).sum()
             as_sizes += np.abs(convert_boxes(boxes, "xywh", "xyxy") - bounds).sum()
     return bool(8 * as_corners < as_sizes)

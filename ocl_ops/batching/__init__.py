@@ -1,1 +1,0 @@
-"""From sizes to a plan of batches, and from compact samples to padded arrays."""

@@ -1,0 +1,154 @@
+"""Clips that stay compressed. Choosing frames decodes nothing, and decoding skips what it can."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ocl_ops.arrays import Array, edges_of
+from ocl_ops.codecs.image import EncodedImage, apply_exif_orientation
+from ocl_ops.errors import BadSample
+
+_STILL_CODECS = ("jpeg", "file", "raw")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class EncodedVideo:
+    """A (T,H,W,3) uint8 RGB clip, as packets. `np.asarray` decodes it.
+
+    Attributes:
+        codec: As for an EncodedImage, with an image in each packet; or, for a video file's
+            packets, the decoder's settings as JSON.
+        packets: (N,3) int64: each one's start and end in `data`, and the first packet that
+            decoding it needs.
+        frames: (T,) int64: the packet that shows each frame.
+    """
+
+    data: bytes | memoryview
+    codec: str
+    height: int
+    width: int
+    orientation: int
+    packets: Array
+    frames: Array
+
+    dtype = np.dtype(np.uint8)
+    ndim = 4
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        return len(self), self.height, self.width, 3
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.data)
+
+    def __len__(self) -> int:
+        return len(self.frames)
+
+    @classmethod
+    def from_pixels(cls, pixels: Array) -> "EncodedVideo":
+        """Keep (T,H,W,3) uint8 pixels exactly."""
+        count, height, width, _ = pixels.shape
+        packets = _packets([height * width * 3] * count, np.arange(count))
+        return cls(pixels.tobytes(), "raw", height, width, 1, packets, np.arange(count))
+
+    @classmethod
+    def from_frames(cls, images: Sequence[EncodedImage]) -> "EncodedVideo":
+        """One or more image files as a clip. Raises BadSample unless they are alike."""
+        first, numbers = images[0], np.arange(len(images))
+        for number, image in enumerate(images):
+            if image.shape != first.shape:
+                detail = f"frame {number} is {image.shape[:2]} but the first is {first.shape[:2]}"
+                raise BadSample("frames of several sizes", detail)
+        codecs = {image.codec for image in images}
+        if "raw" in codecs or any(image.orientation != first.orientation for image in images):
+            return cls.from_pixels(np.stack([image.decode() for image in images]))
+        data = b"".join(image.data for image in images)
+        packets = _packets([image.nbytes for image in images], numbers)
+        codec = "file" if "file" in codecs else "jpeg"
+        return cls(data, codec, first.height, first.width, first.orientation, packets, numbers)
+
+    @classmethod
+    def from_file(cls, data: bytes, *, check: bool = True) -> "EncodedVideo":
+        """Take a video file, upright. With `check`, every frame is decoded once, to prove that
+        it can be. Raises BadSample.
+        """
+        from ocl_ops.codecs.containers import unpack
+
+        clip = unpack(data, check=check)
+        packets = _packets([len(packet) for packet in clip.packets], clip.first_needed)
+        joined = b"".join(clip.packets)
+        return cls(joined, clip.codec, *clip.size, clip.orientation, packets, clip.frames)
+
+    def __getitem__(self, index: Any) -> Any:
+        """A slice or list of frames as a clip; one frame as an EncodedImage."""
+        frames = self.frames[index]
+        if frames.ndim:
+            return replace(self, frames=frames)
+        if self.codec in _STILL_CODECS:
+            return self._still(int(frames))
+        return EncodedImage.from_pixels(np.asarray(self[[index]])[0])
+
+    def trimmed(self) -> "EncodedVideo":
+        """The same clip, without the packets that none of its frames needs."""
+        needed = self._needed()
+        if len(needed) == len(self.packets):
+            return self
+        parts = [self._packet(number) for number in needed]
+        # A packet that is only a stepping stone may have lost its own start; it is never shown.
+        firsts = np.searchsorted(needed, self.packets[needed, 2])
+        packets = _packets([len(part) for part in parts], firsts)
+        frames = np.searchsorted(needed, self.frames)
+        return replace(self, data=b"".join(parts), packets=packets, frames=frames)
+
+    def decode(self, most_reduction: int = 1) -> Iterator[tuple[int, Array, int]]:
+        """Each frame's position, and what `EncodedImage.decode_reduced` gives; in any order."""
+        positions = defaultdict(list)
+        for position, number in enumerate(self.frames.tolist()):
+            positions[number].append(position)
+        if self.codec in _STILL_CODECS:
+            decoded = ((n, *self._still(n).decode_reduced(most_reduction)) for n in positions)
+        else:
+            from ocl_ops.codecs.containers import decode_packets
+
+            needed = ((number, self._packet(number)) for number in self._needed().tolist())
+            shown = decode_packets(self.codec, needed, positions)
+            decoded = (
+                (number, apply_exif_orientation(pixels, self.orientation), 1)
+                for number, pixels in shown
+            )
+        for number, pixels, reduction in decoded:
+            for position in positions[number]:
+                yield position, pixels, reduction
+
+    def check(self) -> None:
+        """Decode every frame, so that one that cannot be raises now."""
+        deque(self.decode(), maxlen=0)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        clip = np.empty(self.shape, dtype or self.dtype)
+        for position, pixels, _ in self.decode():
+            clip[position] = pixels
+        return clip
+
+    def _needed(self) -> Array:
+        changes = np.zeros(len(self.packets) + 1, np.int64)
+        np.add.at(changes, self.packets[self.frames, 2], 1)
+        np.add.at(changes, self.frames + 1, -1)
+        return np.flatnonzero(changes.cumsum())
+
+    def _packet(self, number: int) -> memoryview:
+        start, stop, _ = self.packets[number]
+        return memoryview(self.data)[start:stop]
+
+    def _still(self, number: int) -> EncodedImage:
+        data = self._packet(number)
+        return EncodedImage(data, self.codec, self.height, self.width, self.orientation)
+
+
+def _packets(lengths: Sequence[int], first_needed: Array) -> Array:
+    edges = edges_of(lengths)
+    return np.stack([edges[:-1], edges[1:], first_needed], axis=1).astype(np.int64)

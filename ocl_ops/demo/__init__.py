@@ -1,0 +1,1 @@
+"""Generated datasets and downloads, for trying the pipelines and for tests."""

@@ -1,0 +1,1 @@
+"""Paths, listings and object stores. Nothing here needs Ray."""

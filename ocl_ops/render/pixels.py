@@ -1,0 +1,217 @@
+"""Draw a decoded image into its place in a batch: resize, crop, flip, normalise and pad."""
+
+import math
+
+import numpy as np
+
+from ocl_ops.arrays import Array
+from ocl_ops.augment.geometry import Geometry
+from ocl_ops.jit import kernel
+from ocl_ops.render.vectors import BLEND, ONE, TILE, blend, transpose
+
+# With 2, some photographs end more than 1.5 grey levels from those decoded in full.
+_LEAST_SHRINK_LEFT = 3
+
+
+def reduction_for(geometry: Geometry) -> int:
+    """By how much, up to 8, the source can be averaged down with little effect on the result."""
+    rows, columns, filters = geometry
+    if not filters or not filters[0].antialias or "nearest" in filters[0].interpolation:
+        return 1
+    shrink = min(rows[0].length / rows[1].source, columns[0].length / columns[1].source)
+    return 1 << int(math.log2(min(max(shrink / _LEAST_SHRINK_LEFT, 1), 8)))
+
+
+@kernel
+def render_image(
+    canvas: Array, pixels: Array, stages: Array, levels: Array, reduction: int
+) -> None:
+    """Fill all of a (3,h,w) canvas from (H,W,3) uint8 pixels; what the image leaves over is 0.
+
+    `stages` are a Placement's. Channel c becomes `levels[0,c] * pixel + levels[1,c]`. Pixels that
+    a later crop would remove are never computed. A pixel stands for a square of side `reduction`.
+    """
+    lines = pixels.reshape(len(pixels), -1)
+    if lines.shape[1] < BLEND:
+        lines = _widened(lines)
+    top, left = _first_shown(stages[0, 0]), _first_shown(stages[0, 1])
+    for number in range(1, len(stages)):
+        before, after = stages[number - 1], stages[number]
+        tops, row_weights = _taps(before[0], after[0], after[2], top, reduction)
+        lefts, column_weights = _taps(before[1], after[1], after[2], left, reduction)
+        lines = _resample(lines, tops, row_weights, lefts, column_weights)
+        top, left, reduction = 0, 0, 1
+    _place(canvas, lines, top, left, stages[-1, 0], stages[-1, 1], levels)
+
+
+@kernel
+def _widened(lines: Array) -> Array:
+    wide = np.zeros((len(lines), BLEND), np.uint8)
+    for y in range(len(lines)):
+        for x in range(lines.shape[1]):
+            wide[y, x] = lines[y, x]
+    return wide
+
+
+@kernel
+def _first_shown(span: Array) -> int:
+    _, _, sign, offset, low, high = span
+    return int(low - offset if sign > 0 else offset - high)
+
+
+@kernel
+def _taps(
+    before: Array, after: Array, resize: Array, origin: int, reduction: int
+) -> tuple[Array, Array]:
+    """For the n resized pixels that the span `after` shows: (n,) first inputs and (n,T) weights.
+
+    The input holds the pixels that `before` shows, unflipped, from index `origin` on.
+    """
+    firsts, weights = _weigh(before, after, resize)
+    for out in range(len(firsts)):
+        firsts[out] += origin
+    if reduction == 1 or not weights.size:
+        return firsts, weights
+    last = (before[0] - 1) // reduction
+    taps = min((weights.shape[1] + reduction - 2) // reduction + 1, last + 1)
+    folded = np.zeros((len(firsts), _round_up(taps, 2)), np.int16)
+    for out in range(len(firsts)):
+        start = min(firsts[out] // reduction, last + 1 - taps)
+        for tap in range(weights.shape[1]):
+            folded[out, min((firsts[out] + tap) // reduction, last) - start] += weights[out, tap]
+        firsts[out] = start
+    return firsts, folded
+
+
+@kernel
+def _weigh(before: Array, after: Array, resize: Array) -> tuple[Array, Array]:
+    _, length, sign, _, low, high = before
+    resized, first, count = after[0], _first_shown(after), after[5] - after[4]
+    radius, centre, antialias = resize[0] if length != resized else 0, resize[1] / 2, resize[2] > 0
+    stretch = max(length / resized, 1.0) if antialias else 1.0
+    reach, closeness = radius * stretch, 1 / stretch
+    taps = max(math.ceil(2 * reach), 1)
+    # The cubics of Pillow and of OpenCV, which torch uses with and without antialiasing.
+    a = -0.5 if antialias else -0.75
+    firsts = np.zeros(count, np.int64)
+    width = min(taps, high - low)
+    weights, shares = np.zeros((count, _round_up(width, 2)), np.int16), np.empty(width)
+    for out in range(count):
+        middle = (first + out + centre) * length / resized
+        start = math.floor(middle - reach + 0.5) if radius else math.floor(middle)
+        lowest = min(max(start, low), high - width)
+        highest = lowest + width - 1
+        firsts[out] = lowest - low if sign > 0 else high - 1 - highest
+        total, shares[:] = 0.0, 0
+        for position in range(start, start + taps):
+            x = abs(position + 0.5 - middle) * closeness
+            if radius == 0:
+                weight = 1.0
+            elif radius == 1:
+                weight = max(1 - x, 0.0)
+            elif x < 1:
+                weight = ((a + 2) * x - a - 3) * x * x + 1
+            else:
+                weight = a * (x - 1) * (x - 2) ** 2 if x < 2 else 0.0
+            # Past the border, antialiasing leaves a tap out; otherwise it repeats the edge.
+            pixel = min(max(position, 0), length - 1)
+            if pixel == position or not antialias:
+                total += weight
+                if low <= pixel < high:  # Padding is black, and adds nothing.
+                    shares[pixel - lowest if sign > 0 else highest - pixel] += weight
+        # Rounding the running sum keeps the total exact, however many small weights there are.
+        so_far, given, scale = 0.0, 0, ONE / total
+        for tap in range(width):
+            so_far += shares[tap] * scale
+            weights[out, tap] = round(so_far) - given
+            given += weights[out, tap]
+    return firsts, weights
+
+
+@kernel
+def _resample(
+    lines: Array, tops: Array, row_weights: Array, lefts: Array, column_weights: Array
+) -> Array:
+    """(H,W*3) uint8 -> at least (h,w*3) uint8, with spare rows and columns at the ends.
+
+    Only rows can be blended as vectors. So a strip of new rows is blended, turned on its side to
+    have its columns blended in the same way, and turned back.
+    """
+    height, width = len(tops), 3 * len(lefts)
+    out_width = _round_up(width + 1, BLEND)
+    out = np.empty((_round_up(height + 1, BLEND), out_width), np.uint8)
+    if row_weights.size == 0 or column_weights.size == 0:
+        out[:] = 0
+        return out
+    stride = lines.shape[1]
+    start = min(3 * min(lefts), stride - BLEND)  # An array's own `min` would import SciPy.
+    needed = max(min(3 * (max(lefts) + column_weights.shape[1]), stride) - start, BLEND)
+    span = _round_up(needed, TILE)
+    strip, turned = np.zeros(BLEND * span, np.uint8), np.empty(span * BLEND, np.uint8)
+    narrowed = np.zeros(out_width * BLEND, np.uint8)
+    for first in range(0, height, BLEND):
+        for row in range(min(BLEND, height - first)):
+            at, weights = tops[first + row] * stride + start, row_weights[first + row]
+            for block in range(0, needed, BLEND):
+                x = min(block, needed - BLEND)  # The last block overlaps, to stay in the row.
+                blend(strip, row * span + x, lines, at + x, stride, weights)
+        for x in range(0, span, TILE):
+            for y in range(0, BLEND, TILE):
+                transpose(turned, x * BLEND + y, BLEND, strip, y * span + x, span)
+        for column in range(len(lefts)):
+            at, weights = 3 * lefts[column] - start, column_weights[column]
+            for c in range(3):
+                blend(
+                    narrowed, (3 * column + c) * BLEND, turned, (at + c) * BLEND, 3 * BLEND, weights
+                )
+        for y in range(0, BLEND, TILE):
+            for x in range(0, out_width, TILE):
+                transpose(
+                    out, (first + y) * out_width + x, out_width, narrowed, x * BLEND + y, BLEND
+                )
+    return out
+
+
+@kernel
+def _round_up(number: int, step: int) -> int:
+    return -(-number // step) * step
+
+
+@kernel
+def _place(
+    canvas: Array,
+    lines: Array,
+    top: int,
+    left: int,
+    rows: Array,
+    columns: Array,
+    levels: Array,
+) -> None:
+    _, height, row_sign, _, y0, y1 = rows
+    _, width, column_sign, _, x0, x1 = columns
+    count = x1 - x0
+    (red_gain, green_gain, blue_gain), (red_bias, green_bias, blue_bias) = levels[0], levels[1]
+    canvas[:, height:] = 0
+    for y in range(height):
+        shows = y0 <= y < y1 and count > 0
+        for channel in range(3):
+            canvas[channel, y, : x0 if shows else width] = levels[1, channel]
+            canvas[channel, y, x1:width] = levels[1, channel]
+            canvas[channel, y, width:] = 0
+        if not shows:
+            continue
+        source_row = top + (y - y0 if row_sign > 0 else y1 - 1 - y)
+        line = lines[source_row, 3 * left : 3 * (left + count)]
+        red, green, blue = canvas[0, y, x0:x1], canvas[1, y, x0:x1], canvas[2, y, x0:x1]
+        # Two loops, with unsigned indices, since only a fixed direction is vectorised.
+        if column_sign > 0:
+            for x in range(count):
+                red[x] = line[np.uint64(3 * x)] * red_gain + red_bias
+                green[x] = line[np.uint64(3 * x + 1)] * green_gain + green_bias
+                blue[x] = line[np.uint64(3 * x + 2)] * blue_gain + blue_bias
+        else:
+            for x in range(count):
+                mirrored = np.uint64(3 * (count - 1 - x))
+                red[x] = line[mirrored] * red_gain + red_bias
+                green[x] = line[mirrored + np.uint64(1)] * green_gain + green_bias
+                blue[x] = line[mirrored + np.uint64(2)] * blue_gain + blue_bias

@@ -1,0 +1,1 @@
+"""Which samples an epoch holds, in which batches and on which rank. No Ray and no torch."""

@@ -1,0 +1,97 @@
+"""In a task: turn tables into parts, and say what they hold."""
+
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ocl_ops.fields.arrow import Rows, kinds_of, normalize_table, schema_of, to_table
+from ocl_ops.fields.kinds import Kind, Kinds, merge_kinds
+from ocl_ops.report import Report
+from ocl_ops.store.commit import Workspace, writing_to
+from ocl_ops.store.parts import Part, PartWriter
+
+_PART_BYTES = 128 << 20
+
+
+@dataclass
+class WriteResult:
+    """What one task wrote: its parts, each with its own kinds, and their totals."""
+
+    task: int
+    parts: list[tuple[Part, Kinds]] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)
+    instances: int = 0
+    report: Report = field(default_factory=Report)
+
+    @property
+    def rows(self) -> int:
+        return sum(part.rows for part, _ in self.parts)
+
+    def to_json(self) -> dict[str, Any]:
+        parts = [
+            (asdict(part), {name: kind.to_json() for name, kind in kinds.items()})
+            for part, kinds in self.parts
+        ]
+        return vars(self) | {"parts": parts, "report": self.report.to_json()}
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "WriteResult":
+        parts = [
+            (Part(**part), {name: Kind(**kind) for name, kind in kinds.items()})
+            for part, kinds in saved["parts"]
+        ]
+        report = Report.from_json(saved["report"])
+        return cls(saved["task"], parts, Counter(saved["counts"]), saved["instances"], report)
+
+
+def write_tables(
+    workspace: Workspace, task: int, tables: Iterable[pa.Table], known: Kinds, least: Kinds
+) -> WriteResult:
+    """Store tables as they come, with at least the columns in `least`.
+
+    A new part begins when one is full, or when a table has a column that it lacks.
+    """
+    receipt, kinds = WriteResult(task), least
+    writer: PartWriter | None = None
+    try:
+        for table in tables:
+            if not len(table):
+                continue
+            table = normalize_table(table, known)
+            own = kinds_of(table.schema)
+            receipt.counts.update({name: len(table) - table[name].null_count for name in own})
+            per_instance = (table[name] for name, kind in own.items() if kind.per_instance)
+            receipt.instances += max(map(_first_axes, per_instance), default=0)
+            wider = merge_kinds(kinds, own)
+            if list(own.items()) != list(wider.items()):
+                table = to_table((sample, wider) for sample in Rows(table))
+            with writing_to(workspace.store):
+                if writer and (wider != kinds or writer.bytes >= _PART_BYTES):
+                    receipt.parts.append((writer.finish(), kinds))
+                    writer = None
+                kinds = wider
+                if not writer:
+                    name = workspace.new_part_name(task)
+                    writer = PartWriter(workspace.parts, name, schema_of(kinds))
+                writer.add(table)
+        if writer:
+            with writing_to(workspace.store):
+                receipt.parts.append((writer.finish(), kinds))
+    except Exception:
+        if writer:
+            with suppress(OSError):
+                writer.discard()
+        raise
+    return receipt
+
+
+def _first_axes(column: pa.ChunkedArray) -> int:
+    """The sum of the first axis over a column's samples."""
+    if pa.types.is_struct(column.type):
+        return pc.sum(pc.list_element(pc.struct_field(column, "shape"), 0)).as_py() or 0
+    return pc.sum(pc.list_value_length(column)).as_py() or 0
