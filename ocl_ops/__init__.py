@@ -12,13 +12,17 @@ if TYPE_CHECKING:
     from ocl_ops.engine.apply import apply as apply
     from ocl_ops.engine.resize import resize as resize
     from ocl_ops.engine.startup import start_ray as start_ray
+    from ocl_ops.errors import BadSample as BadSample
     from ocl_ops.errors import OclOpsError as OclOpsError
     from ocl_ops.fields.kinds import Kind as Kind
     from ocl_ops.inference.export import export_coco as export_coco
     from ocl_ops.inference.export import export_masks as export_masks
     from ocl_ops.inference.predict import predict as predict
+    from ocl_ops.io.folder import Folder as Folder
     from ocl_ops.render.normalization import IMAGENET as IMAGENET
+    from ocl_ops.report import Report as Report
     from ocl_ops.sampling.bucketing import plan_batches as plan_batches
+    from ocl_ops.sources.base import Reader as Reader
     from ocl_ops.sources.coco.reader import read_coco as read_coco
     from ocl_ops.sources.images.reader import read_images as read_images
     from ocl_ops.sources.tfrecord.reader import read_tfrecords as read_tfrecords
@@ -35,9 +39,13 @@ if TYPE_CHECKING:
 
 # Ray, torch and Numba take seconds to import, so each name loads on first use.
 _HOMES = {
+    "BadSample": "errors",
+    "Folder": "io.folder",
     "IMAGENET": "render.normalization",
     "Kind": "fields.kinds",
     "OclOpsError": "errors",
+    "Reader": "sources.base",
+    "Report": "report",
     "Stream": "stream.stream",
     "apply": "engine.apply",
     "export_coco": "inference.export",

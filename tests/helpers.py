@@ -1,6 +1,7 @@
 """Small inputs, and references that share no code with the package."""
 
 import io
+from itertools import pairwise
 from xml.etree import ElementTree
 
 import av
@@ -8,12 +9,43 @@ import numpy as np
 from PIL import Image
 
 import ocl_ops
+from ocl_ops.fields.arrow import Rows, kinds_of, to_table
+from ocl_ops.fields.kinds import parse_kinds
+from ocl_ops.fields.layout import validate_and_encode
+from ocl_ops.store.commit import Transaction
+from ocl_ops.store.results import publish, write_tables
 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
+def read_all(reader):
+    """A Reader's samples by key, and its report, without Ray."""
+    report = ocl_ops.Report()
+    return by_key(reader, report=report), report
+
+
+def write_store(source, path, *, kinds=None, parts=1, format="parquet", overwrite=False):
+    """Store a Reader's samples, or a list of samples with these `kinds`, without Ray."""
+    if not isinstance(source, ocl_ops.Reader):
+        report, known = ocl_ops.Report(), parse_kinds(kinds)
+        rows = [validate_and_encode(sample, known) for sample in source]
+    else:
+        report = ocl_ops.Report()
+        tables = [table for task in source.tasks() for table in task(report)]
+        rows = [(row, own) for t in tables for own in [kinds_of(t.schema)] for row in Rows(t)]
+    table = to_table(rows)
+    known, edges = kinds_of(table.schema), np.linspace(0, len(table), parts + 1).astype(int)
+    transaction = Transaction(ocl_ops.Folder.at(path), format, overwrite=overwrite)
+    results = [
+        write_tables(transaction.workspace, task, [table[start:end]], known, known)
+        for task, (start, end) in enumerate(pairwise(edges))
+    ]
+    return publish(transaction, results, report)
+
+
 def by_key(source, **options):
-    samples = list(ocl_ops.samples(source, **options))
+    is_reader = isinstance(source, ocl_ops.Reader)
+    samples = list(source.samples(**options) if is_reader else ocl_ops.samples(source, **options))
     found = {sample["__key__"]: sample for sample in samples}
     assert len(found) == len(samples)
     return found

@@ -18,7 +18,7 @@ from ocl_ops.arrays import Sample
 from ocl_ops.engine.execution import Origin, trail
 from ocl_ops.errors import BadSample
 from ocl_ops.fields.arrow import schema_of, to_tables
-from ocl_ops.fields.kinds import Kinds
+from ocl_ops.fields.kinds import KEY, Kinds
 from ocl_ops.fields.layout import validate_and_encode
 from ocl_ops.io.trace import active_trace
 from ocl_ops.report import Report
@@ -48,7 +48,8 @@ class TaskSource(Datasource):
         resumable: bool = False,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._name, self._schema = name, None if kinds is None else schema_of(kinds)
+        whole = kinds and KEY in kinds and all(kind.dtype for kind in kinds.values())
+        self._name, self._schema = name, schema_of(kinds) if kinds and whole else None
         self.tasks, self.resumable, self.declared_kinds = tasks, resumable, kinds or {}
 
     def get_name(self) -> str:
@@ -74,6 +75,21 @@ class TaskSource(Datasource):
         # A task that carries its annotations is large by design.
         warnings.filterwarnings("ignore", "The serialized size of your read function")
         return origin.attach(ray.data.read_datasource(self, override_num_blocks=len(self.tasks)))
+
+
+def read_tasks(name: str, tasks: Sequence[Any], kinds: Kinds, count: int | None) -> Dataset:
+    """A Dataset that runs each task's `task(report, working_on)`."""
+    origin = Origin.begin(count, kinds)
+    ready = [
+        (partial(_run, origin, i, task), task.rows, task.bytes) for i, task in enumerate(tasks)
+    ]
+    return TaskSource(name, kinds, ready, resumable=True).to_dataset(origin)
+
+
+def _run(origin: Origin, index: int, task: Any) -> Iterator[pa.Table]:
+    report = Report()
+    yield from task(report, trail())
+    origin.record(index, report)
 
 
 def read_items(

@@ -50,10 +50,11 @@ def samples(
         tables = _dataset_tables(source, max_bad)
     else:
         tables = _store_tables(Store.open(source))  # type: ignore[arg-type]
-    return (sample for table in tables for sample in _decoded(table))
+    return (sample for table in tables for sample in decoded(table))
 
 
-def _decoded(table: pa.Table) -> Iterator[Sample]:
+def decoded(table: pa.Table) -> Iterator[Sample]:
+    """A table's rows as dicts of NumPy arrays."""
     kinds = kinds_of(table.schema)
     return (expand(present(sample, kinds)) for sample in Rows(table))
 

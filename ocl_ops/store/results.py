@@ -12,7 +12,8 @@ import pyarrow.compute as pc
 from ocl_ops.fields.arrow import Rows, kinds_of, normalize_table, schema_of, to_table
 from ocl_ops.fields.kinds import Kind, Kinds, merge_kinds
 from ocl_ops.report import Report
-from ocl_ops.store.commit import Workspace, writing_to
+from ocl_ops.store.commit import Transaction, Workspace, writing_to
+from ocl_ops.store.manifest import Store
 from ocl_ops.store.parts import Part, PartWriter
 
 _PART_BYTES = 128 << 20
@@ -88,6 +89,20 @@ def write_tables(
                 writer.discard()
         raise
     return receipt
+
+
+def publish(
+    transaction: Transaction, results: list[WriteResult], report: Report, made_by: str = ""
+) -> Store:
+    """Commit parts that all have the same kinds."""
+    written = [each for result in results for each in result.parts]
+    kinds, parts = written[0][1], [part for part, _ in written]
+    counts = {name: sum(result.counts[name] for result in results) for name in kinds}
+    instances = sum(result.instances for result in results)
+    folder = transaction.workspace.store
+    store = Store(folder, kinds, counts, instances, parts, report.to_json(), made_by)
+    transaction.commit(store)
+    return store
 
 
 def _first_axes(column: pa.ChunkedArray) -> int:

@@ -2,7 +2,6 @@
 
 import json
 import sys
-from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from functools import reduce
@@ -15,14 +14,14 @@ from ocl_ops.engine.execution import Origin, Run, plain_errors
 from ocl_ops.engine.plans import check_needs, task_index
 from ocl_ops.engine.resources import check_shared
 from ocl_ops.errors import OclOpsError, SettingError, StoreError
-from ocl_ops.fields.kinds import Kinds, merge_kinds
+from ocl_ops.fields.kinds import merge_kinds
 from ocl_ops.io.folder import Folder, PathLike
 from ocl_ops.io.progress import progress_bar
 from ocl_ops.report import Report, check_max_bad
 from ocl_ops.store.commit import Transaction, Workspace, writing_to
 from ocl_ops.store.manifest import MANIFEST, Store
-from ocl_ops.store.parts import FORMATS, Part, read_part
-from ocl_ops.store.results import WriteResult, write_tables
+from ocl_ops.store.parts import FORMATS, read_part
+from ocl_ops.store.results import WriteResult, publish, write_tables
 from ocl_ops.store.resuming import Resumable, receipt_table
 
 # A run that is refused at its end leaves nothing behind, unless it would be slow to redo.
@@ -59,12 +58,8 @@ def write(
     try:
         receipts, report = _write_parts(ds, origin, transaction)
         _check_result(receipts, report, max_bad, transaction)
-        kinds, parts = _with_one_schema(transaction.workspace, receipts)
-        counts = sum((receipt.counts for receipt in receipts), Counter[str]())
-        instances = sum(receipt.instances for receipt in receipts)
-        by_field = {name: counts[name] for name in kinds}
-        written = Store(folder, kinds, by_field, instances, parts, report.to_json(), made_by)
-        transaction.commit(written)
+        receipts = _with_one_schema(transaction.workspace, receipts)
+        written = publish(transaction, receipts, report, made_by)
     except BaseException:
         transaction.abort()
         raise
@@ -139,21 +134,19 @@ def _check_result(
         raise
 
 
-def _with_one_schema(workspace: Workspace, receipts: list[WriteResult]) -> tuple[Kinds, list[Part]]:
+def _with_one_schema(workspace: Workspace, results: list[WriteResult]) -> list[WriteResult]:
     """Rewrite parts whose columns differ from the whole's, as when few samples have a field."""
-    written = [(receipt.task, *each) for receipt in receipts for each in receipt.parts]
-    kinds = reduce(merge_kinds, (own for _, _, own in written))
+    kinds = reduce(merge_kinds, (own for result in results for _, own in result.parts))
 
-    def rewrite(task: int, parts: list[Part]) -> list[Part]:
-        tables = (table for part in parts for table in read_part(workspace.parts, part))
-        return [part for part, _ in write_tables(workspace, task, tables, kinds, kinds).parts]
+    def rewrite(result: WriteResult) -> WriteResult:
+        tables = (table for part, _ in result.parts for table in read_part(workspace.parts, part))
+        return write_tables(workspace, result.task, tables, kinds, kinds)
 
-    by_task: dict[int, list[Part]] = {}
-    for task, part, _ in written:
-        by_task.setdefault(task, []).append(part)
-    odd = list({task for task, _, own in written if list(own.items()) != list(kinds.items())})
     remote = ray.remote(rewrite)
+    pending = {
+        index: remote.remote(result)
+        for index, result in enumerate(results)
+        if any(list(own.items()) != list(kinds.items()) for _, own in result.parts)
+    }
     with plain_errors():
-        rewritten = ray.get([remote.remote(task, by_task[task]) for task in odd])
-    by_task.update(zip(odd, rewritten, strict=True))
-    return kinds, [part for parts in by_task.values() for part in parts]
+        return [ray.get(pending[i]) if i in pending else each for i, each in enumerate(results)]
