@@ -18,7 +18,7 @@ import ocl_ops
 from ocl_ops import Stream, augment
 from ocl_ops.errors import SettingError, SourceError
 from ocl_ops.sampling.sharding import Position, for_world, share_out
-from ocl_ops.store.manifest import Store
+from ocl_ops.store.store import Store
 from ocl_ops.stream import stored
 
 COUNT = 70

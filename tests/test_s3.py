@@ -22,9 +22,9 @@ from ocl_ops.demo.tfrecord import generate_tfrecords
 from ocl_ops.demo.video import generate_davis
 from ocl_ops.demo.voc import generate_voc
 from ocl_ops.engine.laptop import free_port
-from ocl_ops.store.manifest import Store
 from ocl_ops.store.parts import FORMATS
 from ocl_ops.store.resuming import Resumable
+from ocl_ops.store.store import Store
 from ocl_ops.store.verify import verify
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -90,7 +90,12 @@ def test_settings_in_the_address_reach_workers_and_keys_go_nowhere(s3, store, mo
     written = ocl_ops.write(ocl_ops.read(store), f"s3://{keys}bucket/inline{query}")
     assert written.path == f"s3://bucket/inline{query}"
     assert len(by_key(f"s3://{keys}bucket/inline{query}")) == 60
-    shown = [repr(written), repr(written.folder), written.manifest(), *capfd.readouterr()]
+    shown = [
+        repr(written),
+        repr(written.folder),
+        written.manifest.encode().decode(),
+        *capfd.readouterr(),
+    ]
     for address, words in (
         (f"s3://{keys}bucket/inline{query}", "already holds a store"),
         (f"s3://{keys}no-such-bucket/x{query}", "no-such-bucket.*not found"),
@@ -122,7 +127,7 @@ def test_a_write_from_s3_to_s3_resumes_and_notices_a_changed_object(s3, tmp_path
     assert s3.keys("resumed") == ["_manifest.json", *(part.name for part in store.parts)]
 
     notes.interrupt(notes.dataset("new"), overwrite=True)
-    assert Store.open(notes.out).manifest() == store.manifest()
+    assert Store.open(notes.out).manifest.encode().decode() == store.manifest.encode().decode()
     assert verify(notes.out) == []
 
 

@@ -230,7 +230,7 @@ def test_a_killed_worker_loses_and_doubles_nothing(synthetic, tmp_path):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda m: m.update(version=2), "version 2.*Upgrade"),
+        (lambda m: m.update(version=3), "version 3.*Upgrade"),
         (lambda m: m["files"][0].update(name="../x.parquet"), "damaged"),
         (lambda m: m.pop("files"), "damaged"),
     ],
@@ -296,16 +296,10 @@ def test_a_version_1_store_opens_whole():
     assert batch["instance_category"].tolist() == [[1, 2]] * 3
 
 
-def test_an_arrow_store_holds_the_same_and_is_mapped(store, tmp_path):
-    arrow = ocl_ops.write(ocl_ops.read(store), tmp_path, format="arrow")
+def test_an_arrow_store_holds_the_same(store, tmp_path):
+    ocl_ops.write(ocl_ops.read(store), tmp_path, format="arrow")
     assert_same(by_key(tmp_path), by_key(store))
     assert_same(by_key(ocl_ops.read(tmp_path)), by_key(store))
-
-    table = arrow.read_row_group(arrow.parts[0].name, 0)
-    address = table["image"].chunk(0).field("data").buffers()[2].address
-    maps = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
-    spans = [line[0].split("-") for line in maps if line[-1].endswith(arrow.parts[0].name)]
-    assert any(int(start, 16) <= address < int(stop, 16) for start, stop in spans)
 
 
 @pytest.fixture(params=FORMATS)

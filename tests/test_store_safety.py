@@ -25,7 +25,8 @@ from ocl_ops.io.trace import tracing
 from ocl_ops.sources.containers.finding import expand_braces, find_containers
 from ocl_ops.store import resuming
 from ocl_ops.store.commit import Transaction
-from ocl_ops.store.manifest import MANIFEST, Store
+from ocl_ops.store.manifest import MANIFEST, Manifest
+from ocl_ops.store.store import Store
 
 
 def begin(path, overwrite=False):
@@ -54,7 +55,7 @@ def publish(path, made_by=""):
     transaction = begin(path, overwrite=True)
     do_task(transaction)
     [(part, kinds)] = holds(transaction).parts
-    transaction.commit(Store(Folder.at(path), kinds, {"__key__": 1}, 0, [part], {}, made_by))
+    transaction.commit(Manifest(Folder.at(path), kinds, {"__key__": 1}, 0, [part], {}, made_by))
 
 
 @pytest.mark.parametrize("spell", [str, os.path.abspath])
@@ -194,7 +195,7 @@ def test_commands_do_not_show_the_keys_in_an_address(tmp_path, monkeypatch, caps
     bucket, address = pafs._MockFileSystem(), "s3://KEY:SECRET@b/x"
     publish(tmp_path)
     monkeypatch.setattr(pafs, "FileSystem", SimpleNamespace(from_uri=lambda _: (bucket, "b/x")))
-    written = replace(Store.open(tmp_path), report={"set_aside": []})
+    written = Store(replace(Store.open(tmp_path).manifest, report={"set_aside": []}))
     library = SimpleNamespace(read_voc=str, write=lambda *_, **__: written)
     monkeypatch.setattr(prepare, "ocl_ops", library)
     monkeypatch.setattr(preview, "open_stream", lambda _: [{}])

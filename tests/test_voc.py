@@ -299,7 +299,7 @@ def test_a_datasets_text_cannot_reach_outside_it(tmp_path):
     )
     store = ocl_ops.write(read_voc(root, "s"), tmp_path / "store")
     assert list(by_key(store)) == ["a"]
-    assert "classified" not in store.manifest()
+    assert "classified" not in str(store.manifest.to_json())
 
 
 @pytest.mark.parametrize(

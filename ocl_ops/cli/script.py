@@ -15,7 +15,8 @@ from ocl_ops.errors import SettingError, whole_number
 from ocl_ops.io.folder import Folder, PathLike, local_path
 from ocl_ops.io.progress import progress_bar
 from ocl_ops.sources.voc.layout import find_layout
-from ocl_ops.store.manifest import MANIFEST, Store
+from ocl_ops.store.manifest import MANIFEST
+from ocl_ops.store.store import Store
 
 if TYPE_CHECKING:
     from ocl_ops.stream.stream import Stream

@@ -15,8 +15,8 @@ from ocl_ops.errors import FieldError, StoreError
 from ocl_ops.fields.kinds import KEY
 from ocl_ops.io.folder import Folder, PathLike
 from ocl_ops.sources.voc.classes import voc_palette
-from ocl_ops.store.manifest import Store
 from ocl_ops.store.reading import samples
+from ocl_ops.store.store import Store
 
 if TYPE_CHECKING:
     from ray.data import Dataset

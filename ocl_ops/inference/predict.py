@@ -20,8 +20,8 @@ from ocl_ops.inference.settings import Output, Settings
 from ocl_ops.io.folder import PathLike
 from ocl_ops.ops.base import names_of
 from ocl_ops.render.normalization import Normalization
-from ocl_ops.store.manifest import Store
 from ocl_ops.store.reading import read
+from ocl_ops.store.store import Store
 
 
 def predict(

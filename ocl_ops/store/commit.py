@@ -12,7 +12,7 @@ from pathlib import Path
 from ocl_ops.errors import StoreError
 from ocl_ops.io.folder import Folder
 from ocl_ops.store.lease import LEASE_NAME, Lease
-from ocl_ops.store.manifest import MANIFEST, PART_NAME, STAGING_PREFIX, Store
+from ocl_ops.store.manifest import MANIFEST, PART_NAME, STAGING_PREFIX, Manifest
 
 RECEIPT_SUFFIX = ".receipt"
 _STAGING_NAME = re.compile(STAGING_PREFIX + "([0-9a-f]{12})")
@@ -66,7 +66,7 @@ class Transaction:
         staging.delete([name for name in staging.files() if name not in names])
         self._folder.delete([n for n in self._unlisted({self.workspace.id}) if n not in names])
 
-    def commit(self, store: Store) -> None:
+    def commit(self, store: Manifest) -> None:
         """Publish the parts that `store` lists; any others are retries' leftovers."""
         folder, workspace = self._folder, self.workspace
         with writing_to(folder):
@@ -79,7 +79,7 @@ class Transaction:
             if old:  # If this write dies before it has swept, the next knows the old files by this.
                 folder.fs.create_dir(folder.join(STAGING_PREFIX + _write_of(old.parts[0].name)))
             if folder.is_remote:
-                folder.write(MANIFEST, store.manifest().encode())
+                folder.write(MANIFEST, store.encode())
             else:
                 self._publish_locally(store)
         with suppress(OSError):  # The store stands, and the next write sweeps again.
@@ -97,11 +97,11 @@ class Transaction:
                     self._sweep({self.workspace.id})
         self._leave()
 
-    def _publish_locally(self, store: Store) -> None:
+    def _publish_locally(self, store: Manifest) -> None:
         """In an order that lets no power cut leave a manifest without its whole files."""
         folder, staging = self._folder, self.workspace.staging
         names = [part.name for part in store.parts]
-        staging.write(MANIFEST, store.manifest().encode())
+        staging.write(MANIFEST, store.encode())
         staging.sync([*names, MANIFEST])
         for name in names:
             folder.fs.move(staging.join(name), folder.join(name))
@@ -132,16 +132,16 @@ class Transaction:
                 folder.fs.move(folder.join(name), workspace.staging.join(name))
         return workspace
 
-    def _check_target(self) -> Store | None:
+    def _check_target(self) -> Manifest | None:
         """The store that this write replaces, if any."""
         folder = self._folder
         if folder.is_file():
             raise StoreError(f"{folder} is a file. Name a new or empty folder for the store.")
         if folder.exists(MANIFEST):
-            old = Store.open(folder)
+            old = Manifest.read(folder)
             if not self._overwrite:
                 raise StoreError(
-                    f"{folder} already holds a store of {len(old):,} samples. Pass overwrite=True "
+                    f"{folder} already holds a store of {old.rows:,} samples. Pass overwrite=True "
                     "(--overwrite) to replace it, or name another folder."
                 )
             return old
@@ -161,7 +161,7 @@ class Transaction:
     def _unlisted(self, writes: set[str]) -> list[str]:
         """The parts of these writes that lie in the store's folder, but not in its manifest."""
         folder = self._folder
-        listed = {p.name for p in Store.open(folder).parts} if folder.exists(MANIFEST) else set()
+        listed = {p.name for p in Manifest.read(folder).parts} if folder.exists(MANIFEST) else set()
         return [n for n in folder.files() if _write_of(n) in writes and n not in listed]
 
     def _sweep(self, writes: set[str]) -> None:

@@ -68,15 +68,11 @@ class Reader:
             for name, member in self._leaves
         ]
         spans = [span for span in every_span[[True, *needed]].tolist() if span[1]]
-        if remote:
-            message = _fetch(file, offset, length, spans)
-        else:
-            file.seek(offset)
-            message = file.read_buffer(length)
+        message = _fetch(file, offset, length, spans)
         if any(zlib_ng.crc32(message[start:stop]) != crc32 for start, stop, crc32 in spans):
             raise OSError(f"row group {group} fails its checksum")
         batch = pa.ipc.read_record_batch(message, self.schema)
-        columns = [_narrowed(batch[name], members) for name, members in wanted.items()]
+        columns = [narrowed(batch[name], members) for name, members in wanted.items()]
         fields = map(self.schema.field, wanted)
         schema = pa.schema(f.with_type(c.type) for f, c in zip(fields, columns, strict=True))
         return pa.Table.from_arrays(columns, schema=schema)
@@ -100,14 +96,24 @@ def _fetch(file: pa.NativeFile, offset: int, length: int, spans: list[Span]) -> 
             ranges.append([start, stop])
         ranges[-1][1] = stop
     if len(ranges) == 1 and length - ranges[0][1] <= _LARGEST_GAP:
-        return pa.py_buffer(file.read_at(length, offset))
+        return pa.py_buffer(_read_range(file, offset, length))
     message = np.zeros(length, np.uint8)  # Pages that are never written take no memory.
     for start, stop in ranges:
-        message[start:stop] = np.frombuffer(file.read_at(stop - start, offset + start), np.uint8)
+        message[start:stop] = np.frombuffer(
+            _read_range(file, offset + start, stop - start), np.uint8
+        )
     return pa.py_buffer(message)
 
 
-def _narrowed(column: pa.Array, members: list[str] | None) -> pa.Array:
+def _read_range(file: pa.NativeFile, start: int, length: int) -> bytes:
+    data: bytes = file.read_at(length, start)
+    if len(data) < length:
+        raise OSError("it was cut while it was being read")
+    return data
+
+
+def narrowed(column: pa.Array, members: list[str] | None) -> pa.Array:
+    """A struct with only these members; None keeps the column whole."""
     if members is None:
         return column
     names = [name for name in column.type.names if name in members]

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import pyarrow as pa
 from zlib_ng import zlib_ng
 
+from ocl_ops.arrays import Array
 from ocl_ops.errors import StoreError
 from ocl_ops.io.folder import Folder
 from ocl_ops.store import ipc, parquet
@@ -105,13 +106,13 @@ class _Checksummed:
 def read_row_group(
     folder: Folder, part: Part, group: int, columns: Sequence[str] | None = None
 ) -> pa.Table:
-    """See `Store.read_row_group`."""
+    """A row group as it is stored. "image.height" gives a struct `image` with just that member."""
     rows, _ = part.row_groups[group]
 
     def attempt() -> pa.Table:
         with _opened(folder, part) as file:
             reader = _reader(folder, part)
-            members = _members(reader.schema, columns)
+            members = members_of(reader.schema, columns)
             table = reader.read(file, group, members, remote=folder.is_remote)
         if members and len(table) != rows:
             raise OSError(f"row group {group} has {len(table)} rows, not {rows}")
@@ -123,12 +124,13 @@ def read_row_group(
 class ImageBytes:
     """Row -> the `data` of `image` in one row group of a local Parquet file, on demand."""
 
-    def __init__(self, folder: Folder, part: Part, group: int) -> None:
-        self._folder, self._part, self._group = folder, part, group
+    def __init__(self, folder: Folder, part: Part, group: int, chosen: Array | None) -> None:
+        self._folder, self._part, self._group, self._chosen = folder, part, group, chosen
         self._values: Any = None
 
     def __call__(self, row: int) -> memoryview:
-        return _naming_damage(self._folder, self._part, lambda: self._read(row))
+        stored = row if self._chosen is None else int(self._chosen[row])
+        return _naming_damage(self._folder, self._part, lambda: self._read(stored))
 
     def _read(self, row: int) -> memoryview:
         if self._values is None:
@@ -139,6 +141,10 @@ class ImageBytes:
                 or read_row_group(folder, part, group, ["image.data"]).flatten()[0].to_pylist()
             )
         return memoryview(self._values[row])
+
+
+def read_schema(folder: Folder, part: Part) -> pa.Schema:
+    return _naming_damage(folder, part, lambda: _reader(folder, part).schema)
 
 
 def _naming_damage(folder: Folder, part: Part, attempt: Callable[[], T]) -> T:
@@ -161,8 +167,8 @@ def read_part(folder: Folder, part: Part) -> Iterator[pa.Table]:
 def _opened(folder: Folder, part: Part) -> Any:
     if folder.is_remote:
         return nullcontext(_remote_file(folder, part))
-    path = folder.join(part.name)
-    return _whole(pa.memory_map(path) if part.format == "arrow" else pa.OSFile(path), part)
+    # Never mapped: a mapped file that is cut kills its reader with SIGBUS.
+    return _whole(pa.OSFile(folder.join(part.name)), part)
 
 
 @lru_cache(_REMEMBERED_FILES)
@@ -189,7 +195,7 @@ def _reader(folder: Folder, part: Part) -> Any:
         return parquet.Reader(file)
 
 
-def _members(schema: pa.Schema, columns: Sequence[str] | None) -> dict[str, list[str] | None]:
+def members_of(schema: pa.Schema, columns: Sequence[str] | None) -> dict[str, list[str] | None]:
     """Field -> the members wanted of its struct, or None for the whole field."""
     wanted: dict[str, list[str] | None] = {}
     names = schema.names

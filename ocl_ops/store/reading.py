@@ -12,8 +12,8 @@ from ocl_ops.fields.arrow import Rows, kinds_of, normalize_table
 from ocl_ops.fields.layout import expand, present
 from ocl_ops.io.folder import Folder, PathLike
 from ocl_ops.report import Report, check_max_bad
-from ocl_ops.store.manifest import Store
 from ocl_ops.store.parts import Part, read_part
+from ocl_ops.store.store import Store
 
 if TYPE_CHECKING:
     from ray.data import Dataset

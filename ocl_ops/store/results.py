@@ -13,8 +13,9 @@ from ocl_ops.fields.arrow import Rows, kinds_of, normalize_table, schema_of, to_
 from ocl_ops.fields.kinds import Kind, Kinds, merge_kinds
 from ocl_ops.report import Report
 from ocl_ops.store.commit import Transaction, Workspace, writing_to
-from ocl_ops.store.manifest import Store
+from ocl_ops.store.manifest import Manifest
 from ocl_ops.store.parts import Part, PartWriter
+from ocl_ops.store.store import Store
 
 _PART_BYTES = 128 << 20
 
@@ -100,9 +101,9 @@ def publish(
     counts = {name: sum(result.counts[name] for result in results) for name in kinds}
     instances = sum(result.instances for result in results)
     folder = transaction.workspace.store
-    store = Store(folder, kinds, counts, instances, parts, report.to_json(), made_by)
-    transaction.commit(store)
-    return store
+    manifest = Manifest(folder, kinds, counts, instances, parts, report.to_json(), made_by)
+    transaction.commit(manifest)
+    return Store(manifest)
 
 
 def _first_axes(column: pa.ChunkedArray) -> int:

@@ -7,8 +7,8 @@ from zlib_ng import zlib_ng
 
 from ocl_ops.io.folder import Folder, PathLike
 from ocl_ops.io.progress import progress_bar
-from ocl_ops.store.manifest import Store
 from ocl_ops.store.parts import Part
+from ocl_ops.store.store import Store
 
 _THREADS, _CHUNK_BYTES = 8, 8 << 20
 

@@ -19,10 +19,11 @@ from ocl_ops.io.folder import Folder, PathLike
 from ocl_ops.io.progress import progress_bar
 from ocl_ops.report import Report, check_max_bad
 from ocl_ops.store.commit import Transaction, Workspace, writing_to
-from ocl_ops.store.manifest import MANIFEST, Store
+from ocl_ops.store.manifest import MANIFEST
 from ocl_ops.store.parts import FORMATS, read_part
 from ocl_ops.store.results import WriteResult, publish, write_tables
 from ocl_ops.store.resuming import Resumable, receipt_table
+from ocl_ops.store.store import Store
 
 # A run that is refused at its end leaves nothing behind, unless it would be slow to redo.
 _WORTH_KEEPING_BYTES = 1 << 30

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from ocl_ops.arrays import Array, edges_of
 from ocl_ops.fields.arrow import all_but_data
-from ocl_ops.store.manifest import Store
+from ocl_ops.store.store import Store
 from ocl_ops.stream.assembly import Assembler, Measured, Placed, PlannedBatch, padded_pixels
 from ocl_ops.stream.windows import Piece, bytes_held, plan_windows
 

@@ -20,7 +20,7 @@ from ocl_ops.render.device import Batch, as_device, usable
 from ocl_ops.render.normalization import Normalization
 from ocl_ops.sampling.budget import Budget, Padding
 from ocl_ops.sampling.sharding import Position, for_world, read_state, share_out, step_totals
-from ocl_ops.store.manifest import Store
+from ocl_ops.store.store import Store
 from ocl_ops.stream.ahead import Rendering, render_ahead
 from ocl_ops.stream.assembly import Assembler
 from ocl_ops.stream.ranks import Ranks, default_threads, own_device

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ocl_ops.sampling.bucketing import WINDOW_ROWS, window_edges
-from ocl_ops.store.manifest import Store
+from ocl_ops.store.store import Store
 
 WINDOW_BYTES = 192 << 20
 

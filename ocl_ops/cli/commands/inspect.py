@@ -18,7 +18,7 @@ from ocl_ops.errors import whole_number
 from ocl_ops.fields.arrow import shape_columns, shapes_in
 from ocl_ops.fields.kinds import KEY, SPATIAL_ROLES, frame_axis
 from ocl_ops.sampling.bucketing import group_by_shape
-from ocl_ops.store.manifest import Store
+from ocl_ops.store.store import Store
 from ocl_ops.store.verify import verify
 from ocl_ops.stream.windows import WINDOW_BYTES, Piece, plan_windows
 

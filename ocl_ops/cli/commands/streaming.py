@@ -6,7 +6,7 @@ from typing import Any
 import ocl_ops
 from ocl_ops import augment
 from ocl_ops.fields.kinds import PLAIN
-from ocl_ops.store.manifest import Store
+from ocl_ops.store.store import Store
 from ocl_ops.stream.stream import Stream
 
 
