@@ -8,22 +8,42 @@ from typing import Any
 from ocl_ops.errors import BadSample, SettingError, SourceError
 
 _TOLERATED_COUNT, _TOLERATED_SHARE = 10, 0.01
+_FEWEST_MISFITS = 8  # Fewer may all be slips of the hand.
+_FITTING, _MISFITTING = "\0fit ", "\0misfit "
+
+
+def count_fits(repairs: Counter[str], fault: str, *, fitting: int, misfitting: int) -> None:
+    """Test an assumption, such as a box format, on a sample's objects.
+
+    If most of a run's objects misfit, it ends with the error "<N> of <M> <fault>".
+    """
+    repairs.update({_FITTING + fault: fitting, _MISFITTING + fault: misfitting})
 
 
 @dataclass
 class Report:
-    """`read` counts the good samples, and `repairs` counts by cause."""
+    """`read` counts the good samples, and `repairs` counts by cause.
+
+    `fits` holds what `count_fits` counted, which are no repairs.
+    """
 
     read: int = 0
     repairs: Counter[str] = field(default_factory=Counter)
     set_aside: list[BadSample] = field(default_factory=list)
+    fits: Counter[str] = field(default_factory=Counter)
+
+    def __post_init__(self) -> None:
+        for key in [key for key in self.repairs if key.startswith((_FITTING, _MISFITTING))]:
+            self.fits[key] += self.repairs.pop(key)
 
     def add(self, other: "Report") -> None:
         self.read += other.read
         self.repairs += other.repairs
         self.set_aside += other.set_aside
+        self.fits += other.fits
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self, *, unchecked: bool = False) -> dict[str, Any]:
+        """With `unchecked`, it keeps all that `check` needs."""
         return {
             "read": self.read,
             "repairs": dict(sorted(self.repairs.items())),
@@ -31,12 +51,12 @@ class Report:
                 {"file": bad.file, "cause": bad.cause, "detail": bad.detail}
                 for bad in sorted(self.set_aside, key=str)
             ],
-        }
+        } | ({"fits": dict(self.fits)} if unchecked else {})
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Report":
         set_aside = [BadSample(**bad) for bad in saved["set_aside"]]
-        return cls(saved["read"], Counter(saved["repairs"]), set_aside)
+        return cls(saved["read"], Counter(saved["repairs"]), set_aside, Counter(saved.get("fits")))
 
     def summary(self) -> list[str]:
         """A line for each cause."""
@@ -46,7 +66,12 @@ class Report:
         ]
 
     def check(self, max_bad: float | None) -> None:
-        """Raise SourceError if too many samples were set aside."""
+        """Raise SourceError if too many samples were set aside, or most objects misfit."""
+        for key, misfits in self.fits.items():
+            fault = key.removeprefix(_MISFITTING)
+            fits = self.fits[_FITTING + fault]
+            if key != fault and misfits > fits and misfits >= _FEWEST_MISFITS:
+                raise SourceError(f"{misfits:,} of {misfits + fits:,} {fault}")
         bad, total = len(self.set_aside), len(self.set_aside) + self.read
         if max_bad is None:
             limit = max(_TOLERATED_COUNT, _TOLERATED_SHARE * total)

@@ -83,8 +83,8 @@ def test_split_lists_as_people_write_them(tmp_path):
     dataset(tmp_path, dict.fromkeys(["a", "b.c", "my photo 1", "d"], xml()), files)
     for name in lists:
         assert sorted(by_key(read_voc(tmp_path, name))) == ["a", "b.c", "my photo 1"]
-    put(tmp_path, {"ImageSets/Main/wide.txt": "a\n".encode("utf-16")})
-    with pytest.raises(OclOpsError, match=r"wide\.txt is not UTF-8"):
+    put(tmp_path, {"ImageSets/Main/wide.txt": "caf\xe9\n".encode("latin-1")})
+    with pytest.raises(OclOpsError, match=r"wide\.txt: text that is not UTF-8: line 1"):
         read_voc(tmp_path, "wide")
 
 

@@ -1,43 +1,102 @@
-"""The repairs that boxes get, whatever format they come in."""
+"""How a dataset writes its boxes, and the repairs that they get in any format."""
 
 from collections import Counter
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ocl_ops.arrays import Array, Sample, Size, as_array
-from ocl_ops.errors import BadSample
+from ocl_ops.errors import BadSample, one_of
 from ocl_ops.fields.clips import length_of, select
-from ocl_ops.fields.kinds import PLAIN, Kinds, is_per_instance
+from ocl_ops.fields.kinds import BOX_FORMATS, PLAIN, Kinds, is_per_instance
+from ocl_ops.ops.boxes import convert_boxes
+from ocl_ops.report import count_fits
+
+FORMATS = (*BOX_FORMATS, *(f"{name}_unit" for name in BOX_FORMATS))
+_SLACK = 0.02  # Of the image's side, and a pixel more: how far past it a right box often goes.
+
+
+class BoxFormat(NamedTuple):
+    """One of FORMATS. `assumed_in` is the dataset, unless the user has stated its format."""
+
+    name: str = "xyxy"
+    assumed_in: str = ""
+
+    @classmethod
+    def of(cls, stated: str | None, usual: str, dataset: object) -> "BoxFormat":
+        """From a reader's `box_format=`, and the format that its files should have."""
+        if stated is None:
+            return cls(usual, str(dataset))
+        return cls(one_of("box_format", stated, *FORMATS))
+
+
+def closest_format(
+    written: Sequence[Any], bounds: Sequence[Any], sizes: Sequence[Any], usual: str
+) -> str:
+    """The format in which most of K boxes lie on their masks' (K,4) bounds; failing that, `usual`.
+
+    `sizes` holds the (height, width) of each box's image.
+    """
+    boxes, targets = (np.reshape(each, (-1, 4)).astype(float) for each in (written, bounds))
+    scales = np.tile(np.reshape(sizes, (-1, 2))[:, ::-1], 2)
+    slack = 1.5 + 0.05 * np.tile(targets[:, 2:] - targets[:, :2], 2)
+    fitting = {}
+    for name in (usual, *FORMATS):
+        corners = convert_boxes(boxes, name.removesuffix("_unit"), "xyxy")
+        corners = corners * scales if name.endswith("_unit") else corners
+        fitting[name] = (np.abs(corners - targets) <= slack).all(axis=1).sum()
+    best = max(fitting, key=lambda name: fitting[name])
+    return best if fitting[best] > len(boxes) / 2 else usual
 
 
 def repair_boxes(
-    written: Array, size: Size, repairs: Counter[str], *, first_pixel: int = 0
+    written: Array, size: Size, repairs: Counter[str], format_: BoxFormat, *, first_pixel: int = 0
 ) -> tuple[Array, Array]:
-    """(K,4) finite corners -> (K,4) float32 pixel edges in the image, and (K,) bool: keep it?
+    """(K,4) finite numbers -> (K,4) float32 pixel edges in the image, and (K,) bool: keep it?
 
-    `first_pixel` is 1 where corners count from 1 and include the last pixel, as VOC's do.
+    `first_pixel` is 1 where corners count from 1 and include the last pixel, as VOC's do. If most
+    of a run's boxes misfit a format that was only assumed, the run ends with an error.
     """
-    corners = np.asarray(written, np.float64).reshape(-1, 2, 2)
+    corners: Array = np.asarray(written, np.float64).reshape(-1, 4)
+    if format_.name != "xyxy":
+        corners = convert_boxes(corners, format_.name, "xyxy", size)
+    corners = corners.reshape(-1, 2, 2)
     ordered = np.sort(corners, axis=1)
     edges = ordered - [[first_pixel], [0]]
-    clipped = edges.clip(0, size[::-1]).astype(np.float32)
+    inside = edges.clip(0, size[::-1])
+    clipped = inside.astype(np.float32)
     kept: Any = (clipped[:, 1] > clipped[:, 0]).all(axis=1)
-    flat = (edges[:, 1] <= edges[:, 0]).any(axis=1)
+    swapped = (ordered != corners).any(axis=(1, 2))
     moved = (clipped != edges.astype(np.float32)).any(axis=(1, 2))
-    faults = {
-        "box with swapped corners, put in order": (ordered != corners).any(axis=(1, 2)),
-        "box past the image's edge, clipped": kept & moved,
-        "box without area, dropped": flat,
-        "box outside the image, dropped": ~kept & ~flat,
-    }
-    repairs.update({cause: int(np.count_nonzero(found)) for cause, found in faults.items()})
+    misfits = clipped[:, 1].max(axis=1) <= 1  # As fractions are, when they are taken for pixels.
+    if (swapped | moved | ~kept).any():
+        flat = (edges[:, 1] <= edges[:, 0]).any(axis=1)
+        faults = {
+            "box with swapped corners, put in order": swapped,
+            "box past the image's edge, clipped": kept & moved,
+            "box without area, dropped": flat,
+            "box outside the image, dropped": ~kept & ~flat,
+        }
+        repairs.update({cause: int(found.sum()) for cause, found in faults.items()})
+        far = np.abs(inside - edges) > 1 + _SLACK * np.array(size[::-1])
+        misfits |= swapped | ~kept | far.any(axis=(1, 2))
+    if format_.assumed_in:
+        fault = (
+            f"boxes in {format_.assumed_in} are swapped, empty or off their images when read as "
+            f"{format_.name}. Pass their format as box_format= (--box-format): "
+            f"{', '.join(BOX_FORMATS)}, with _unit after it for fractions of the image."
+        )
+        count = int(np.count_nonzero(misfits))
+        count_fits(repairs, fault, fitting=len(misfits) - count, misfitting=count)
     return clipped.reshape(-1, 4), kept
 
 
-def repair_objects(sample: Sample, size: Size, kinds: Kinds, repairs: Counter[str]) -> Sample:
+def repair_objects(
+    sample: Sample, size: Size, kinds: Kinds, repairs: Counter[str], format_: BoxFormat
+) -> Sample:
     """Repair `instance_bbox`. An object whose box is dropped goes from every per-instance field."""
-    boxes, kept = repair_boxes(as_array(sample["instance_bbox"]), size, repairs)
+    boxes, kept = repair_boxes(as_array(sample["instance_bbox"]), size, repairs, format_)
     repaired = sample | {"instance_bbox": boxes}
     if kept.all():
         return repaired

@@ -11,7 +11,7 @@ from PIL import Image
 from ocl_ops.arrays import Array, Size
 from ocl_ops.codecs.image import EncodedImage, open_picture
 from ocl_ops.codecs.png import decode_channels, has_channels, is_deep_png
-from ocl_ops.errors import BadSample, SourceError
+from ocl_ops.errors import BadSample
 from ocl_ops.io.folder import Folder
 
 T = TypeVar("T")
@@ -24,14 +24,6 @@ def naming(place: Folder | str) -> Iterator[None]:
         yield
     except BadSample as bad:
         raise BadSample(bad.cause, bad.detail, bad.file or str(place)) from bad
-
-
-def read_lines(folder: Folder, name: str) -> list[str]:
-    """The lines that are not blank, without the space around them."""
-    text = folder.read(name).decode("utf-8-sig", errors="replace")
-    if "\N{REPLACEMENT CHARACTER}" in text or "\0" in text:
-        raise SourceError(f"{folder / name} is not UTF-8 text. Save it as UTF-8.")
-    return [line.strip() for line in text.splitlines() if line.strip()]
 
 
 def parse_file(folder: Folder, name: str, parse: Callable[[bytes], T]) -> T:

@@ -1,11 +1,11 @@
-"""A dataset's folders: which of their files count, and which belong to a split."""
+"""A dataset's folders: which of their files count."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from posixpath import splitext
 
-from ocl_ops.errors import SourceError
 from ocl_ops.io.folder import Folder
+from ocl_ops.sources.text import nfc
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff"),
@@ -20,11 +20,11 @@ def is_system_file(name: str) -> bool:
 
 
 def files_below(folder: Folder, suffixes: Collection[str]) -> Iterator[tuple[str, str, int]]:
-    """For each file with such a suffix, in any case: its key, its path and its bytes."""
+    """For each file with such a suffix, in any case: its key in NFC, its path and its bytes."""
     for name, size in folder.files(recursive=True).items():
         key, suffix = splitext(name)
         if suffix.lower() in suffixes and not is_system_file(name):
-            yield key, name, size
+            yield nfc(key), name, size
 
 
 def parent(folder: Folder) -> Folder:
@@ -39,19 +39,3 @@ def base_name(folder: Folder) -> str:
 def spelling(folder: Folder, name: str) -> str:
     """A sub-folder's name in the case that it has there; or as given, if there is none."""
     return next((found for found in folder.folders() if found.lower() == name.lower()), name)
-
-
-def split_lists(folder: Folder) -> tuple[Folder, dict[str, str]]:
-    """The ImageSets folder, and each list in it: a name such as "Main/val" -> its file."""
-    sets = folder / spelling(folder, "ImageSets")
-    return sets, {key: name for key, name, _ in files_below(sets, (".txt",))}
-
-
-def keys_in_split(keys: Collection[str], split: str | None, folder: Folder) -> list[str]:
-    """The keys below the split's sub-folder."""
-    chosen = [key for key in keys if split is None or key.startswith(f"{split.rstrip('/')}/")]
-    if not chosen:
-        folders = sorted({key.partition("/")[0] for key in keys if "/" in key})
-        remedy = f"Choose from {', '.join(folders[:20])}" if folders else "Leave it out"
-        raise SourceError(f"{folder} has no sub-folder for the split {split!r}. {remedy}.")
-    return chosen

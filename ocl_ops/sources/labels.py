@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from ocl_ops.errors import BadSample, SettingError, SourceError
 from ocl_ops.fields.kinds import CANONICAL, Kinds
+from ocl_ops.sources.splits import is_split
+from ocl_ops.sources.text import nfc
 
 Labels = str | re.Pattern[str] | Sequence[str] | None
 
@@ -17,12 +19,9 @@ IMAGE_FOLDER = re.compile(
 LABEL_FOLDER = re.compile(
     r"(.*[_ -])?(mask|label|annotation|gt|seg\w*|trimap|ground_?truth)s?", re.I
 )
-_SPLIT = re.compile(
-    r"(.*[_-])?(train(ing|val)?|val(id(ation)?)?|test(ing)?|dev|eval)[_-]?\d*", re.I
-)
 
 
-class Classes(NamedTuple):
+class FileClasses(NamedTuple):
     """`found` holds, for each key, the names that it could have. Ids count from 0."""
 
     names: list[str]
@@ -47,15 +46,15 @@ def only_label(choices: dict[str, int], file: str = "") -> int:
     return next(iter(choices.values()))
 
 
-def find_classes(keys: Collection[str], labels: Labels) -> Classes:
+def find_classes(keys: Collection[str], labels: Labels) -> FileClasses:
     """From all of a dataset's keys, so that every split has the same ids."""
     if labels is None or labels is False:  # type: ignore[comparison-overlap]
-        return Classes([], {})
+        return FileClasses([], {})
     if labels in ("auto", "folders"):
         found = _class_folders(keys)
         counts = Counter(name for names in found.values() for name in names)
         if labels == "auto" and (len(counts) < 2 or counts.total() <= len(found) / 2):
-            return Classes([], {})
+            return FileClasses([], {})
         if labels == "auto":
             _check_are_classes(counts)
     elif isinstance(labels, str | re.Pattern):
@@ -64,14 +63,15 @@ def find_classes(keys: Collection[str], labels: Labels) -> Classes:
     else:
         if not isinstance(labels, Sequence) or not 0 < len(set(labels)) == len(labels):
             raise SettingError(f"labels must be a pattern or distinct names, not {labels!r}.")
-        return Classes(list(labels), {key: _names_in(key, labels) for key in keys})
+        names = [nfc(name) for name in labels]
+        return FileClasses(names, {key: _names_in(key, names) for key in keys})
     names = sorted({name for names in found.values() for name in names})
     if not names:
         raise SourceError(
             f"labels={labels!r} gives no file a class; {next(iter(keys))!r} is one. Give "
             "'folders', the class names, or a pattern that the file names match."
         )
-    return Classes(names, found)
+    return FileClasses(names, found)
 
 
 def _class_folders(keys: Collection[str]) -> dict[str, list[str]]:
@@ -80,7 +80,7 @@ def _class_folders(keys: Collection[str]) -> dict[str, list[str]]:
     while all(path[1:] for path in paths.values()) and len({p[0] for p in paths.values()}) == 1:
         paths = {key: path[1:] for key, path in paths.items()}  # A folder around all the others.
     tops = {path[0] for path in paths.values() if path}
-    splits = set(filter(_SPLIT.fullmatch, tops))
+    splits = set(filter(is_split, tops))
     if splits != tops:  # Beside "car", "train" is a class, unless it has classes of its own.
         splits -= {path[0] for path in paths.values() if len(path) == 1}
     below = {}
@@ -107,7 +107,7 @@ def _check_are_classes(names: Collection[str]) -> None:
 
 def _compiled(pattern: str | re.Pattern[str]) -> re.Pattern[str]:
     try:
-        return re.compile(pattern)
+        return re.compile(nfc(pattern) if isinstance(pattern, str) else pattern)
     except re.error as error:
         raise SettingError(f"labels={pattern!r} is not a regular expression: {error}.") from None
 

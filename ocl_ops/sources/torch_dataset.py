@@ -24,7 +24,7 @@ from ocl_ops.fields.kinds import CANONICAL, KEY, NAMED, Kind, Kinds, parse_kinds
 from ocl_ops.fields.layout import validate_and_encode
 from ocl_ops.ops.boxes import convert_boxes
 from ocl_ops.ops.chain import generators_restored, seed_generators
-from ocl_ops.sources.boxes import repair_objects
+from ocl_ops.sources.boxes import BoxFormat, repair_objects
 
 # The names in torchvision's detection targets.
 _TARGET_FIELDS = {
@@ -94,7 +94,7 @@ class _Loader:
             sample = _as_sample(self.convert(item) if self.convert else item, repairs)
             if {"image", "instance_bbox"} <= sample.keys():
                 size = sample["image"].shape[-3:-1]
-                sample = repair_objects(sample, size, self.declared, repairs)
+                sample = repair_objects(sample, size, self.declared, repairs, BoxFormat())
         except OclOpsError as error:
             raise FieldError(f"dataset[{index}]: {error}") from None
         except Exception as error:

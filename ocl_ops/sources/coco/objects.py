@@ -9,7 +9,7 @@ from ocl_ops.arrays import Array, Sample
 from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.errors import BadSample
 from ocl_ops.limits import check_bytes
-from ocl_ops.sources.boxes import repair_boxes
+from ocl_ops.sources.boxes import BoxFormat, repair_boxes
 from ocl_ops.sources.coco.annotation import Annotation
 from ocl_ops.sources.coco.categories import Categories
 from ocl_ops.sources.coco.document import id_text
@@ -26,7 +26,7 @@ def instance_fields(
     """From K annotations, their (K,H,W,1) masks and (K,) bool: has it one? Flat boxes go."""
     points = _keypoints(objects, categories) if categories.point_names else None
     corners = _corners(objects, masks, points, repairs)
-    boxes, kept = repair_boxes(corners, (masks.shape[1], masks.shape[2]), repairs)
+    boxes, kept = repair_boxes(corners, (masks.shape[1], masks.shape[2]), repairs, BoxFormat())
     areas = np.array([each.area for each in objects], np.float64)
     if (absent := ~(np.abs(areas) <= np.finfo(np.float32).max)).any():
         covered = np.bincount(masks.planes(), masks.lengths * masks.values, len(objects))

@@ -18,7 +18,7 @@ from ocl_ops.limits import check_bytes
 from ocl_ops.ops.boxes import convert_boxes
 from ocl_ops.ragged.stacking import pad_stack
 from ocl_ops.sources.black_and_white import as_two_classes
-from ocl_ops.sources.boxes import repair_objects
+from ocl_ops.sources.boxes import BoxFormat, repair_objects
 from ocl_ops.sources.containers.pixels import as_rgb
 from ocl_ops.sources.files import check_mask_size, naming, settle_image
 
@@ -109,7 +109,7 @@ class InferredSchema:
                 sample[name] = convert_boxes(boxes.reshape(-1, 4), written, "xyxy", size)
         if size and "instance_bbox" in sample:
             with naming(where):
-                return repair_objects(sample, size, self.kinds, repairs)
+                return repair_objects(sample, size, self.kinds, repairs, BoxFormat())
         return sample
 
 

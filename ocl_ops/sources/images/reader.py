@@ -18,10 +18,11 @@ from ocl_ops.fields.kinds import CANONICAL, IGNORE, KEY, Kind
 from ocl_ops.io.folder import Folder, PathLike
 from ocl_ops.sources.black_and_white import are_black_and_white, as_two_classes
 from ocl_ops.sources.files import parse_file, parse_only_file, settle_with_masks
-from ocl_ops.sources.folders import IMAGE_SUFFIXES, keys_in_split
+from ocl_ops.sources.folders import IMAGE_SUFFIXES
 from ocl_ops.sources.images.flow import FLOW_SUFFIXES, read_flow
 from ocl_ops.sources.images.layout import Listing, images_and_label_maps
 from ocl_ops.sources.labels import Labels, find_classes, only_label
+from ocl_ops.sources.splits import keys_in_split
 from ocl_ops.sources.voc.masks import read_class_map
 
 

@@ -9,8 +9,8 @@ from google.protobuf.text_format import ParseError
 from ocl_ops.errors import BadSample, SourceError
 from ocl_ops.sources.containers.finding import survey
 from ocl_ops.sources.containers.streams import Container
-from ocl_ops.sources.files import read_lines
 from ocl_ops.sources.folders import is_system_file
+from ocl_ops.sources.text import read_lines
 from ocl_ops.sources.tfrecord.example import ClassItem, Example, parse_label_map
 from ocl_ops.sources.tfrecord.features import as_text
 from ocl_ops.sources.tfrecord.records import Span, read_records

@@ -12,7 +12,7 @@ from ocl_ops.errors import SourceError
 from ocl_ops.fields.kinds import CANONICAL, DETACHED, NAMED, Kind
 from ocl_ops.io.folder import Folder
 from ocl_ops.sources.containers.guessing import LABELS, MEASURES
-from ocl_ops.sources.files import read_lines
+from ocl_ops.sources.text import read_lines
 from ocl_ops.sources.tfrecord.example import Example
 from ocl_ops.sources.tfrecord.features import BYTES, ENCODED, TEXT, Feature
 

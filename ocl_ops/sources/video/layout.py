@@ -7,17 +7,15 @@ from typing import NamedTuple
 
 from ocl_ops.errors import SourceError
 from ocl_ops.io.folder import Folder
-from ocl_ops.sources.files import read_lines
 from ocl_ops.sources.folders import (
     IMAGE_SUFFIXES,
     base_name,
     files_below,
     is_system_file,
-    keys_in_split,
     parent,
     spelling,
-    split_lists,
 )
+from ocl_ops.sources.splits import choose_split, read_split_list
 
 VIDEO_SUFFIXES: tuple[str, ...] = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".3gp")
 VIDEO_SUFFIXES += (".mpg", ".mpeg", ".mts", ".wmv", ".flv")  # Not read, but set aside by name.
@@ -64,9 +62,9 @@ def own_folder(root: Folder, split: str | None) -> Folder | None:
     ]
     if not found:
         return None
-    if split not in found and (split is not None or len(found) > 1):
+    if split is None and len(found) > 1:
         raise SourceError(f"{root} holds a dataset for each split. Choose one from {found}.")
-    return root / (split or found[0])
+    return root / (found[0] if split is None else choose_split(split, found, root))
 
 
 def find_layout(root: Folder, resolution: str | None) -> Layout:
@@ -103,22 +101,11 @@ def find_layout(root: Folder, resolution: str | None) -> Layout:
 
 def split_keys(layout: Layout, split: str | None) -> list[str]:
     """The videos of a list under ImageSets, the latest year's if there are several; or a folder."""
-    sets, lists = split_lists(layout.folder)
-    if split is None or not lists:
-        return keys_in_split(layout.videos, split, layout.folder)
-    fitting = [name for name in lists if f"/{name}".endswith(f"/{split.removesuffix('.txt')}")]
-    if not fitting:
-        choices = ", ".join(list(lists)[:20])
-        raise SourceError(f"{layout.folder} has no split {split!r}. Choose from {choices}.")
-    file = lists[max(fitting, key=lambda name: (name.startswith("20"), name))]
+    if split is None:
+        return list(layout.videos)
+    _, lines = read_split_list(layout.folder, split, layout.videos)
     # DAVIS 2016 lists each frame's path, and then its mask's.
-    keys = [
-        line.split()[0].split("/")[-2] if line.startswith("/JPEGImages/") else line
-        for line in read_lines(sets, file)
-    ]
-    if not keys:
-        raise SourceError(f"{sets / file} lists no videos. Choose another split.")
-    return sorted(set(keys))
+    return sorted({n.split()[0].split("/")[-2] if n[:12] == "/JPEGImages/" else n for n in lines})
 
 
 def frame_order(name: str) -> list[str | int]:

@@ -11,7 +11,7 @@ from ocl_ops.arrays import Array
 from ocl_ops.errors import BadSample, SourceError
 from ocl_ops.fields.kinds import IGNORE
 from ocl_ops.io.folder import Folder
-from ocl_ops.sources.files import read_lines
+from ocl_ops.sources.text import read_lines
 from ocl_ops.sources.voc.annotation import class_names
 from ocl_ops.sources.voc.layout import Layout
 

@@ -12,7 +12,7 @@ from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.errors import BadSample
 from ocl_ops.fields.kinds import IGNORE, KEY
 from ocl_ops.io.folder import Folder
-from ocl_ops.sources.boxes import repair_boxes
+from ocl_ops.sources.boxes import BoxFormat, repair_boxes
 from ocl_ops.sources.files import parse_only_file, settle_with_masks
 from ocl_ops.sources.voc.annotation import Annotation, parse_annotation
 from ocl_ops.sources.voc.classes import UNKNOWN, Classes
@@ -72,7 +72,7 @@ class SampleLoader:
     def _objects(self, annotation: Annotation | None, size: Size, repairs: Counter[str]) -> Sample:
         objects = annotation.objects if annotation else []
         written = np.array([each.corners for each in objects])
-        boxes, kept = repair_boxes(written, size, repairs, first_pixel=1)
+        boxes, kept = repair_boxes(written, size, repairs, BoxFormat(), first_pixel=1)
         ids = self.classes.ids
         return {
             "instance_bbox": boxes[kept],

@@ -4,8 +4,8 @@ import re
 from posixpath import splitext
 
 from ocl_ops.errors import SourceError
-from ocl_ops.sources.files import read_lines
-from ocl_ops.sources.folders import IMAGE_SUFFIXES, split_lists
+from ocl_ops.sources.folders import IMAGE_SUFFIXES
+from ocl_ops.sources.splits import read_split_list
 from ocl_ops.sources.voc.layout import Layout
 
 # An id, then a number: 1, 0 or -1 in a class's list, and a person's number in Layout's or Action's.
@@ -14,20 +14,10 @@ _NUMBERED = re.compile(r"(?P<id>.*\S)\s+(?P<number>-?\d+)")
 
 def split_keys(layout: Layout, split: str) -> list[str]:
     """The keys in a list under ImageSets, each once. They need not have files."""
-    sets, lists = split_lists(layout.folder)
-    asked = split.removesuffix(".txt")
-    for name in (asked, f"Main/{asked}", f"Segmentation/{asked}"):
-        if name in lists:
-            if listed := _keys_in(read_lines(sets, lists[name]), layout, name):
-                return listed
-            raise SourceError(f"{sets / lists[name]} lists no images. Choose another split.")
-    if in_subfolder := [key for key in layout.entries if key.startswith(f"{split}/")]:
-        return in_subfolder
-
-    choices = [name for name in lists if "_" not in name] or list(lists)
-    choices += sorted({key.partition("/")[0] for key in layout.entries if "/" in key})
-    remedy = f"Choose from {', '.join(choices[:20])}" if choices else "It has none; leave it out"
-    raise SourceError(f"{layout.folder} has no split {split!r}. {remedy}.")
+    name, lines = read_split_list(layout.folder, split, layout.entries)
+    if not (keys := lines if name is None else _keys_in(lines, layout, name)):
+        raise SourceError(f"The list {name} in {layout.folder} marks no image. Choose another.")
+    return keys
 
 
 def _keys_in(lines: list[str], layout: Layout, list_name: str) -> list[str]:
