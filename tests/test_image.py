@@ -1,8 +1,11 @@
 import io
 import zlib
+from collections import Counter
 
+import imagecodecs
 import numpy as np
 import pytest
+import tifffile
 from helpers import exif, file_bytes, photo
 from PIL import Image, ImageOps
 
@@ -15,6 +18,13 @@ JPEG = file_bytes(PIXELS, "JPEG")
 
 def pillow(data):
     return np.array(ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("RGB"))
+
+
+def on_white(data):
+    picture = Image.open(io.BytesIO(data)).convert("RGBA")
+    return np.array(Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture), int)[
+        ..., :3
+    ]
 
 
 def as_mode(mode, format, **options):
@@ -30,7 +40,7 @@ FILES = {
     "stray bytes between segments": JPEG.replace(b"\xff\xda", b"\0\0\0\xff\xda", 1),
     "png": as_mode("RGB", "PNG"),
     "alpha": as_mode("RGBA", "PNG"),
-    "png with a transparent colour": as_mode("RGB", "PNG", transparency=(*PIXELS[0, 0].tolist(),)),
+    "png with an unused transparent colour": as_mode("RGB", "PNG", transparency=(255, 0, 254)),
     "png with bytes after the end": as_mode("RGB", "PNG") + b"trailer" * 9,
     "png without its end": as_mode("RGB", "PNG")[:-12],
     "animated png": as_mode(
@@ -94,6 +104,145 @@ def test_real_awkward_images(shared):
     assert len(paths) > 10
     for path in paths:
         data = path.read_bytes()
-        assert (
-            np.abs(EncodedImage.from_file(data).decode() - pillow(data).astype(int)).mean() < 1
-        ), path
+        repairs, expected = Counter(), pillow(data)
+        image = EncodedImage.from_file(data, repairs)
+        if repairs["transparent image, put on white"]:
+            assert np.abs(image.decode() - on_white(data)).mean() < 1, path
+        else:
+            assert np.abs(image.decode() - expected.astype(int)).mean() < 1, (path, repairs)
+
+
+def tiff(values, **options):
+    file = io.BytesIO()
+    tifffile.imwrite(file, values, **options)
+    return file.getvalue()
+
+
+def noise(top, *bands, dtype=np.uint16, low=0):
+    return np.random.default_rng(0).uniform(low, top, (40, 56, *bands)).astype(dtype)
+
+
+def deep_files(values):
+    header = b"P%d 56 40 65535\n" % (6 if values.ndim == 3 else 5)
+    return [
+        imagecodecs.png_encode(values),
+        tiff(values),
+        tiff(values, byteorder=">", compression="lzw", predictor=True, tile=(16, 16)),
+        imagecodecs.jpeg2k_encode(values, reversible=True),
+        header + values.astype(">u2").tobytes(),
+    ]
+
+
+def assert_refused_but_kept_native(data, values, cause):
+    with pytest.raises(BadSample, match=cause) as caught:
+        EncodedImage.from_file(data)
+    assert 'pixels="native"' in caught.value.detail
+    image, values = EncodedImage.from_file(data, pixels="native"), np.atleast_3d(values)
+    assert (image.data, image.shape, image.dtype) == (data, values.shape, values.dtype)
+    np.testing.assert_array_equal(image.decode(), values, strict=True)
+
+
+@pytest.mark.parametrize("bands", [(), (3,)])
+@pytest.mark.parametrize("span", [(0, 2), (0, 2**8), (0, 2**10), (0, 2**12), (0, 2**14), "hot"])
+def test_few_of_sixteen_bits_are_not_turned_black(span, bands):
+    low, top = (29_000, 31_000) if span == "hot" else span
+    values = noise(top, *bands, low=low)
+    values[0, 0] = 65535 if span == "hot" else 0
+    for data in deep_files(values):
+        assert_refused_but_kept_native(data, values, "uses few of its bits")
+
+
+@pytest.mark.parametrize("values", [noise(2**16), noise(2**16, 3), noise(40) * 257])
+def test_all_of_sixteen_bits_convert_and_are_counted(values):
+    for data in deep_files(values):
+        repairs = Counter()
+        decoded = EncodedImage.from_file(data, repairs).decode()
+        assert (decoded == np.atleast_3d(values >> 8)).all()
+        assert repairs == {"16-bit image, reduced to 8 bits": 1}
+
+
+GREY = {"photometric": "minisblack", "planarconfig": "contig"}
+
+
+@pytest.mark.parametrize(
+    ("values", "options", "cause"),
+    [
+        (noise(3000, low=-1000, dtype=np.int16), {}, "int16"),
+        (noise(100, low=-100, dtype=np.int8), {}, "int8"),
+        (noise(10**6, dtype=np.uint32), {}, "uint32"),
+        (noise(1, dtype=np.float32), {}, "float32"),
+        (noise(1, 3, dtype=np.float64), {"photometric": "rgb"}, "float64"),
+        (noise(256, 8, dtype=np.uint8), GREY, "8 bands"),
+        (noise(256, 2, dtype=np.uint8), GREY, "2 bands"),
+        (noise(256, 4, dtype=np.uint8), {"photometric": "rgb", "extrasamples": [0]}, "4 bands"),
+        (noise(256, 4, dtype=np.uint8), {"photometric": "rgb"}, "called alpha"),
+    ],
+)
+def test_tiffs_that_rgb_cannot_hold(values, options, cause):
+    assert_refused_but_kept_native(tiff(values, **options), values, cause)
+
+
+@pytest.mark.parametrize(("planar", "cause"), [(None, "several pages"), ("separate", "5 bands")])
+def test_pages_and_planes_become_bands(planar, cause):
+    values = noise(256, 5, dtype=np.uint8)
+    data = tiff(np.moveaxis(values, 2, 0), photometric="minisblack", planarconfig=planar)
+    assert_refused_but_kept_native(data, values, cause)
+
+
+def test_ordinary_tiffs_need_no_option():
+    with_overview = io.BytesIO()
+    with tifffile.TiffWriter(with_overview) as writer:
+        writer.write(PIXELS)
+        writer.write(PIXELS[::2, ::2], subfiletype=1)
+    modes = [as_mode(mode, "TIFF") for mode in ("1", "L", "P", "RGB", "RGBA")]
+    packed = [as_mode("1", "TIFF", compression="group4"), tiff(PIXELS, compression="jpeg")]
+    inverted = tiff(PIXELS[..., 0], photometric="miniswhite")
+    for data in (*modes, *packed, inverted, with_overview.getvalue()):
+        repairs = Counter()
+        np.testing.assert_array_equal(EncodedImage.from_file(data, repairs).decode(), pillow(data))
+        assert not repairs
+
+
+@pytest.mark.parametrize(
+    ("mode", "format"),
+    [("RGBA", f) for f in ("PNG", "TIFF", "WEBP", "GIF", "AVIF", "JPEG2000")] + [("LA", "PNG")],
+)
+@pytest.mark.parametrize(("ink", "canvas"), [(0, "white"), (255, "black")])
+def test_ink_on_a_transparent_canvas_stays_visible(mode, format, ink, canvas):
+    drawing = np.full((40, 56, 4), ink, np.uint8)
+    drawing[..., 3] = 0
+    drawing[8:24, 8:40, 3] = 255
+    repairs = Counter()
+    data = file_bytes(Image.fromarray(drawing).convert(mode), format)
+    decoded = EncodedImage.from_file(data, repairs).decode()
+    assert np.abs(decoded - np.where(drawing[..., 3:], ink, 255 - ink)).mean() < 1
+    assert repairs == {f"transparent image, put on {canvas}": 1}
+
+
+def test_other_changes_are_counted():
+    more = {"save_all": True, "append_images": [Image.new("RGB", (56, 40))]}
+    veiled = np.dstack([PIXELS, np.full((40, 56), 128, np.uint8)])
+    for data, words in [
+        *[(as_mode("RGB", format, **more), "animated") for format in ("GIF", "PNG", "WEBP")],
+        *[(as_mode("CMYK", format), "CMYK") for format in ("JPEG", "TIFF")],
+        (file_bytes(veiled, "PNG"), "alpha"),
+    ]:
+        repairs = Counter()
+        np.testing.assert_array_equal(EncodedImage.from_file(data, repairs).decode(), pillow(data))
+        [cause] = repairs
+        assert words in cause
+
+
+def test_native_pixels_keep_grey_and_alpha():
+    for data in (FILES["grey"], as_mode("L", "PNG"), as_mode("LA", "PNG"), FILES["alpha"]):
+        expected = np.atleast_3d(Image.open(io.BytesIO(data)))
+        image = EncodedImage.from_file(data, pixels="native")
+        assert image.shape == expected.shape
+        np.testing.assert_array_equal(image.decode(), expected, strict=True)
+
+
+def test_a_store_with_a_transparent_or_dark_file_decodes_as_it_was_written():
+    ink = file_bytes(np.dstack([PIXELS, PIXELS[..., 0] // 128 * 255]), "PNG")
+    np.testing.assert_array_equal(EncodedImage(ink, "file", 40, 56).decode(), PIXELS)
+    dark = EncodedImage(file_bytes(noise(4096), "PNG"), "file", 40, 56).decode()
+    assert (dark == noise(4096)[..., None] >> 8).all()

@@ -1,4 +1,5 @@
 import io
+from collections import Counter
 
 import av
 import cv2
@@ -55,6 +56,45 @@ def test_a_phones_video_is_turned_upright(degrees, tmp_path):
     _, expected = cv2.VideoCapture(str(tmp_path / "a.mp4")).read()
     frame = np.asarray(EncodedVideo.from_file(data))[0]
     assert np.abs(frame.astype(int) - expected[..., ::-1]).mean() < 2
+
+
+@pytest.mark.parametrize(
+    ("matrix", "shown"),
+    [
+        ((-1, 0, 0, 1), np.fliplr),
+        ((1, 0, 0, -1), np.flipud),
+        ((0, 1, 1, 0), lambda frame: frame.swapaxes(0, 1)),
+        ((0, -1, -1, 0), lambda frame: frame.swapaxes(0, 1)[::-1, ::-1]),
+    ],
+)
+def test_a_display_matrix_that_mirrors_is_obeyed(matrix, shown):
+    def in_track_header(a, b, c, d):
+        return np.array([a << 16, b << 16, 0, c << 16, d << 16, 0, 0, 0, 1 << 30], ">i4").tobytes()
+
+    plain = FILES["closed groups"]
+    before, _, after = plain.rpartition(in_track_header(1, 0, 0, 1))
+    clip = EncodedVideo.from_file(before + in_track_header(*matrix) + after)
+    np.testing.assert_array_equal(clip[0], shown(video_frames(plain)[0]))
+
+
+def test_a_video_that_has_no_rgb_is_refused_when_it_is_read():
+    with pytest.raises(BadSample, match="YCgCo"):
+        EncodedVideo.from_file(video_bytes(3, options={"x264-params": "colormatrix=YCgCo"}))
+
+
+def test_a_deep_video_is_counted_and_one_that_would_turn_black_is_refused():
+    def deep(top):
+        values, buffer = np.random.default_rng(0).integers(0, top, (32, 48), "u2"), io.BytesIO()
+        with av.open(buffer, "w", "matroska") as file:
+            stream = file.add_stream("ffv1", 10, width=48, height=32, pix_fmt="gray16le")
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(values, "gray16le")))
+            file.mux(stream.encode())
+        return buffer.getvalue()
+
+    EncodedVideo.from_file(deep(2**16), repairs := Counter())
+    assert repairs == {"video of more than 8 bits, reduced to 8": 1}
+    with pytest.raises(BadSample, match="uses few of its bits"):
+        EncodedVideo.from_file(deep(2**12))
 
 
 def test_real_videos_equal_plain_decoding(shared):

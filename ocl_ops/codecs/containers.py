@@ -5,6 +5,7 @@ Packets go to the decoder with their own number as the time stamp, so each frame
 
 import io
 import json
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -15,6 +16,8 @@ from av.video.frame import PictureType
 from av.video.reformatter import VideoReformatter
 
 from ocl_ops.arrays import Array, Size
+from ocl_ops.codecs.orientation import TURNS
+from ocl_ops.codecs.rgb import to_display
 from ocl_ops.errors import BadSample, StoreError
 from ocl_ops.limits import MAX_PIXELS, check_pixels
 
@@ -22,8 +25,7 @@ from ocl_ops.limits import MAX_PIXELS, check_pixels
 _OPTIONS = {"format_whitelist": "mov,matroska,avi"}
 _SETTINGS = ("width", "height", "pix_fmt", "colorspace", "color_range", "bits_per_coded_sample")
 _SPARE_SECONDS = 0.25
-# Degrees anticlockwise -> EXIF orientation.
-_ORIENTATIONS = {0: 1, 90: 8, 180: 3, 270: 6}
+_ORIENTATIONS = {turn: orientation for orientation, turn in TURNS.items()}
 
 Numbered = Iterable[tuple[int, bytes | memoryview]]
 
@@ -39,7 +41,7 @@ class Unpacked(NamedTuple):
     frames: Array
 
 
-def unpack(data: bytes, *, check: bool) -> Unpacked:
+def unpack(data: bytes, repairs: Counter[str], *, check: bool) -> Unpacked:
     """The first video stream of a file. Raises BadSample."""
     if not data:
         raise BadSample("corrupt video", "the file is empty")
@@ -47,13 +49,13 @@ def unpack(data: bytes, *, check: bool) -> Unpacked:
         with av.open(io.BytesIO(data), "r", container_options=_OPTIONS) as file:
             if not file.streams.video or file.streams.video[0].codec_context is None:
                 raise BadSample("corrupt video", "it has no video stream that FFmpeg decodes")
-            return _unpack(file.streams.video[0], check)
+            return _unpack(file.streams.video[0], repairs, check)
     except av.FFmpegError as error:
         detail = f"{error.strerror}; it may be cut short, or not be MP4, MOV, MKV, WebM or AVI"
         raise BadSample("corrupt video", detail) from error
 
 
-def _unpack(stream: Any, check: bool) -> Unpacked:
+def _unpack(stream: Any, repairs: Counter[str], check: bool) -> Unpacked:
     decoder = stream.codec_context
     check_pixels(decoder.height, decoder.width)
     settings = {name: getattr(decoder, name) for name in _SETTINGS}
@@ -66,6 +68,9 @@ def _unpack(stream: Any, check: bool) -> Unpacked:
     first = next((frame for packet in (*packets, None) for frame in decoder.decode(packet)), None)
     if first is None:
         raise BadSample("corrupt video", "it has no frames")
+    _check_pixels_survive(first, repairs)
+    if stream.sample_aspect_ratio not in (None, 0, 1):
+        repairs["video whose pixels are not square, kept unstretched"] += 1
 
     contents = [bytes(packet) for packet in packets]
     # AVI has no times of showing, so there only the decoder knows the order.
@@ -75,13 +80,53 @@ def _unpack(stream: Any, check: bool) -> Unpacked:
         order = sorted(range(len(packets)), key=lambda number: packets[number].pts or 0)
     order = [number for number in order if not packets[number].is_discard]
 
-    orientation = _ORIENTATIONS.get(round(first.rotation) % 360, 1)
+    orientation = _orientation(first)
     size = (first.width, first.height) if orientation >= 5 else (first.height, first.width)
     keys = [number for number, packet in enumerate(packets) if packet.is_keyframe]
     if check:  # With gradual refreshing, a file calls frames keys that do not decode alone.
         keys = [key for key in keys if _decodes_alone(codec, contents[key])]
     frames = np.array(order, np.int64)
     return Unpacked(codec, size, orientation, contents, _starts(keys, frames, len(packets)), frames)
+
+
+def _orientation(frame: Any) -> int:
+    """From the display matrix, which shows (x, y) at (a x + c y, b x + d y)."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return 1
+    (a, b), (c, d) = np.frombuffer(matrix, np.int32).reshape(3, 3)[:2, :2].tolist()
+    transpose = abs(b) > abs(a)
+    if min(abs(a), abs(b)) > max(abs(a), abs(b)) / 100:
+        detail = f"it is shown turned by {frame.rotation} degrees; encode it again, upright"
+        raise BadSample("video turned by no right angle", detail)
+    down, across = (b, c) if transpose else (d, a)
+    return _ORIENTATIONS[transpose, -1 if down < 0 else 1, -1 if across < 0 else 1]
+
+
+def _check_pixels_survive(frame: Any, repairs: Counter[str]) -> None:
+    """Frames are decoded to 8-bit RGB: count what that changes, and refuse what it destroys."""
+    try:
+        frame.to_ndarray(format="rgb24")
+    except (av.FFmpegError, OSError) as error:
+        detail = (
+            f"FFmpeg has no conversion to RGB from {frame.format.name} in colour space "
+            f"{frame.colorspace} of H.273, where 8 is YCgCo; encode it again, as BT.709"
+        )
+        raise BadSample("video in a colour space that is not read", detail) from error
+    components = frame.format.components
+    bits = max(component.bits for component in components)
+    if bits >= 16 and (len(components) == 1 or frame.format.is_rgb):
+        deep = frame.to_ndarray(format="gray16le" if len(components) == 1 else "rgb48le")
+        try:
+            to_display(np.atleast_3d(deep), Counter())
+        except BadSample as bad:
+            detail = f"save its frames as PNG or TIFF files: {bad.detail}"
+            raise BadSample("16-bit video that uses few of its bits", detail) from bad
+    if bits > 8:
+        repairs["video of more than 8 bits, reduced to 8"] += 1
+    has_alpha = any(component.is_alpha for component in components)
+    if has_alpha and frame.to_ndarray(format="rgba")[..., 3].min() < 255:
+        repairs["transparent video, whose alpha is left out"] += 1
 
 
 def _is_cut_short(stream: Any, packets: list[Any]) -> bool:
@@ -115,6 +160,8 @@ def _checked(frame: Any, first: Any) -> int:
     if (frame.height, frame.width) != (first.height, first.width):
         sizes = [(each.height, each.width) for each in (first, frame)]
         raise BadSample("frames of several sizes", f"it goes from {sizes[0]} to {sizes[1]}")
+    if (frame.colorspace, frame.format.name) != (first.colorspace, first.format.name):
+        _check_pixels_survive(frame, Counter())
     return int(frame.pts)
 
 

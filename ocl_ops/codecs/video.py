@@ -1,6 +1,6 @@
 """Clips that stay compressed. Choosing frames decodes nothing, and decoding skips what it can."""
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,15 +8,14 @@ from typing import Any
 import numpy as np
 
 from ocl_ops.arrays import Array, edges_of
-from ocl_ops.codecs.image import EncodedImage, apply_exif_orientation
+from ocl_ops.codecs.image import EncodedImage, parse_codec, raw_codec
+from ocl_ops.codecs.orientation import Region, apply_exif_orientation
 from ocl_ops.errors import BadSample
-
-_STILL_CODECS = ("jpeg", "file", "raw")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class EncodedVideo:
-    """A (T,H,W,3) uint8 RGB clip, as packets. `np.asarray` decodes it.
+    """A (T,H,W,C) clip, as packets. `np.asarray` decodes it.
 
     Attributes:
         codec: As for an EncodedImage, with an image in each packet; or, for a video file's
@@ -34,12 +33,25 @@ class EncodedVideo:
     packets: Array
     frames: Array
 
-    dtype = np.dtype(np.uint8)
     ndim = 4
 
     @property
+    def has_stills(self) -> bool:
+        """Whether each packet is an image."""
+        return not self.codec.startswith("{")
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return parse_codec(self.codec if self.has_stills else "raw")[1]
+
+    @property
     def shape(self) -> tuple[int, int, int, int]:
-        return len(self), self.height, self.width, 3
+        return (
+            len(self),
+            self.height,
+            self.width,
+            parse_codec(self.codec)[2] if self.has_stills else 3,
+        )
 
     @property
     def nbytes(self) -> int:
@@ -50,35 +62,41 @@ class EncodedVideo:
 
     @classmethod
     def from_pixels(cls, pixels: Array) -> "EncodedVideo":
-        """Keep (T,H,W,3) uint8 pixels exactly."""
-        count, height, width, _ = pixels.shape
-        packets = _packets([height * width * 3] * count, np.arange(count))
-        return cls(pixels.tobytes(), "raw", height, width, 1, packets, np.arange(count))
+        """Keep (T,H,W,C) pixels exactly."""
+        count, height, width, bands = pixels.shape
+        packets = _packets([height * width * bands * pixels.itemsize] * count, np.arange(count))
+        return cls(pixels.tobytes(), raw_codec(pixels), height, width, 1, packets, np.arange(count))
 
     @classmethod
     def from_frames(cls, images: Sequence[EncodedImage]) -> "EncodedVideo":
         """One or more image files as a clip. Raises BadSample unless they are alike."""
         first, numbers = images[0], np.arange(len(images))
         for number, image in enumerate(images):
-            if image.shape != first.shape:
-                detail = f"frame {number} is {image.shape[:2]} but the first is {first.shape[:2]}"
+            if (image.shape, image.dtype) != (first.shape, first.dtype):
+                layouts = [f"{each.shape[:2]}" for each in (image, first)]
+                if layouts[0] == layouts[1]:
+                    layouts = [f"{each.dtype} {each.shape}" for each in (image, first)]
+                detail = f"frame {number} is {layouts[0]} but the first is {layouts[1]}"
                 raise BadSample("frames of several sizes", detail)
         codecs = {image.codec for image in images}
-        if "raw" in codecs or any(image.orientation != first.orientation for image in images):
+        codecs = {"file"} if codecs == {"file", "jpeg"} else codecs
+        if len(codecs) > 1 or any(image.orientation != first.orientation for image in images):
             return cls.from_pixels(np.stack([image.decode() for image in images]))
         data = b"".join(image.data for image in images)
         packets = _packets([image.nbytes for image in images], numbers)
-        codec = "file" if "file" in codecs else "jpeg"
+        [codec] = codecs
         return cls(data, codec, first.height, first.width, first.orientation, packets, numbers)
 
     @classmethod
-    def from_file(cls, data: bytes, *, check: bool = True) -> "EncodedVideo":
+    def from_file(
+        cls, data: bytes, repairs: Counter[str] | None = None, *, check: bool = True
+    ) -> "EncodedVideo":
         """Take a video file, upright. With `check`, every frame is decoded once, to prove that
-        it can be. Raises BadSample.
+        it can be. What 8-bit RGB changes is counted in `repairs`. Raises BadSample.
         """
         from ocl_ops.codecs.containers import unpack
 
-        clip = unpack(data, check=check)
+        clip = unpack(data, Counter() if repairs is None else repairs, check=check)
         packets = _packets([len(packet) for packet in clip.packets], clip.first_needed)
         joined = b"".join(clip.packets)
         return cls(joined, clip.codec, *clip.size, clip.orientation, packets, clip.frames)
@@ -88,7 +106,7 @@ class EncodedVideo:
         frames = self.frames[index]
         if frames.ndim:
             return replace(self, frames=frames)
-        if self.codec in _STILL_CODECS:
+        if self.has_stills:
             return self._still(int(frames))
         return EncodedImage.from_pixels(np.asarray(self[[index]])[0])
 
@@ -104,25 +122,29 @@ class EncodedVideo:
         frames = np.searchsorted(needed, self.frames)
         return replace(self, data=b"".join(parts), packets=packets, frames=frames)
 
-    def decode(self, most_reduction: int = 1) -> Iterator[tuple[int, Array, int]]:
-        """Each frame's position, and what `EncodedImage.decode_reduced` gives; in any order."""
+    def decode(
+        self, region: Region | None = None, most_reduction: int = 1
+    ) -> Iterator[tuple[int, Array, tuple[int, int], int]]:
+        """Each frame's position, and what `EncodedImage.decode_region` gives; in any order."""
         positions = defaultdict(list)
         for position, number in enumerate(self.frames.tolist()):
             positions[number].append(position)
-        if self.codec in _STILL_CODECS:
-            decoded = ((n, *self._still(n).decode_reduced(most_reduction)) for n in positions)
+        if self.has_stills:
+            decoded = (
+                (n, *self._still(n).decode_region(region, most_reduction)) for n in positions
+            )
         else:
             from ocl_ops.codecs.containers import decode_packets
 
             needed = ((number, self._packet(number)) for number in self._needed().tolist())
             shown = decode_packets(self.codec, needed, positions)
             decoded = (
-                (number, apply_exif_orientation(pixels, self.orientation), 1)
+                (number, apply_exif_orientation(pixels, self.orientation), (0, 0), 1)
                 for number, pixels in shown
             )
-        for number, pixels, reduction in decoded:
+        for number, pixels, origin, reduction in decoded:
             for position in positions[number]:
-                yield position, pixels, reduction
+                yield position, pixels, origin, reduction
 
     def check(self) -> None:
         """Decode every frame, so that one that cannot be raises now."""
@@ -130,7 +152,7 @@ class EncodedVideo:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         clip = np.empty(self.shape, dtype or self.dtype)
-        for position, pixels, _ in self.decode():
+        for position, pixels, _, _ in self.decode():
             clip[position] = pixels
         return clip
 

@@ -140,10 +140,11 @@ class _Images:
 def _pictures(value: Any, most_reduction: int) -> Iterable[tuple[Place, Array, int]]:
     """Each (H,W,3) of an image, a clip or an array of them, with its place and its reduction."""
     if isinstance(value, EncodedImage):
-        return [((), *value.decode_reduced(most_reduction))]
+        return [((), *value.decode_region(None, most_reduction)[::2])]
     if isinstance(value, EncodedVideo):
         return (
-            ((at,), pixels, reduction) for at, pixels, reduction in value.decode(most_reduction)
+            ((at,), pixels, reduction)
+            for at, pixels, _, reduction in value.decode(None, most_reduction)
         )
     places = () if value is None else np.ndindex(value.shape[:-3])
     return ((place, np.ascontiguousarray(value[place]), 1) for place in places)

@@ -1,0 +1,43 @@
+"""EXIF orientations: from the pixels as they are saved to the upright image."""
+
+import numpy as np
+
+from ocl_ops.arrays import Array, Size
+
+# Top, left, bottom and right; the last two are past the end.
+Region = tuple[int, int, int, int]
+
+# EXIF orientation -> whether to transpose, then the steps along rows and columns.
+TURNS = {
+    1: (False, 1, 1),
+    2: (False, 1, -1),
+    3: (False, -1, -1),
+    4: (False, -1, 1),
+    5: (True, 1, 1),
+    6: (True, 1, -1),
+    7: (True, -1, -1),
+    8: (True, -1, 1),
+}
+
+
+def apply_exif_orientation(pixels: Array, orientation: int) -> Array:
+    """Apply an EXIF orientation to (H,W,C) pixels."""
+    if orientation == 1:
+        return pixels
+    transpose, row_step, column_step = TURNS[orientation]
+    pixels = pixels.swapaxes(0, 1) if transpose else pixels
+    # A whole pixel as one item is copied several times faster than its bands one by one.
+    whole = np.require(pixels, requirements=[] if pixels.strides[2] == pixels.itemsize else "C")
+    items = whole.view(f"V{pixels.shape[2] * pixels.itemsize}")
+    return items[::row_step, ::column_step].copy().view(pixels.dtype)
+
+
+def reduction_within(most: int, size: Size, orientation: int) -> int:
+    """The largest reduction, up to `most`, at which an image saved at this size can be decoded."""
+    if most == 1 or min(size) < 64:
+        return 1
+    transpose, *steps = TURNS[orientation]
+    for side, step in zip(size[::-1] if transpose else size, steps, strict=True):
+        if step < 0:  # A flip would bring the incomplete squares to the top or left.
+            most = min(most, side & -side)
+    return most

@@ -1,0 +1,76 @@
+"""From a file's values to 8 bits without alpha. A change is counted, and a loss is refused."""
+
+from collections import Counter
+
+import numpy as np
+
+from ocl_ops.arrays import Array
+from ocl_ops.errors import BadSample
+
+KEEP_NATIVE = 'pixels="native" (--pixels native) keeps'
+
+# A sensor of 14 bits leaves 64 levels, and its dead or saturated pixels add a few.
+_FEW_LEVELS = 68
+# In a cut-out or a drawing, at least this share of the pixels is quite opaque or quite clear.
+_LEAST_CUT_OUT = 0.25
+_LEAST_CONTRAST = 32
+
+
+def to_display(values: Array, repairs: Counter[str], *, may_hold_bands: bool = False) -> Array:
+    """(H,W,C) grey or RGB, with or without alpha -> (H,W,1) or (H,W,3) uint8. Raises BadSample.
+
+    `may_hold_bands` is for a format whose writers call any fourth band alpha, as TIFF's do.
+    """
+    check_dtype(values.dtype.name)
+    has_alpha = values.shape[2] in (2, 4)
+    colour, alpha = (values[..., :-1], values[..., -1:]) if has_alpha else (values, None)
+    if values.dtype == np.uint16:
+        colour = _high_bytes(colour)
+        alpha = None if alpha is None else (alpha >> 8).astype(np.uint8)
+        repairs["16-bit image, reduced to 8 bits"] += 1
+    if alpha is None or alpha.min() == 255:
+        return colour
+    if np.ptp(alpha) > 0:
+        is_cut_out = np.mean((alpha == 0) | (alpha == 255)) >= _LEAST_CUT_OUT
+        if is_cut_out or _contrast(colour) < _LEAST_CONTRAST:
+            return _composited(colour, alpha, repairs)
+        if may_hold_bands:
+            detail = f"its last band is called alpha, but varies as a picture; {KEEP_NATIVE} it"
+            raise BadSample("image with bands that are not colours", detail)
+    repairs["image with an alpha band that outlines nothing, left out"] += 1
+    return colour
+
+
+def check_dtype(dtype: str) -> None:
+    """Refuse numbers for which no range means black to white."""
+    if dtype not in ("bool", "uint8", "uint16"):
+        detail = f"its values are {dtype}, which has no agreed black and white; {KEEP_NATIVE} them"
+        raise BadSample("image of signed, float or 32-bit values", detail)
+
+
+def _high_bytes(values: Array) -> Array:
+    present = np.zeros(1 << 16, bool)
+    present[values] = True
+    used = np.flatnonzero(present)
+    levels = len(np.unique(used >> 8))
+    is_widened = not (used % 257).any()  # From 8 bits, so that nothing is lost.
+    if not is_widened and (used[-1] < 1 << 14 or levels <= min(_FEW_LEVELS, len(used) // 4)):
+        detail = (
+            f"its values, {used[0]} to {used[-1]}, would become {levels} of the 256 levels; "
+            f"{KEEP_NATIVE} them"
+        )
+        raise BadSample("16-bit image that uses few of its bits", detail)
+    return (values >> 8).astype(np.uint8)
+
+
+def _composited(colour: Array, alpha: Array, repairs: Counter[str]) -> Array:
+    """On white, as a viewer shows it, unless the drawing is itself white."""
+    is_white = colour[alpha[..., 0] > alpha.max() // 2].min() > 255 - _LEAST_CONTRAST
+    repairs[f"transparent image, put on {'black' if is_white else 'white'}"] += 1
+    weight = alpha.astype(np.uint16)
+    shown: Array = (colour * weight + (0 if is_white else 255) * (255 - weight) + 127) // 255
+    return shown.astype(np.uint8)
+
+
+def _contrast(colour: Array) -> int:
+    return max(int(np.ptp(colour[..., band])) for band in range(colour.shape[2]))
