@@ -1,9 +1,17 @@
-"""pyarrow's S3 file system, made to wait out an outage and to reach workers as it is here."""
+"""pyarrow's S3 file system, made to wait out an outage and to reach workers as it is here.
+
+botocore does the two things that pyarrow cannot: a conditional PUT, and a DELETE that leaves no
+marker for a folder behind.
+"""
 
 import math
 import os
 import pickle
-from functools import lru_cache
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import cached_property, lru_cache
+from http import HTTPStatus
 from typing import Any
 
 import pyarrow.fs as pafs
@@ -18,6 +26,7 @@ _KEY_VARIABLES = {
     "secret_key": "AWS_SECRET_ACCESS_KEY",
     "session_token": "AWS_SESSION_TOKEN",
 }
+_CONNECTIONS = 16
 _answered: set[str] = set()
 
 
@@ -50,7 +59,7 @@ def _attempts() -> int:
         raise SettingError(f"${PATIENCE_VARIABLE} must be seconds, not {given!r}.") from None
 
 
-class _Patient(pafs.S3FileSystem):  # type: ignore[misc]
+class RetryingS3(pafs.S3FileSystem):  # type: ignore[misc]
     """pyarrow's own pickling forgets the retries, and makes a new client for every task."""
 
     def __init__(self, settings: bytes, attempts: int) -> None:
@@ -61,7 +70,81 @@ class _Patient(pafs.S3FileSystem):  # type: ignore[misc]
     def __reduce__(self) -> tuple[Any, ...]:
         return _connect, self._arguments
 
+    def etag(self, path: str) -> str | None:
+        """What the server calls an object's present content; None if there is no such object."""
+        with suppress(FileNotFoundError), self.open_input_file(path) as file:
+            return str(file.metadata()["ETag"].decode())
+        return None
+
+    def put_if_unchanged(self, path: str, data: bytes, etag: str | None) -> bool:
+        """Write an object only if it still has this `etag` when the request arrives."""
+        condition = {"IfMatch": etag} if etag else {"IfNoneMatch": "*"}
+        with _as_os_errors():
+            try:
+                self._client.put_object(**_bucket_and_key(path), Body=data, **condition)
+            except self._client.exceptions.ClientError as error:
+                status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+                if status == HTTPStatus.NOT_IMPLEMENTED:  # Such a server has only the lease.
+                    self._client.put_object(**_bucket_and_key(path), Body=data)
+                elif status in (HTTPStatus.CONFLICT, HTTPStatus.PRECONDITION_FAILED):
+                    # A retry is also refused if only the answer to the first try was lost.
+                    with self.open_input_file(path) as file:
+                        return bool(file.read() == data)
+                else:
+                    raise
+        return True
+
+    def delete_file(self, path: str) -> None:
+        with _as_os_errors():
+            self._client.delete_object(**_bucket_and_key(path))
+
+    def delete_dir(self, path: str) -> None:
+        inside = self.get_file_info(pafs.FileSelector(path, allow_not_found=True, recursive=True))
+        with ThreadPoolExecutor(_CONNECTIONS) as pool:
+            list(pool.map(self.delete_file, [*(each.path for each in inside), f"{path}/"]))
+
+    @cached_property
+    def _client(self) -> Any:
+        from botocore import UNSIGNED, config, session
+
+        settings, attempts = pickle.loads(self._arguments[0]), self._arguments[1]
+        endpoint = settings["endpoint_override"] or None
+        if endpoint and "://" not in endpoint:
+            endpoint = f"{settings['scheme']}://{endpoint}"
+        by_path = endpoint and not settings.get("force_virtual_addressing")
+        return session.get_session().create_client(
+            "s3",
+            region_name=settings["region"],
+            endpoint_url=endpoint,
+            verify=settings.get("tls_ca_file_path") or None,
+            **{variable.lower(): settings[name] for name, variable in _KEY_VARIABLES.items()},
+            config=config.Config(
+                signature_version=UNSIGNED if settings["anonymous"] else None,
+                s3={"addressing_style": "path" if by_path else "auto"},
+                connect_timeout=settings["connect_timeout"],
+                read_timeout=settings["request_timeout"],
+                retries={"mode": "standard", "total_max_attempts": attempts},
+                max_pool_connections=_CONNECTIONS,
+                request_checksum_calculation="when_required",  # Not every server knows them.
+            ),
+        )
+
+
+def _bucket_and_key(path: str) -> dict[str, str]:
+    bucket, _, key = path.partition("/")
+    return {"Bucket": bucket, "Key": key}
+
+
+@contextmanager
+def _as_os_errors() -> Iterator[None]:
+    from botocore.exceptions import BotoCoreError, ClientError
+
+    try:
+        yield
+    except (BotoCoreError, ClientError) as error:
+        raise OSError(str(error)) from error
+
 
 @lru_cache(16)
 def _connect(settings: bytes, attempts: int) -> pafs.S3FileSystem:
-    return _Patient(settings, attempts)
+    return RetryingS3(settings, attempts)

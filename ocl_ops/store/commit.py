@@ -1,5 +1,6 @@
 """Make a write visible, deleting only what earlier writes made."""
 
+import json
 import re
 import time
 import uuid
@@ -11,11 +12,14 @@ from pathlib import Path
 
 from ocl_ops.errors import StoreError
 from ocl_ops.io.folder import Folder
+from ocl_ops.io.s3 import RetryingS3
 from ocl_ops.store.lease import LEASE_NAME, Lease
-from ocl_ops.store.manifest import MANIFEST, PART_NAME, STAGING_PREFIX, Manifest
+from ocl_ops.store.manifest import FILE_NAME, MANIFEST, STAGING_PREFIX, Manifest
 
 RECEIPT_SUFFIX = ".receipt"
 _STAGING_NAME = re.compile(STAGING_PREFIX + "([0-9a-f]{12})")
+_STAGED_MANIFEST = re.compile(LEASE_NAME.pattern + r"\.json")
+_STARTED = "_started"
 _HARMLESS = (".DS_Store", "Thumbs.db", "desktop.ini", "lost+found")
 
 
@@ -43,46 +47,79 @@ class Workspace:
 
 
 class Transaction:
-    """One write, which takes over the workspace of an earlier one that did not finish."""
+    """One write, which takes over the workspace of an earlier one that did not finish.
 
-    def __init__(self, folder: Folder, format: str, *, overwrite: bool) -> None:
-        self._folder, self._overwrite, self.lease = folder, overwrite, Lease(folder)
+    That one may only be stalled, and about to commit. Each writer therefore stages its manifest
+    before it checks its lease for the last time. On a disk a successor deletes the staged manifest,
+    so that it cannot be renamed into place. On S3 a PUT cannot be called back, so the successor
+    keeps the files that it lists, until its own commit has made that PUT's condition false.
+
+    Attributes:
+        appended_to: With `append`, the store as it was found, if there was one.
+    """
+
+    def __init__(
+        self, folder: Folder, format: str, *, overwrite: bool, append: bool = False
+    ) -> None:
+        self._folder, self._may_exist, self.lease = folder, overwrite or append, Lease(folder)
+        self._s3 = folder.fs if isinstance(folder.fs, RetryingS3) else None
         self._check_target()
         self._new_folders = _folders_to_make(folder)
         try:
             with writing_to(folder):
-                folder.fs.create_dir(folder.path)
+                if not self._s3:
+                    folder.fs.create_dir(folder.path)
                 self.lease.acquire()
-                self._check_target()
+                self._stop_earlier_commits()
+                found = self._check_target()
+                self._append, self.appended_to = append, found if append else None
+                format = self.appended_to.parts[0].format if self.appended_to else format
                 self.workspace = self._take_workspace(format)
         except BaseException:
             self._leave()
             raise
 
     def keep_only(self, names: Collection[str]) -> None:
-        """Delete the workspace's other parts and receipts."""
+        """Delete the workspace's other parts and results."""
+        folder, staging = self._folder, self.workspace.staging
+        staged, unlisted = staging.files(), self._unlisted({self.workspace.id})
+        kept = {*names, _STARTED}
+        for name in filter(_STAGED_MANIFEST.fullmatch, staged) if folder.is_remote else ():
+            kept |= {name, *Manifest.from_json(folder, json.loads(staging.read(name))).files}
         self._check_lease()  # A successor works in the same workspace.
-        staging = self.workspace.staging
-        staging.delete([name for name in staging.files() if name not in names])
-        self._folder.delete([n for n in self._unlisted({self.workspace.id}) if n not in names])
+        staging.delete([name for name in staged if name not in kept])
+        folder.delete([name for name in unlisted if name not in kept])
 
-    def commit(self, store: Manifest) -> None:
-        """Publish the parts that `store` lists; any others are retries' leftovers."""
-        folder, workspace = self._folder, self.workspace
+    def commit(self, manifest: Manifest) -> None:
+        """Publish the files that `manifest` lists; any others are retries' leftovers."""
+        folder, workspace, s3 = self._folder, self.workspace, self._s3
+        staged, data = f"{self.lease.name}.json", manifest.encode()
         with writing_to(folder):
+            etag = s3.etag(folder.join(MANIFEST)) if s3 else None
+            self._check_lease()
+            old = self._check_target()
+            if self._append and (old and old.files) != (
+                self.appended_to and self.appended_to.files
+            ):
+                raise self._displaced()
+            kept = old.files if old and self._append else {}
+            new = {name: size for name, size in manifest.files.items() if name not in kept}
+            workspace.staging.write(staged, data)
             self._check_lease()
             sizes = workspace.parts.files()
-            for part in store.parts:
-                if sizes.get(part.name) != part.bytes:
-                    raise StoreError(f"{workspace.parts / part.name} is missing or cut. Run again.")
-            old = self._check_target()
-            if old:  # If this write dies before it has swept, the next knows the old files by this.
-                folder.fs.create_dir(folder.join(STAGING_PREFIX + _write_of(old.parts[0].name)))
-            if folder.is_remote:
-                folder.write(MANIFEST, store.encode())
-            else:
-                self._publish_locally(store)
-        with suppress(OSError):  # The store stands, and the next write sweeps again.
+            for name, size in new.items():
+                if sizes.get(name) != size:
+                    raise StoreError(f"{workspace.parts / name} is missing or cut. Run again.")
+            # If this write dies before it has swept, the next knows the old files by these marks.
+            for write in {_write_of(name) for name in (old.files if old else ())}:
+                self._mark(write)
+            if not folder.is_remote:
+                self._publish_locally(list(new), staged)
+            elif not s3:
+                folder.write(MANIFEST, data)
+            elif not s3.put_if_unchanged(folder.join(MANIFEST), data, etag):
+                raise self._displaced()
+        with suppress(OSError, StoreError):  # The store stands, and the next write sweeps again.
             folder.sync([""])  # The new manifest must reach the disk before any deletion does.
             self._sweep(self._unfinished_writes())
         self.lease.release()
@@ -97,22 +134,26 @@ class Transaction:
                     self._sweep({self.workspace.id})
         self._leave()
 
-    def _publish_locally(self, store: Manifest) -> None:
+    def _publish_locally(self, names: list[str], manifest: str) -> None:
         """In an order that lets no power cut leave a manifest without its whole files."""
         folder, staging = self._folder, self.workspace.staging
-        names = [part.name for part in store.parts]
-        staging.write(MANIFEST, store.encode())
-        staging.sync([*names, MANIFEST])
+        staging.sync([*names, manifest])
         for name in names:
             folder.fs.move(staging.join(name), folder.join(name))
         folder.sync([""])
-        folder.fs.move(staging.join(MANIFEST), folder.join(MANIFEST))
+        folder.fs.move(staging.join(manifest), folder.join(MANIFEST))
+
+    def _stop_earlier_commits(self) -> None:
+        for write in () if self._folder.is_remote else self._unfinished_writes():
+            staging = self._folder / (STAGING_PREFIX + write)
+            staging.delete(list(filter(_STAGED_MANIFEST.fullmatch, staging.files())))
 
     def _check_lease(self) -> None:
         if not self.lease.is_held():
-            raise StoreError(
-                f"Another write to {self._folder} took over from this one. Let it end."
-            )
+            raise self._displaced()
+
+    def _displaced(self) -> StoreError:
+        return StoreError(f"Another write to {self._folder} took over from this one. Let it end.")
 
     def _leave(self) -> None:
         self.lease.release()
@@ -126,20 +167,28 @@ class Transaction:
         earlier = (Workspace(folder, write, format) for write in self._unfinished_writes())
         fresh = Workspace(folder, uuid.uuid4().hex[:12], format)
         workspace = max(earlier, key=lambda each: len(each.staging.files()), default=fresh)
-        folder.fs.create_dir(workspace.staging.path)
+        self._mark(workspace.id)
         if not folder.is_remote:
             for name in self._unlisted({workspace.id}):  # It died in the middle of its commit.
                 folder.fs.move(folder.join(name), workspace.staging.join(name))
         return workspace
 
+    def _mark(self, write: str) -> None:
+        """Make a write's staging folder, which says that its unlisted files may be deleted."""
+        staging = self._folder / (STAGING_PREFIX + write)
+        if self._s3:  # pyarrow would PUT a marker for every folder above it.
+            staging.write(_STARTED, b"")
+        else:
+            staging.fs.create_dir(staging.path)
+
     def _check_target(self) -> Manifest | None:
-        """The store that this write replaces, if any."""
+        """The store that this write replaces or adds to, if any."""
         folder = self._folder
         if folder.is_file():
             raise StoreError(f"{folder} is a file. Name a new or empty folder for the store.")
         if folder.exists(MANIFEST):
             old = Manifest.read(folder)
-            if not self._overwrite:
+            if not self._may_exist:
                 raise StoreError(
                     f"{folder} already holds a store of {old.rows:,} samples. Pass overwrite=True "
                     "(--overwrite) to replace it, or name another folder."
@@ -159,13 +208,16 @@ class Transaction:
         return {match[1] for match in map(_STAGING_NAME.fullmatch, self._folder.folders()) if match}
 
     def _unlisted(self, writes: set[str]) -> list[str]:
-        """The parts of these writes that lie in the store's folder, but not in its manifest."""
+        """The files of these writes that lie in the store's folder, but not in its manifest."""
         folder = self._folder
-        listed = {p.name for p in Manifest.read(folder).parts} if folder.exists(MANIFEST) else set()
-        return [n for n in folder.files() if _write_of(n) in writes and n not in listed]
+        names = [name for name in folder.files() if _write_of(name) in writes]
+        listed = Manifest.read(folder).files if names and folder.exists(MANIFEST) else {}
+        return [name for name in names if name not in listed]
 
     def _sweep(self, writes: set[str]) -> None:
-        self._folder.delete(self._unlisted(writes))
+        unlisted = self._unlisted(writes)
+        self._check_lease()  # After the listing, which therefore holds no successor's files.
+        self._folder.delete(unlisted)
         for write in writes:
             self._folder.fs.delete_dir(self._folder.join(STAGING_PREFIX + write))
 
@@ -189,6 +241,6 @@ def _folders_to_make(folder: Folder) -> list[Path]:
 
 
 def _write_of(name: str) -> str:
-    """The id of the write that made a part, or "" for any other name."""
-    match = PART_NAME.fullmatch(name)
+    """The id of the write that made a file, or "" for any other name."""
+    match = FILE_NAME.fullmatch(name)
     return match["write"] if match else ""

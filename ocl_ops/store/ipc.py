@@ -16,14 +16,14 @@ _INDEX = b"ocl_ops.index"
 # Fetching this many bytes in vain is quicker than another round trip.
 _LARGEST_GAP = 64 << 10
 
-Span = tuple[int, int, int]  # Start, stop and CRC-32, counted from the start of the group.
+_CheckedRange = tuple[int, int, int]  # Start, stop and CRC-32, counted from the start of the group.
 
 
-class Writer:
+class ArrowPartWriter:
     def __init__(self, sink: Any, schema: pa.Schema) -> None:
         self._sink, self._schema = sink, schema
         self._writer = pa.ipc.new_file(pa.PythonFile(sink, "w"), schema)
-        self._index: list[tuple[int, int, list[Span]]] = []
+        self._index: list[tuple[int, int, list[_CheckedRange]]] = []
 
     def add(self, group: pa.Table) -> None:
         [batch] = group.combine_chunks().to_batches()
@@ -45,7 +45,7 @@ class Writer:
         self._writer.close()
 
 
-class Reader:
+class ArrowPartReader:
     """What the end of a file says. Any number of threads may read with it."""
 
     def __init__(self, footer: pa.Buffer) -> None:
@@ -60,8 +60,11 @@ class Reader:
         ]
 
     def read(
-        self, file: pa.NativeFile, group: int, wanted: Mapping[str, Any], *, remote: bool
+        self, file: pa.NativeFile, groups: list[int], wanted: Mapping[str, Any], *, remote: bool
     ) -> pa.Table:
+        return pa.concat_tables(self._read_group(file, group, wanted) for group in groups)
+
+    def _read_group(self, file: pa.NativeFile, group: int, wanted: Mapping[str, Any]) -> pa.Table:
         offset, length, every_span = self._index[group]
         needed = [
             name in wanted and (not (member and wanted[name]) or member in wanted[name])
@@ -88,7 +91,7 @@ def _leaf_buffers(batch: pa.RecordBatch) -> Iterator[list[pa.Buffer | None]]:
             yield column.buffers()
 
 
-def _fetch(file: pa.NativeFile, offset: int, length: int, spans: list[Span]) -> pa.Buffer:
+def _fetch(file: pa.NativeFile, offset: int, length: int, spans: list[_CheckedRange]) -> pa.Buffer:
     """A group's message, with zeros far from these spans."""
     ranges = [[0, 0]]
     for start, stop, _ in spans:

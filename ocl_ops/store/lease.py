@@ -1,9 +1,9 @@
 """One writer to a folder at a time, on any file system, with no lock that a kill could leave."""
 
+import logging
 import os
 import re
 import socket
-import sys
 import threading
 import time
 import uuid
@@ -17,6 +17,7 @@ from ocl_ops.io.folder import Folder
 
 LEASE_NAME = re.compile("_lease-[0-9a-f]{32}")
 _BEAT_SECONDS, _SILENCE_SECONDS = 2, 30
+_log = logging.getLogger(__name__)
 
 
 class _Claim(NamedTuple):
@@ -36,13 +37,15 @@ class Lease:
         self._folder, self._state = folder, "waiting"
         self.name = f"_lease-{uuid.uuid4().hex}"
         self._released = threading.Event()
-        self._heart = threading.Thread(target=self._keep_beating, name="ocl-ops-lease", daemon=True)
+        self._heartbeat = threading.Thread(
+            target=self._keep_beating, name="ocl-ops-lease", daemon=True
+        )
 
     def acquire(self) -> None:
         self._beat()
-        self._heart.start()
+        self._heartbeat.start()
         for rival in self._rivals():
-            self._outlast(rival)
+            self._wait_for(rival)
         self._state = "writing"
 
     def is_held(self) -> bool:
@@ -53,15 +56,15 @@ class Lease:
 
     def release(self) -> None:
         self._released.set()
-        if self._heart.ident:
-            self._heart.join()
+        if self._heartbeat.ident:
+            self._heartbeat.join()
         with suppress(OSError):
             self._folder.delete([self.name])
 
     def _rivals(self) -> list[str]:
         return [n for n in self._folder.files() if LEASE_NAME.fullmatch(n) and n != self.name]
 
-    def _outlast(self, rival: str) -> None:
+    def _wait_for(self, rival: str) -> None:
         """Return once a rival has gone or is dead; give way if it lives and comes first."""
         last, heard, told = self._read(rival), time.monotonic(), False
         while self._folder.exists(rival):
@@ -77,7 +80,7 @@ class Lease:
                 heard = time.monotonic()
             else:
                 if silence > 2 * _BEAT_SECONDS and not told:
-                    print(f"Waiting to be sure that no one writes {self._folder}.", file=sys.stderr)
+                    _log.warning("Waiting to be sure that no one writes %s.", self._folder)
                     told = True
                 time.sleep(_BEAT_SECONDS / 10)
             last = claim

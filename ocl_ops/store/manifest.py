@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ocl_ops.errors import StoreError
 from ocl_ops.fields.kinds import Kind, Kinds, class_names_in
@@ -17,7 +17,15 @@ from ocl_ops.store.parts import Part
 MANIFEST = "_manifest.json"
 STAGING_PREFIX = "_writing-"
 FORMAT, NEWEST_VERSION = "ocl-ops store", 2
-PART_NAME = re.compile(r"part-(?P<write>[0-9a-f]{12})-[\d-]+\.(parquet|arrow)")
+FILE_NAME = re.compile(r"(part|_keys)-(?P<write>[0-9a-f]{12})-[\d-]+\.(parquet|arrow|bin)")
+
+
+class KeyIndex(NamedTuple):
+    """A file that holds the CRC-32 of each row's key."""
+
+    name: str
+    bytes: int
+    crc32: int
 
 
 @dataclass(frozen=True)
@@ -40,7 +48,13 @@ class Manifest:
     report: dict[str, Any]
     made_by: str
     version: int = 1
+    key_index: KeyIndex | None = None
     has_checksum: bool = True
+
+    @property
+    def files(self) -> dict[str, int]:
+        """Name -> bytes, for every file but the manifest."""
+        return {file.name: file.bytes for file in (*self.parts, self.key_index) if file}
 
     @property
     def rows(self) -> int:
@@ -58,7 +72,7 @@ class Manifest:
             "fields": {name: kind.to_json() for name, kind in self.kinds.items()},
             "counts": self.counts,
             "files": [vars(part) for part in self.parts],
-        }
+        } | ({"key_index": self.key_index._asdict()} if self.key_index else {})
 
     def encode(self) -> bytes:
         return encode_checked(self.to_json())
@@ -87,21 +101,22 @@ class Manifest:
                 f"{folder} has format version {saved['version']}, and this release reads up "
                 f"to {NEWEST_VERSION}. Upgrade ocl-ops."
             )
-        parts = [Part(**entry) for entry in saved["files"]]
-        for part in parts:
-            if not PART_NAME.fullmatch(part.name):  # These names get opened, and deleted.
-                raise ValueError(f"file name {part.name!r}")
-        return cls(
+        manifest = cls(
             folder,
             {name: Kind(**entry) for name, entry in saved["fields"].items()},
             saved["counts"],
             saved["instances"],
-            parts,
+            [Part(**entry) for entry in saved["files"]],
             saved["report"],
             saved["made_by"],
             saved["version"],
+            KeyIndex(**saved["key_index"]) if "key_index" in saved else None,
             has_checksum="crc32" in saved,
         )
+        for name in manifest.files:
+            if not FILE_NAME.fullmatch(name):  # These names get opened, and deleted.
+                raise ValueError(f"file name {name!r}")
+        return manifest
 
 
 def encode_checked(content: dict[str, Any]) -> bytes:

@@ -10,7 +10,7 @@ from ocl_ops.fields.arrow import kinds_of
 from ocl_ops.store.pages import PAGE_BYTES, Pages
 
 
-class Writer:
+class ParquetPartWriter:
     def __init__(self, sink: Any, schema: pa.Schema) -> None:
         self._writer = pq.ParquetWriter(
             pa.PythonFile(sink, "w"),
@@ -32,7 +32,7 @@ class Writer:
         self._writer.close()
 
 
-class Reader:
+class ParquetPartReader:
     """What a file's footer says. Any number of threads may read with it."""
 
     def __init__(self, footer: pa.Buffer | pa.NativeFile) -> None:
@@ -41,7 +41,7 @@ class Reader:
         self._leaves = file.reader.column_paths
 
     def read(
-        self, file: pa.NativeFile, group: int, wanted: Mapping[str, Any], *, remote: bool
+        self, file: pa.NativeFile, groups: list[int], wanted: Mapping[str, Any], *, remote: bool
     ) -> pa.Table:
         leaves = [
             index
@@ -53,7 +53,7 @@ class Reader:
         reader.open(
             file, metadata=self._metadata, pre_buffer=remote, page_checksum_verification=True
         )
-        return reader.read_row_group(group, leaves, use_threads=False).select(list(wanted))
+        return reader.read_row_groups(groups, leaves, use_threads=False).select(list(wanted))
 
     def pages(self, path: str, group: int, name: str) -> Pages | None:
         """The pages of an image field's `data`, in the local file that this footer is of."""

@@ -12,11 +12,15 @@ from zlib_ng import zlib_ng
 from ocl_ops.arrays import Array
 from ocl_ops.errors import StoreError
 from ocl_ops.io.folder import Folder
-from ocl_ops.store import ipc, parquet
+from ocl_ops.store.ipc import ArrowPartReader, ArrowPartWriter
+from ocl_ops.store.parquet import ParquetPartReader, ParquetPartWriter
 
 T = TypeVar("T")
 
-FORMATS: dict[str, Any] = {"parquet": parquet, "arrow": ipc}
+FORMATS: dict[str, tuple[Any, Any]] = {
+    "parquet": (ParquetPartWriter, ParquetPartReader),
+    "arrow": (ArrowPartWriter, ArrowPartReader),
+}
 # A row group is the unit of shuffling, so a window should hold dozens of them.
 ROW_GROUP_BYTES, ROW_GROUP_ROWS = 4 << 20, 128
 _REMEMBERED_FILES = 256  # A Parquet footer takes up to about 1 MB, once parsed.
@@ -56,7 +60,8 @@ class PartWriter:
 
     def __init__(self, folder: Folder, name: str, schema: pa.Schema) -> None:
         self._folder, self._name, self._sink = folder, name, _Checksummed(folder.create(name))
-        self._writer = FORMATS[name.rpartition(".")[2]].Writer(self._sink, schema)
+        writer_class, _ = FORMATS[name.rpartition(".")[2]]
+        self._writer = writer_class(self._sink, schema)
         self._groups: list[tuple[int, int]] = []
         self._paged_bytes = 0
 
@@ -68,7 +73,7 @@ class PartWriter:
         for group in _row_groups(table):
             self._writer.add(group)
             self._groups.append((len(group), group.nbytes))
-            if isinstance(self._writer, parquet.Writer) and "image" in group.column_names:
+            if isinstance(self._writer, ParquetPartWriter) and "image" in group.column_names:
                 self._paged_bytes += group.select(["image"]).flatten()["image.data"].nbytes
 
     def finish(self) -> Part:
@@ -103,19 +108,19 @@ class _Checksummed:
         return self._written
 
 
-def read_row_group(
-    folder: Folder, part: Part, group: int, columns: Sequence[str] | None = None
+def read_row_groups(
+    folder: Folder, part: Part, groups: list[int], columns: Sequence[str] | None = None
 ) -> pa.Table:
-    """A row group as it is stored. "image.height" gives a struct `image` with just that member."""
-    rows, _ = part.row_groups[group]
+    """Row groups as they are stored. "image.height" gives a struct `image` with that member."""
+    rows = sum(part.row_groups[group][0] for group in groups)
 
     def attempt() -> pa.Table:
         with _opened(folder, part) as file:
             reader = _reader(folder, part)
             members = members_of(reader.schema, columns)
-            table = reader.read(file, group, members, remote=folder.is_remote)
+            table = reader.read(file, groups, members, remote=folder.is_remote)
         if members and len(table) != rows:
-            raise OSError(f"row group {group} has {len(table)} rows, not {rows}")
+            raise OSError(f"row groups {groups} have {len(table)} rows, not {rows}")
         return table
 
     return _naming_damage(folder, part, attempt)
@@ -138,7 +143,7 @@ class ImageBytes:
             pages = _reader(folder, part).pages(folder.join(part.name), group, "image")
             self._values = (
                 pages
-                or read_row_group(folder, part, group, ["image.data"]).flatten()[0].to_pylist()
+                or read_row_groups(folder, part, [group], ["image.data"]).flatten()[0].to_pylist()
             )
         return memoryview(self._values[row])
 
@@ -161,7 +166,7 @@ def _naming_damage(folder: Folder, part: Part, attempt: Callable[[], T]) -> T:
 
 
 def read_part(folder: Folder, part: Part) -> Iterator[pa.Table]:
-    return (read_row_group(folder, part, group) for group in range(len(part.row_groups)))
+    return (read_row_groups(folder, part, [group]) for group in range(len(part.row_groups)))
 
 
 def _opened(folder: Folder, part: Part) -> Any:
@@ -191,8 +196,9 @@ def _reader(folder: Folder, part: Part) -> Any:
             footer = file.read_at(length, part.bytes - length)
             if zlib_ng.crc32(footer) != crc32:
                 raise OSError("its footer fails its checksum")
-            return FORMATS[part.format].Reader(pa.py_buffer(footer))
-        return parquet.Reader(file)
+            _, reader_class = FORMATS[part.format]
+            return reader_class(pa.py_buffer(footer))
+        return ParquetPartReader(file)
 
 
 def members_of(schema: pa.Schema, columns: Sequence[str] | None) -> dict[str, list[str] | None]:

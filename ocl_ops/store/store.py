@@ -3,22 +3,26 @@
 import os
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from ocl_ops.arrays import Array, edges_of
 from ocl_ops.errors import SettingError, StoreError
-from ocl_ops.fields.arrow import Rows, kinds_of, schema_of, to_table
+from ocl_ops.fields.arrow import kinds_of
 from ocl_ops.fields.kinds import Kinds, class_names_in
 from ocl_ops.io.folder import Folder, PathLike
-from ocl_ops.store.classes import IdMaps, compose, followers, map_ids, number_like, with_names_of
-from ocl_ops.store.ipc import narrowed
+from ocl_ops.store.classes import IdMaps, compose, number_like, with_names_of
+from ocl_ops.store.converting import read_as
 from ocl_ops.store.manifest import MANIFEST, Manifest
 from ocl_ops.store.pages import PAGE_BYTES
-from ocl_ops.store.parts import ImageBytes, Part, members_of, read_row_group, read_schema
+from ocl_ops.store.parts import ImageBytes, Part, read_row_groups, read_schema
+
+_REMOTE_READS = 32
 
 
 class RowGroup(NamedTuple):
@@ -149,42 +153,26 @@ class Store:
 
         Only `columns` are read. "image.height" gives a struct `image` with just that member.
         """
-        part, chosen = self._files[file][0], self._chosen_in(file, index)
-        stored = self._stored_kinds(file)
-        if stored is self.kinds and not self.id_maps:
-            table = read_row_group(self.folder, part, index, columns)
-            return table if chosen is None else table.take(chosen)
+        return self._read(file, [index], self._chosen_in(file, index), columns)
 
-        wanted = members_of(self._schema, columns)
-        # Fields whose values change are read whole, along with the ids that decide their rows.
-        changed = {n for n in wanted if n in stored and stored[n].dtype != self.kinds[n].dtype}
-        for name in self.id_maps.keys() & stored.keys():
-            if moved := wanted.keys() & {name, *followers(name, stored, self.id_maps)}:
-                changed |= {name, *moved}
-        plain = [
-            f"{name}.{member}" if member else name
-            for name, members in wanted.items()
-            if name in stored and name not in changed
-            for member in members or [""]
-        ]
-        table = read_row_group(self.folder, part, index, [*plain, *changed])
-        rows = part.row_groups[index][0] if chosen is None else len(chosen)
-        if chosen is not None and table.num_columns:
-            table = table.take(chosen)
-        kinds = {name: self.kinds[name] for name in changed}
-        samples = Rows(table.select(list(changed))) if changed else ()
-        mapped = to_table(((map_ids(s, self.kinds, self.id_maps), kinds) for s in samples), kinds)
-        arrays, fields = [], []
-        for name, members in wanted.items():
-            if name in changed:
-                array = narrowed(mapped[name].chunk(0), members)
-            elif name in stored:
-                array = table[name]
-            else:
-                array = narrowed(pa.nulls(rows, self._schema.field(name).type), members)
-            arrays.append(array)
-            fields.append(self._schema.field(name).with_type(array.type))
-        return pa.Table.from_arrays(arrays, schema=pa.schema(fields))
+    def read_columns(self, columns: Sequence[str]) -> pa.Table:
+        """Some small columns of every row, in one table."""
+
+        def read(file: str, groups: list[int]) -> pa.Table:
+            if self.chosen is None:
+                return self._read(file, groups, None, columns)
+            edges = self._files[file][1]
+            rows = np.concatenate([np.arange(edges[group], edges[group + 1]) for group in groups])
+            first, last = self.chosen.searchsorted(edges[[0, -1]])
+            return self._read(file, groups, rows.searchsorted(self.chosen[first:last]), columns)
+
+        groups: dict[str, list[int]] = {}
+        for each in self.row_groups:
+            groups.setdefault(each.file, []).append(each.index)
+        if not groups:
+            return self._read(self.parts[0].name, [0], np.zeros(0, np.int64), columns)
+        with ThreadPoolExecutor(_REMOTE_READS if self.is_remote else pa.cpu_count()) as pool:
+            return pa.concat_tables(pool.map(read, groups, groups.values()))
 
     def tables(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
         """Each of `row_groups` in turn."""
@@ -220,9 +208,19 @@ class Store:
         manifest = replace(self.manifest, kinds=kinds, has_checksum=True)
         return Store(manifest, self.chosen, compose(self.id_maps, id_maps))
 
-    @cached_property
-    def _schema(self) -> pa.Schema:
-        return schema_of(self.kinds)
+    def _read(
+        self, file: str, groups: list[int], rows: Array | None, columns: Sequence[str] | None
+    ) -> pa.Table:
+        """These `rows` of some row groups of one part, counted through those groups alone."""
+
+        def read_stored(wanted: Sequence[str] | None) -> pa.Table:
+            table = read_row_groups(self.folder, self._files[file][0], groups, wanted)
+            return table if rows is None else table.take(rows)
+
+        stored = self._stored_kinds(file)
+        if stored is self.kinds and not self.id_maps:
+            return read_stored(columns)
+        return read_as(self.kinds, self.id_maps, columns, stored, read_stored)
 
     @cached_property
     def _stored_rows(self) -> int:
