@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from device_waits import counting_waits
 from PIL import Image
 from torchvision.models.detection._utils import BoxCoder, SSDMatcher
 from torchvision.models.detection.anchor_utils import DefaultBoxGenerator
@@ -216,3 +217,31 @@ def test_a_small_detector_overfits_a_few_real_images(cluster, real, tmp_path):
         overlaps += (box_iou(batch["instance_bbox"][b, valid], boxes) * same).amax(dim=1).tolist()
         assert (classes > 0).sum() <= 2 * found[b].sum()
     assert np.mean(np.array(overlaps) > 0.7) > 0.9
+
+
+def test_fields_that_did_not_follow_the_image_are_no_targets():
+    batch = drawn_batch(2) | {"instance_bbox_size": torch.tensor([[480, 640]] * 2)}
+    for adapter in (models.to_detr, models.to_torchvision):
+        with pytest.raises(FieldError, match=r"did not move with the image.*field_augment"):
+            adapter(batch)
+
+
+def drawn_batch(size):
+    return {
+        "__key__": list(map(str, range(size))),
+        "image": torch.zeros(size, 3, 30, 30, dtype=torch.uint8),
+        "image_size": torch.full((size, 2), 30),
+        "instance_bbox": torch.tensor([1.0, 2, 20, 25]).repeat(size, 3, 1),
+        "instance_category": torch.full((size, 3), 4),
+        "instance_valid": torch.ones(size, 3, dtype=torch.bool),
+        "instance_mask": torch.ones(size, 3, 30, 30, dtype=torch.uint8),
+    }
+
+
+@pytest.mark.parametrize("size", [1, 8])
+def test_an_adapter_waits_for_the_device_once_whatever_the_batch(size):
+    batch = drawn_batch(size)
+    for adapter in (models.to_detr, models.to_torchvision):
+        with counting_waits() as waits:
+            adapter(batch, classes=range(1, 91), masks=True)
+        assert waits == ["tolist"]

@@ -144,7 +144,7 @@ def test_a_batch_that_runs_out_of_memory_is_split_and_the_limit_remembered():
 
 
 def test_the_gpus_steps_give_the_same_even_if_one_transfer_finds_no_room(monkeypatch):
-    send, calls = device_steps._send, []
+    send, calls = device_steps.send, []
 
     def failing_once(*arguments):
         calls.append(None)
@@ -153,7 +153,7 @@ def test_the_gpus_steps_give_the_same_even_if_one_transfer_finds_no_room(monkeyp
         return send(*arguments)
 
     monkeypatch.setattr(running, "_staging", lambda _: "pixels")
-    monkeypatch.setattr(device_steps, "_send", failing_once)
+    monkeypatch.setattr(device_steps, "send", failing_once)
     assert_as_alone(UNet(), photos(MIXED), batch_size=2)
     assert len(calls) > 5
 

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from ocl_ops.errors import FieldError
-from ocl_ops.models.objects import Batch, Classes, labels_of, trainable
+from ocl_ops.models.objects import Batch, ClassIds, TrainableObjects
+from ocl_ops.render.device import send
 from ocl_ops.render.normalization import IMAGENET, Normalization
 
 
 def to_torchvision(
-    batch: Batch, *, classes: Classes = None, masks: bool = False, normalize: Any = None
+    batch: Batch, *, classes: ClassIds = None, masks: bool = False, normalize: Any = None
 ) -> tuple[list[Tensor], list[dict[str, Tensor]]]:
     """Unpadded (3,h,w) float32 images in 0..1, and a target for each, without crowds.
 
@@ -22,21 +23,20 @@ def to_torchvision(
         masks: Add (N,h,w) uint8 0/1 `masks`.
         normalize: What the Stream was given, if anything. It is undone: the models normalise.
     """
-    pixels, kept = _unit_pixels(batch, normalize), trainable(batch)
-    fields = {"boxes": batch["instance_bbox"], "labels": labels_of(batch, kept, classes, first=1)}
+    pixels = _unit_pixels(batch, normalize)
+    objects = TrainableObjects(batch, classes, first=1, masks=masks)
+    images = [image[:, :h, :w] for image, (h, w) in zip(pixels, objects.sizes, strict=True)]
+    fields = {"boxes": objects.rows(batch["instance_bbox"]), "labels": objects.rows(objects.labels)}
     if "instance_keypoints" in batch:
-        fields["keypoints"] = batch["instance_keypoints"]
-    planes, images, targets = _masks(batch, kept) if masks else None, [], []
-    for b, (height, width) in enumerate(batch["image_size"].tolist()):
-        images.append(pixels[b, :, :height, :width])
-        targets.append({name: values[b, kept[b]] for name, values in fields.items()})
-        if planes:
-            targets[-1]["masks"] = planes[b][:, :height, :width].to(torch.uint8)
-    return images, targets
+        fields["keypoints"] = objects.rows(batch["instance_keypoints"])
+    if masks:
+        sized = zip(objects.masks(), objects.sizes, strict=True)
+        fields["masks"] = [planes[:, :h, :w].to(torch.uint8) for planes, (h, w) in sized]
+    return images, _by_image(fields)
 
 
 def to_detr(
-    batch: Batch, *, classes: Classes = None, masks: bool = False, normalize: Any = None
+    batch: Batch, *, classes: ClassIds = None, masks: bool = False, normalize: Any = None
 ) -> dict[str, Any]:
     """Keyword arguments for the model: `pixel_values`, `pixel_mask` and, given boxes, `labels`.
 
@@ -57,17 +57,17 @@ def to_detr(
     if "instance_bbox" not in batch:
         return inputs
 
-    kept = trainable(batch)
-    labels = labels_of(batch, kept, classes, first=0)
-    planes = _masks(batch, kept) if masks else None
+    objects = TrainableObjects(batch, classes, first=0, masks=masks)
     low, high = (batch["instance_bbox"] / sizes.flip(1).repeat(1, 2)[:, None]).split(2, dim=-1)
     boxes = torch.cat([(low + high) / 2, high - low], dim=-1)
-    inputs["labels"] = [
-        {"class_labels": labels[b, own], "boxes": boxes[b, own]}
-        | ({"masks": planes[b].float()} if planes else {})
-        for b, own in enumerate(kept)
-    ]
-    return inputs
+    fields = {"class_labels": objects.rows(objects.labels), "boxes": objects.rows(boxes)}
+    if masks:
+        fields["masks"] = [planes.float() for planes in objects.masks()]
+    return inputs | {"labels": _by_image(fields)}
+
+
+def _by_image(fields: dict[str, list[Tensor]]) -> list[dict[str, Tensor]]:
+    return [dict(zip(fields, own, strict=True)) for own in zip(*fields.values(), strict=True)]
 
 
 def _unit_pixels(batch: Batch, normalize: Any) -> Tensor:
@@ -87,20 +87,4 @@ def _unit_pixels(batch: Batch, normalize: Any) -> Tensor:
 
 
 def _statistics(normalize: Normalization, beside: Tensor) -> Tensor:
-    return torch.tensor(normalize, device=beside.device)[..., None, None]
-
-
-def _masks(batch: Batch, kept: Tensor) -> list[Tensor]:
-    """Each sample's (N,H,W) bool, from padded or packed masks."""
-    if "instance_mask" not in batch:
-        raise FieldError("The batch has no 'instance_mask'. Add it to `fields`, or omit masks=.")
-    if (lacking := kept & ~batch.get("instance_has_mask", kept)).any():
-        key = batch["__key__"][int(lacking.nonzero()[0, 0])]
-        raise FieldError(
-            f"Sample {key!r} has an object without a mask, which would be learnt as empty. Read a "
-            "split that has masks, or filter on 'instance_has_mask'."
-        )
-    planes = batch["instance_mask"]
-    if "instance_count" in batch:
-        planes = planes.split(batch["instance_count"].tolist())
-    return [own[rows[: len(own)]] != 0 for own, rows in zip(planes, kept, strict=True)]
+    return send(torch.tensor(normalize), beside.device)[..., None, None]

@@ -9,7 +9,8 @@ from torch.nn import functional
 
 from ocl_ops.arrays import Size
 from ocl_ops.errors import SettingError
-from ocl_ops.models.objects import Batch, Classes, labels_of, trainable
+from ocl_ops.models.objects import Batch, ClassIds, TrainableObjects
+from ocl_ops.render.device import send
 
 
 def default_anchors(
@@ -33,8 +34,8 @@ def default_anchors(
     for level, (grid, ratios) in enumerate(zip(grids, aspect_ratios, strict=True)):
         rows, columns = (grid, grid) if isinstance(grid, int) else grid
         side, between = scales[level], math.sqrt(scales[level] * scales[level + 1])
-        stretches = [ratio**power for ratio in ratios for power in (0.5, -0.5)]
-        shapes = [(side, side), (between, between), *((side * s, side / s) for s in stretches)]
+        factors = [ratio**power for ratio in ratios for power in (0.5, -0.5)]
+        shapes = [(side, side), (between, between), *((side * s, side / s) for s in factors)]
         halves = torch.tensor(shapes).clamp(0, 1) * whole / 2
         cells = torch.cartesian_prod(torch.arange(rows), torch.arange(columns)).flip(1)
         step = steps[level] if steps else whole / torch.tensor([columns, rows])
@@ -47,7 +48,7 @@ def ssd_targets(
     batch: Batch,
     anchors: Tensor,
     *,
-    classes: Classes = None,
+    classes: ClassIds = None,
     iou_threshold: float = 0.5,
     weights: tuple[float, float, float, float] = (10, 10, 5, 5),
 ) -> dict[str, Tensor]:
@@ -61,12 +62,14 @@ def ssd_targets(
         `offsets`: (B,A,4) float32 centre and log size from the anchor's, times `weights`; or 0.
         `matches`: (B,A) int64, the object's row in the batch, or -1.
     """
-    _check_cover(anchors, batch["image_size"])
-    kept = trainable(batch)
-    labels = labels_of(batch, kept, classes, first=1)
+    objects = TrainableObjects(batch, classes, first=1)
+    _check_cover(anchors, objects.sizes)
     # One more row, of background, so that a batch without objects needs no case of its own.
-    kept, labels = functional.pad(kept, (0, 1)), functional.pad(labels, (0, 1))
-    boxes, anchors = functional.pad(batch["instance_bbox"], (0, 0, 0, 1)), anchors.to(kept.device)
+    kept, labels = functional.pad(objects.kept, (0, 1)), functional.pad(objects.labels, (0, 1))
+    boxes, anchors = (
+        functional.pad(batch["instance_bbox"], (0, 0, 0, 1)),
+        send(anchors, kept.device),
+    )
 
     overlaps = _iou(boxes[:, :, None], anchors).masked_fill_(~kept[..., None], -1)
     best, matches = overlaps.max(dim=1)
@@ -79,20 +82,22 @@ def ssd_targets(
     (low, high), (anchor_low, anchor_high) = boxes[own].chunk(2, -1), anchors.chunk(2, -1)
     sides = anchor_high - anchor_low
     shifts = ((low - anchor_low) + (high - anchor_high)) / (2 * sides)
-    offsets = torch.cat([shifts, ((high - low) / sides).log()], dim=-1) * boxes.new_tensor(weights)
+    offsets = torch.cat([shifts, ((high - low) / sides).log()], dim=-1)
+    offsets *= send(torch.tensor(weights), offsets.device)
     offsets = offsets.where(matches[..., None] >= 0, 0)
     return {"labels": labels[own], "offsets": offsets, "matches": matches}
 
 
-def _check_cover(anchors: Tensor, sizes: Tensor) -> None:
+def _check_cover(anchors: Tensor, sizes: list[Size]) -> None:
     """Grids are centred on their image, so the outermost centres add up to its size."""
     centres = (anchors[:, :2] + anchors[:, 2:]) / 2
-    covered = (centres.amin(dim=0) + centres.amax(dim=0)).flip(0).to(sizes.device)
-    if (odd := ((sizes / covered - 1).abs() > 0.15).any(dim=1)).any():
-        raise SettingError(
-            f"The anchors cover about {covered.round().long().tolist()} pixels, but an image has "
-            f"{sizes[odd][0].tolist()}. End `augment` with a Resize to the anchors' size."
-        )
+    covered = (centres.amin(dim=0) + centres.amax(dim=0)).flip(0).tolist()
+    for size in sizes:
+        if any(abs(side / reach - 1) > 0.15 for side, reach in zip(size, covered, strict=True)):
+            raise SettingError(
+                f"The anchors cover about {list(map(round, covered))} pixels, but an image has "
+                f"{list(size)}. End `augment` with a Resize to the anchors' size."
+            )
 
 
 def _iou(first: Tensor, second: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from ocl_ops.ops.boxes import (
     AddBBoxFromInstanceMasks,
+    AddInstanceBoxes,
     CanonicalizeBboxes,
     ConvertBoxes,
     RescaleBboxes,
@@ -14,6 +15,7 @@ from ocl_ops.ops.checks import CheckFormat, CheckShape
 from ocl_ops.ops.coco import (
     ConvertCocoStuff164kMasks,
     ConvertToCocoSuperclasses,
+    DropCrowds,
     MergeCocoThingsAndStuff,
 )
 from ocl_ops.ops.decoders import DecodeRandomStridedWindow, DecodeRandomWindow, VideoDecoder
@@ -62,6 +64,7 @@ __all__ = [
     "AddEmptyBboxes",
     "AddEmptyMasks",
     "AddImageSize",
+    "AddInstanceBoxes",
     "AddSegmentationMaskFromInstanceMask",
     "BinaryMask",
     "CanonicalizeBboxes",
@@ -76,6 +79,7 @@ __all__ = [
     "DecodeRandomWindow",
     "Denormalize",
     "DenseMaskToTensor",
+    "DropCrowds",
     "DropEntries",
     "DuplicateFields",
     "Filter",

@@ -2,14 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ocl_ops.arrays import Sample
+from ocl_ops.arrays import Sample, is_tensor
 from ocl_ops.fields.kinds import DETACHED, Kind, Kinds
-from ocl_ops.fields.layout import COMPACT, expand
+from ocl_ops.fields.layout import COMPACT
+
+_MUTABLE = (np.ndarray, list, dict, set, bytearray)
 
 
 class Operator(ABC):
@@ -94,24 +97,35 @@ def call_on_arrays(function: Callable[[Sample], Any], sample: Sample) -> list[Sa
     That is how JPEG bytes and kinds get through a user's function.
     """
     before = {
-        name: np.asarray(value)
+        name: np.asarray(value) if isinstance(value, COMPACT) else value
         for name, value in sample.items()
-        if isinstance(value, (*COMPACT, np.ndarray))
+        if isinstance(value, (*COMPACT, *_MUTABLE)) or is_tensor(value)
     }
-    given = expand(sample | before)
+    given = sample | {name: private_copy(value) for name, value in before.items()}
     origins = {id(given[name]): name for name in before}
     outputs = as_samples(function(dict(given)))
     for output in outputs:
         for name, value in output.items():
             origin = origins.get(id(value), name)
-            if origin in before and _same_array(value, before[origin]):
+            if origin in before and _unchanged(value, before[origin]):
                 output[name] = sample[origin]
     return outputs
 
 
-def _same_array(value: Any, array: np.ndarray[Any, Any]) -> bool:
-    return (
-        isinstance(value, np.ndarray)
-        and value.dtype == array.dtype
-        and np.array_equal(value, array)
-    )
+def private_copy(value: Any) -> Any:
+    """A field for a user's code, which may write to it without changing any other sample's."""
+    if isinstance(value, (*COMPACT, np.ndarray)):
+        return np.array(value)
+    if is_tensor(value):
+        return value.clone()
+    return deepcopy(value) if isinstance(value, _MUTABLE) else value
+
+
+def _unchanged(value: Any, original: Any) -> bool:
+    if type(value) is not type(original):
+        return False
+    if isinstance(value, list):
+        return all(isinstance(item, str) for item in (*value, *original)) and value == original
+    if not hasattr(value, "dtype") or value.dtype != original.dtype:
+        return False
+    return bool(value.equal(original) if is_tensor(value) else np.array_equal(value, original))

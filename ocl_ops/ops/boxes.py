@@ -183,12 +183,17 @@ class AddBBoxFromInstanceMasks(Operator):
     def __call__(self, sample: Sample) -> Sample:
         if self.instance_mask_key not in sample:
             return dict(sample)
+        shape, frames = sample[self.instance_mask_key].shape, np.shape(sample.get("image", ()))[:-3]
+        if frames == shape[1:2] and (frames != shape[:1] or "instance_has_mask" in sample):
+            raise self._tracks_error()
         targets = self.target_box_key, self.target_cls_key, self.target_id_key
         return sample | dict(
             zip(targets, self.convert(sample[self.instance_mask_key]), strict=True)
         )
 
     def kinds_made(self, kinds: Mapping[str, Kind]) -> Kinds:
+        if kinds.get(self.instance_mask_key, PLAIN).per_instance:
+            raise self._tracks_error()
         ids = Kind(fill=-1)
         made = {self.target_box_key: DETACHED, self.target_cls_key: ids, self.target_id_key: ids}
         for name in made:
@@ -198,6 +203,32 @@ class AddBBoxFromInstanceMasks(Operator):
                     "object. Give target_box_key, target_cls_key and target_id_key other names"
                 )
         return made
+
+    def _tracks_error(self) -> FieldError:
+        return FieldError(
+            f"{self.instance_mask_key!r} has objects on its first axis, where this operator takes "
+            "frames, (T,K,H,W,1). Use ops.AddInstanceBoxes() for such masks"
+        )
+
+
+@dataclass
+class AddInstanceBoxes(Operator):
+    """From (K,H,W,1) or (K,T,H,W,1) masks, if present, add their (K,4) or (K,T,4) bounds.
+
+    Boxes are float32 x1,y1,x2,y2 in pixel edges, and zeros where a plane is empty.
+    """
+
+    mask_key: str = "instance_mask"
+    target_key: str = "instance_bbox"
+
+    def __call__(self, sample: Sample) -> Sample:
+        if sample.get(self.mask_key) is None:
+            return dict(sample)
+        bounds = RunLengthMask.of(sample[self.mask_key]).bounds()
+        return sample | {self.target_key: bounds.astype(np.float32)}
+
+    def kinds_made(self, kinds: Mapping[str, Kind]) -> Kinds:
+        return {self.target_key: Kind("boxes", per_instance=True)}
 
 
 def _check_rows(boxes: Any) -> Any:

@@ -8,13 +8,15 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from itertools import islice, starmap
 from typing import Any
 
 import numpy as np
 
 from ocl_ops.arrays import Sample
 from ocl_ops.codecs.run_length import RunLengthMask
-from ocl_ops.errors import FieldError, OclOpsError, OperatorError, SettingError
+from ocl_ops.errors import OclOpsError, OperatorError, SettingError
 from ocl_ops.fields.kinds import (
     CANONICAL,
     DETACHED,
@@ -27,6 +29,7 @@ from ocl_ops.fields.kinds import (
 )
 from ocl_ops.fields.layout import is_planar, present, validate_and_encode
 from ocl_ops.ops.base import FieldOperator, Operator, as_samples, call_on_arrays, steps_of
+from ocl_ops.ops.guards import MovementGuard, check_class_ids
 from ocl_ops.ops.wrappers import Map
 
 
@@ -39,15 +42,24 @@ class Chain:
         self._operators = [step for operator in operators for step in _unwrapped(operator)]
         self._declared, self._seed = declared, seed
         self._last_kinds: dict[int, tuple[Kinds, Kinds]] = {}
+        self._movement = MovementGuard()
+        self._runs_user_code = any(getattr(op, "runs_user_code", True) for op in self._operators)
 
     def __call__(self, sample: Sample, kinds: Kinds) -> Iterator[tuple[Sample, Kinds]]:
         """The samples that come out of a stored one, each as `validate_and_encode` gives it."""
+        for index, result in enumerate(self._run(sample, kinds)):
+            self._movement.check((sample, kinds), result, partial(self._nth, index, kinds))
+            if self._runs_user_code:
+                check_class_ids((sample, kinds), result)
+            yield result
+
+    def _run(self, sample: Sample, kinds: Kinds) -> Iterator[tuple[Sample, Kinds]]:
         shown = present(sample, kinds)
         declared = {n: _laid_out(k, shown, n) for n, k in self._declared.items()}
-        for result, result_kinds in self._run_from(0, shown, kinds | declared):
-            conformed = validate_and_encode(result, result_kinds)
-            _check_boxes_followed(shown, *conformed)
-            yield conformed
+        return starmap(validate_and_encode, self._run_from(0, shown, kinds | declared))
+
+    def _nth(self, index: int, kinds: Kinds, sample: Sample) -> Sample | None:
+        return next((result for result, _ in islice(self._run(sample, kinds), index, None)), None)
 
     def _run_from(self, step: int, sample: Sample, kinds: Kinds) -> Iterator[tuple[Sample, Kinds]]:
         if step == len(self._operators):
@@ -134,24 +146,6 @@ def _unwrapped(operator: Any) -> Iterator[Callable[[Sample], Any]]:
             raise SettingError(f"{step!r} belongs in Stream(augment=...), not in apply.")
         else:
             yield step
-
-
-def _check_boxes_followed(before: Sample, after: Sample, kinds: Kinds) -> None:
-    """Refuse boxes that stayed put while the image was resized or cropped."""
-    old, new = (getattr(sample.get("image"), "shape", ())[-3:] for sample in (before, after))
-    if old == new or not old or not new or old[-1] != 3:
-        return
-    for name, kind in kinds.items():
-        in_pixels = kind.role in ("boxes", "keypoints") and kind.box_units != "unit"
-        if in_pixels and after[name].any() and np.array_equal(after[name], before.get(name, ())):
-            # Padding or cutting at the bottom and right moves nothing.
-            corner = np.s_[..., : min(old[0], new[0]), : min(old[1], new[1]), :]
-            was, now = (np.asarray(each["image"])[corner] for each in (before, after))
-            if not np.array_equal(was, now):
-                raise FieldError(
-                    f"Sample {after[KEY]!r}: the image went from {old[:2]} to {new[:2]} but "
-                    f"{name!r} did not move. Move or drop it too, or use Stream's `augment`."
-                )
 
 
 def _name_of(operator: object) -> str:

@@ -8,10 +8,27 @@ import numpy as np
 
 from ocl_ops.arrays import Sample, as_array
 from ocl_ops.codecs.run_length import RunLengthMask
-from ocl_ops.fields.kinds import CLASS_MASKS, IGNORE, MASKS, Kind, Kinds
+from ocl_ops.fields.clips import select
+from ocl_ops.fields.kinds import CLASS_MASKS, IGNORE, MASKS, PLAIN, Kind, Kinds, is_per_instance
 from ocl_ops.ops.base import FieldOperator, Operator
 from ocl_ops.ops.coco_classes import FIRST_STUFF, OTHER, SUPERCLASSES
 from ocl_ops.ops.dense_masks import flatten_dense, require_dense, split_classes
+
+
+@dataclass
+class DropCrowds(Operator):
+    """Remove the objects that `instance_crowd` marks, if present, from every per-object field."""
+
+    def __call__(self, sample: Sample) -> Sample:
+        return self.in_chain(sample, {})
+
+    def in_chain(self, sample: Sample, kinds: Kinds) -> Sample:
+        crowds = as_array(sample.get("instance_crowd", ()))
+        if not crowds.any():
+            return dict(sample)
+        kept = np.flatnonzero(crowds == 0).tolist()
+        fields = (name for name in sample if is_per_instance(name, kinds.get(name, PLAIN)))
+        return sample | {name: select(sample[name], kept) for name in fields}
 
 
 @dataclass

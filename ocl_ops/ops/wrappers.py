@@ -12,7 +12,14 @@ import numpy as np
 from ocl_ops.arrays import Sample
 from ocl_ops.fields.kinds import CANONICAL, Kind, Kinds
 from ocl_ops.fields.layout import COMPACT
-from ocl_ops.ops.base import FieldOperator, Operator, call_on_arrays, names_of, steps_of
+from ocl_ops.ops.base import (
+    FieldOperator,
+    Operator,
+    call_on_arrays,
+    names_of,
+    private_copy,
+    steps_of,
+)
 
 
 @dataclass
@@ -75,9 +82,8 @@ class Filter(Operator):
     fields: str | Sequence[str]
 
     def __call__(self, sample: Sample) -> Sample | None:
-        values = (sample[name] for name in names_of(self.fields))
-        decoded = (np.asarray(value) if isinstance(value, COMPACT) else value for value in values)
-        return dict(sample) if self.predicate(*decoded) else None
+        values = (private_copy(sample[name]) for name in names_of(self.fields))
+        return dict(sample) if self.predicate(*values) else None
 
     @property
     def is_random(self) -> bool:
@@ -109,8 +115,10 @@ class IsElementOfList:
 
 
 def _transform_field(transform: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(transform, FieldOperator) or not isinstance(value, (*COMPACT, np.ndarray)):
+    if isinstance(transform, FieldOperator):
         return transform(value)
+    if not isinstance(value, (*COMPACT, np.ndarray)):
+        return transform(private_copy(value))
     class_ = type(transform)
     takes_arrays = (
         class_.__name__.startswith(("To", "Lambda", "Identity")) and class_.__name__ != "ToDtype"

@@ -50,7 +50,7 @@ def photograph_recipes() -> Iterator[tuple[str, Recipe]]:
     boxes: dict[str, Steps] = {"instance_bbox": ()}
     full_size = dict.fromkeys(_MASKS, ()) | boxes
     for name in ("coco", "coco20k"):
-        steps: Operators = (*_COCO_MASKS, ops.AddEmptyBboxes())
+        steps: Operators = (ops.DropCrowds(), *_COCO_MASKS, ops.AddEmptyBboxes())
         yield f"{name}/benchmark", _benchmark(steps, _SQUASHED_224, full_size)
         cropped = dict.fromkeys(_MASKS, _CENTRE_320) | boxes
         yield f"{name}/benchmark-ccrop", _benchmark(steps, _CENTRE_224, cropped)

@@ -87,17 +87,18 @@ def finish(batch: Batch, device: torch.device) -> Batch:
             value = _images(value, device)
         elif isinstance(value, StagedMasks):
             value = _masks(value, device)
-        finished[name] = _send(value, device) if isinstance(value, Tensor) else value
+        finished[name] = send(value, device) if isinstance(value, Tensor) else value
     return finished
 
 
-def _send(tensor: Tensor, device: torch.device) -> Tensor:
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy to the device. Unlike `torch.tensor(device=)`, it waits for no work queued on a GPU."""
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 def _images(staged: StagedImages, device: torch.device) -> Tensor:
-    pixels, sizes = _send(staged.pixels, device), [(3, *size) for _, size in staged.drawn]
-    levels = None if staged.levels is None else _send(torch.tensor(staged.levels), device)
+    pixels, sizes = send(staged.pixels, device), [(3, *size) for _, size in staged.drawn]
+    levels = None if staged.levels is None else send(torch.tensor(staged.levels), device)
     dtype = torch.uint8 if levels is None else torch.float32
 
     def put(target: Tensor, source: Tensor) -> Tensor:
@@ -148,7 +149,7 @@ def _masks(staged: StagedMasks, device: torch.device) -> Tensor:
     bits = _WRAPPING[staged.dtype.itemsize]
     fill = torch.from_numpy(np.array(staged.fill, staged.dtype))
     background = int(fill.view(bits))
-    starts, stops, values = _send(staged.spans, device)
+    starts, stops, values = send(staged.spans, device)
     changes = (values - background).to(bits)
     flat = torch.zeros(prod(staged.shape) + 1, dtype=bits, device=device)
     flat[starts] = changes

@@ -1,0 +1,216 @@
+"""Refuse a chain that changes one field, and leaves behind another that describes it."""
+
+from collections.abc import Callable
+from itertools import permutations, product
+from typing import Any
+
+import numpy as np
+
+from ocl_ops.arrays import Array, Sample
+from ocl_ops.codecs.run_length import RunLengthMask
+from ocl_ops.errors import FieldError, OclOpsError
+from ocl_ops.fields.kinds import KEY, SPATIAL_ROLES, Kinds
+
+Encoded = tuple[Sample, Kinds]  # As `validate_and_encode` gives them.
+
+# A chain that moves the image alone does so often, so not every sample needs a second run.
+_FIRST_PROBES, _THEN_EVERY = 16, 32
+_CELLS = 4  # Along each side. A probe marks one spot in each.
+
+
+class MovementGuard:
+    """Finds masks, maps, boxes and keypoints that stayed put while the image's pixels moved.
+
+    A new image whose edges are not plainly where they were may be blurred, or may be moved. To
+    tell, the chain runs again on a sample with a few spots marked, which show where pixels go.
+    """
+
+    def __init__(self) -> None:
+        self._doubts = 0
+
+    def check(
+        self, before: Encoded, after: Encoded, run_again: Callable[[Sample], Sample | None]
+    ) -> None:
+        (old, _), (new, kinds) = before, after
+        if "image" not in old or "image" not in new or old["image"] is new["image"]:
+            return
+        if old["image"].shape[-3:] != new["image"].shape[-3:]:
+            left = _left_by_resizing(old, after)
+        elif old["image"].shape != new["image"].shape or not _on_image(kinds):
+            return
+        else:
+            left = self._left_by_moving(before, after, run_again)
+        if left:
+            raise FieldError(
+                f"Sample {new[KEY]!r}: the image was flipped, cropped, resized or moved, but "
+                f"{left[0]!r} did not move. Use a Stream's `augment`, which moves every field; or "
+                "move or drop this one too."
+            )
+
+    def _left_by_moving(
+        self, before: Encoded, after: Encoded, run_again: Callable[[Sample], Sample | None]
+    ) -> list[str]:
+        (old, old_kinds), (new, kinds) = before, after
+        image = np.asarray(new["image"])
+        if _edges_line_up(np.asarray(old["image"]), image):
+            return []
+        self._doubts += 1
+        if self._doubts > _FIRST_PROBES and self._doubts % _THEN_EVERY:
+            return []
+        cells, marks = _cells_and_marks(*image.shape[-3:-1])
+        marked = old | {
+            name: _marked(old[name], marks) if name not in _points(old_kinds) else old[name] * 0.75
+            for name in ("image", *_on_image(old_kinds))
+            if name in old
+        }
+        try:
+            again = run_again(marked)
+        except OclOpsError:
+            return []
+        if again is None or not _displaced(image, again.get("image"), cells, marks):
+            return []
+        given = [marked[name] for name in _points(old_kinds) if name in old]
+        return [
+            name
+            for name in _on_image(kinds)
+            if name in again
+            and (
+                any(_rows_among(again[name], each) for each in given)
+                if name in _points(kinds)
+                else _displaced(new[name], again[name], cells, marks) is False
+            )
+        ]
+
+
+def check_class_ids(before: Encoded, after: Encoded) -> None:
+    """Refuse two fields that numbered their classes alike, and no longer do."""
+    (old, old_kinds), (new, kinds) = before, after
+    numbered = [
+        name
+        for name, kind in old_kinds.items()
+        if (kind.class_names or name in ("instance_category", "class_map"))
+        and name in old
+        and name in new
+    ]
+    for changed, other in permutations(numbered, 2):
+        if old[changed] is new[changed] or _disagree(old_kinds, changed, other):
+            continue
+        was, now = _ids(old[changed]), _ids(new[changed])
+        if np.array_equal(was, now):
+            continue
+        gone = np.setdiff1d(was, now)
+        # Dropping objects, or painting pixels over, takes ids away and renumbers nothing.
+        renumbered = len(gone) and (
+            len(np.setdiff1d(now, [*was, 0, kinds[changed].fill]))
+            or (kinds[changed].per_instance and len(was) == len(now))
+        )
+        stale = renumbered and old[other] is new[other] and np.isin(gone, _ids(old[other])).any()
+        if stale or _disagree(kinds, changed, other):
+            raise FieldError(
+                f"Sample {new[KEY]!r}: the classes in {changed!r} were renumbered, but {other!r} "
+                f"keeps the old {'ids' if old[other] is new[other] else 'names'}. Renumber both, "
+                "and name their classes in kinds=; or drop one with ops.DropEntries."
+            )
+
+
+def _ids(value: Any) -> Array:
+    return value.values if isinstance(value, RunLengthMask) else np.ravel(value)
+
+
+def _disagree(kinds: Kinds, first: str, second: str) -> bool:
+    """Whether an id has two names in these fields, or a name has two ids."""
+    one, other = dict(kinds[first].class_names), dict(kinds[second].class_names)
+    if one == other:
+        return False
+    names = set(other.values())
+    return any(
+        other.get(id_) != name and (id_ in other or name in names) for id_, name in one.items()
+    )
+
+
+def _on_image(kinds: Kinds) -> list[str]:
+    located = (*SPATIAL_ROLES, "boxes", "keypoints")
+    return [n for n, k in kinds.items() if k.role in located and not k.detached and n != "image"]
+
+
+def _points(kinds: Kinds) -> list[str]:
+    return [name for name, kind in kinds.items() if kind.role in ("boxes", "keypoints")]
+
+
+def _left_by_resizing(old: Sample, after: Encoded) -> list[str]:
+    """Maps of another size than the image are refused or detached already."""
+    new, kinds = after
+    left = [
+        name
+        for name in _points(kinds)
+        if kinds[name].box_units != "unit" and name in old and _rows_among(new[name], old[name])
+    ]
+    if not left:
+        return []
+    height, width = np.minimum(old["image"].shape[-3:-1], new["image"].shape[-3:-1])
+    was, now = (np.asarray(each["image"])[..., :height, :width, :] for each in (old, new))
+    # Padding or cutting at the bottom and right moves nothing.
+    return [] if np.array_equal(was, now) else left
+
+
+def _rows_among(points: Array, given: Array) -> bool:
+    """Whether there are boxes or points, and all are as they were given."""
+    if points.shape[-1] != given.shape[-1] or not points.any():
+        return False
+    rows, known = (each.reshape(-1, each.shape[-1]).tolist() for each in (points, given))
+    return set(map(tuple, rows)) <= set(map(tuple, known))
+
+
+def _edges_line_up(old: Array, new: Array) -> bool:
+    """True of a change of colour, judged from a few thousand pixels of the first frame."""
+    old, new = (each.reshape(-1, *each.shape[-3:])[0] for each in (old, new))
+    step = max(min(old.shape[:2]) // 48, 1)
+    for one, other in ((old, new), (old.swapaxes(0, 1), new.swapaxes(0, 1))):
+        was, now = (
+            (each[1::step, ::step] - each[:-1:step, ::step].astype(float)).sum(-1)
+            for each in (one, other)
+        )
+        if np.vdot(was, now) ** 2 <= 0.64 * np.vdot(was, was) * np.vdot(now, now):
+            return False
+    return True
+
+
+Window = tuple[slice, slice]
+
+
+def _cells_and_marks(height: int, width: int) -> tuple[list[Window], list[Window]]:
+    """A grid, and a spot in each cell that no flip or quarter turn maps onto another."""
+    side = 3 if min(height, width) >= 64 else 1
+    rows, columns = (
+        np.array_split(np.arange(n), min(_CELLS, max(n // 3, 1))) for n in (height, width)
+    )
+    cells, marks = [], []
+    for ys, xs in product(rows, columns):
+        y, x = ys[len(ys) // 4], xs[len(xs) // 8]
+        cells.append((slice(ys[0], ys[-1] + 1), slice(xs[0], xs[-1] + 1)))
+        marks.append((slice(y, y + side), slice(x, x + side)))
+    return cells, marks
+
+
+def _marked(value: Any, marks: list[Window]) -> Array:
+    """A copy of an (...,H,W,C) field, with each spot set to whichever extreme is further."""
+    array = np.array(value)
+    highest = 255 if array.shape[-1] == 3 and array.dtype == np.uint8 else array.max(initial=1)
+    for rows, columns in marks:
+        spot = array[..., rows, columns, :]
+        spot[...] = np.where(spot > highest / 2, 0, highest)
+    return array
+
+
+def _displaced(plain: Any, marked: Any, cells: list[Window], marks: list[Window]) -> bool | None:
+    """Whether the marks came out in other places than they went in; None if they did not."""
+    if np.shape(plain)[-3:] != np.shape(marked)[-3:]:
+        return None
+    first, second = (
+        np.asarray(each).reshape(-1, *np.shape(each)[-3:]).sum(0, np.float32)
+        for each in (plain, marked)
+    )
+    change = np.nan_to_num(np.abs(first - second)).sum(-1)
+    in_cell, on_mark = (np.array([change[at].max() for at in each]) for each in (cells, marks))
+    strong = in_cell > in_cell.max() / 2
+    return bool((on_mark < in_cell / 4)[strong].mean() >= 0.5) if strong.any() else None
