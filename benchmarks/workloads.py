@@ -38,17 +38,17 @@ def copy_voc(source, target, count, only_masked):
 
 def coco_originals(source):
     """The categories, and each image's path, size and annotations, from one instances file."""
-    from ocl_ops.sources.coco.catalog import make_catalog
+    from ocl_ops.sources.coco.reader import CocoReader
 
-    catalog = make_catalog(source if source.is_file() else min(source.rglob("instances_*.json")))
-    names = catalog.loader.kinds["instance_category"].class_names
+    reader = CocoReader(source if source.is_file() else min(source.rglob("instances_*.json")))
+    names = reader.kinds["instance_category"].class_names
     return [{"id": id_, "name": name} for id_, name in names], [
         (
-            catalog.loader.folder.join(entry.file),
+            reader.folder.join(entry.file),
             entry.size,
             [each for labels in entry.labels for each in json.loads(labels.text.unpack())],
         )
-        for entry in catalog.entries[:5000]
+        for entry, _ in reader.items[:5000]
     ]
 
 

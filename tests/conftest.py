@@ -1,10 +1,12 @@
 from pathlib import Path
 
 import pytest
+from helpers import write_store
 from hypothesis import settings
 
 import ocl_ops
 from ocl_ops.demo.voc import generate_voc
+from ocl_ops.sources.voc.reader import VocReader
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -34,10 +36,10 @@ def synthetic(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def store(cluster, synthetic, tmp_path_factory):
+def store(synthetic, tmp_path_factory):
     """The synthetic dataset, in several files."""
     path = tmp_path_factory.mktemp("store")
-    ocl_ops.write(ocl_ops.read_voc(synthetic).repartition(6), path)
+    write_store(VocReader(synthetic), path, parts=6)
     return path
 
 
@@ -47,7 +49,7 @@ def real(shared):
 
 
 @pytest.fixture(scope="session")
-def real_store(cluster, real, tmp_path_factory):
+def real_store(real, tmp_path_factory):
     path = tmp_path_factory.mktemp("real-store")
-    ocl_ops.write(ocl_ops.read_voc(real), path)
+    write_store(VocReader(real), path)
     return path

@@ -1,24 +1,23 @@
-"""COCO's JSON as people save it. Most cases run the catalog's loader here, without Ray."""
+"""COCO's JSON as people save it."""
 
 import json
-import pickle
 import shutil
 from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
 import pytest
-from helpers import assert_same, exif, file_bytes, photo
+from helpers import assert_same, exif, file_bytes, photo, read_all
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from pycocotools import mask as coco_mask
 
-from ocl_ops.errors import BadSample, SourceError
-from ocl_ops.fields.layout import expand, validate_and_encode
+from ocl_ops.errors import SourceError
 from ocl_ops.io.folder import Folder
 from ocl_ops.sources.coco import document
-from ocl_ops.sources.coco.catalog import make_catalog
 from ocl_ops.sources.coco.layout import is_coco
+from ocl_ops.sources.coco.reader import CocoReader
+from ocl_ops.sources.text import nfc
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:pycocotools")
 
@@ -39,18 +38,10 @@ class Read(NamedTuple):
 
 
 def read(*args, **options):
-    catalog = pickle.loads(pickle.dumps(make_catalog(*args, **options)))
-    samples, repairs, bad, kinds = {}, Counter(catalog.repairs), [], catalog.loader.kinds
-    for entry in catalog.entries:
-        try:
-            sample, found = validate_and_encode(catalog.loader(entry, repairs), kinds)
-        except BadSample as error:
-            bad.append(error)
-            continue
-        assert found.keys() == kinds.keys()
-        assert entry.key not in samples
-        samples[entry.key] = expand(sample)
-    return Read(samples, +repairs, bad, kinds)
+    reader = CocoReader(*args, **options)
+    samples, report = read_all(reader)
+    assert all(sample.keys() == reader.kinds.keys() for sample in samples.values())
+    return Read(dict(sorted(samples.items())), +report.repairs, report.set_aside, reader.kinds)
 
 
 def image(id_=1, name="a.jpg", **more):
@@ -236,7 +227,7 @@ def test_file_names_are_found_inside_the_folder_only(tmp_path):
     images = [image(i, name) for i, name in enumerate([*found, *outside, *missing])]
     file = save(root / "annotations" / "instances.json", [], images)
     for result in (read(root), read(file, root / "images")):
-        assert sorted(result.samples) == sorted(name[:-4] for name in found.values())
+        assert sorted(result.samples) == sorted(nfc(name[:-4]) for name in found.values())
         causes = Counter(bad.cause for bad in result.bad)
         assert causes == {"file_name outside the dataset's folder": 3, "missing image": 5}
 
@@ -267,7 +258,7 @@ def test_splits_in_the_usual_layouts(tmp_path, file, images):
     assert is_coco(Folder.at(tmp_path))
     assert len(read(tmp_path, split="val").samples["a"]["instance_bbox"]) == 2
     assert [len(sample["instance_bbox"]) for sample in read(tmp_path).samples.values()] == [1, 2]
-    with pytest.raises(SourceError, match=r"no split 'test'. Choose from \['train"):
+    with pytest.raises(SourceError, match=r"no split 'test'. Choose from train"):
         read(tmp_path, split="test")
     (tmp_path / images.format("val") / "a.jpg").unlink()
     with pytest.raises(SourceError, match="None of the images"):  # Never train's a.jpg.
@@ -337,7 +328,7 @@ def test_text_stays_text_in_any_unicode_encoding(tmp_path, encoding):
     ids=range(8),
 )
 def test_a_file_that_is_not_coco_gets_one_line(tmp_path, text, cause):
-    with pytest.raises(SourceError, match=rf"^\S+x\.json .*{cause}.*$"):
+    with pytest.raises(SourceError, match=rf"^\S+x\.json.*{cause}.*$"):
         read(put(tmp_path / "x.json", text))
 
 
@@ -396,6 +387,87 @@ def test_panoptic_beside_instances_gives_the_class_map(tmp_path):
     both = read(tmp_path).samples["a"]
     assert both["instance_category"].tolist() == [1]
     assert_same(both["class_map"], alone["class_map"])
+
+
+def spread(tmp_path, annotation, count=10, **options):
+    """One object in each of several images."""
+    images = [image(n, put(tmp_path / f"{n}.jpg").name) for n in range(count)]
+    file = save(tmp_path / "x.json", [annotation | {"image_id": n} for n in range(count)], images)
+    return read(file, **options)
+
+
+@pytest.mark.parametrize(
+    ("shown", "written"),
+    [
+        ("xyxy", thing(bbox=[2, 3, 12, 9])),
+        ("xyxy", thing(bbox=[2, 3, 12, 9], segmentation={"size": [H, W], "counts": COUNTS})),
+        ("xyxy", thing(bbox=[2, 3, 12, 9], segmentation=...)),
+        ("cxcywh", thing(bbox=[7, 6, 10, 6])),
+        ("xywh_unit", thing(bbox=[2 / W, 3 / H, 10 / W, 6 / H])),
+    ],
+)
+def test_boxes_that_their_masks_or_areas_contradict_are_an_error(tmp_path, shown, written):
+    with pytest.raises(SourceError, match=rf"x\.json are not COCO's .* box_format='{shown}'"):
+        spread(tmp_path, written)
+    result = spread(tmp_path, written, box_format=shown)
+    np.testing.assert_allclose(result.samples["0"]["instance_bbox"], [[2, 3, 12, 9]], atol=1e-5)
+    assert not result.repairs
+
+
+def test_boxes_that_mostly_leave_their_images_are_an_error_without_other_evidence(tmp_path):
+    spread(tmp_path, thing(bbox=[20, 10, 28, 18], area=..., segmentation=...))
+    with pytest.raises(SourceError, match=r"10 of 10 boxes in .*x\.json .* as xywh.*box_format="):
+        list(CocoReader(tmp_path).samples())
+    assert len(list(CocoReader(tmp_path, box_format="xywh").samples())) == 10
+
+
+def test_annotations_that_mostly_find_no_image_are_an_error(one):
+    with pytest.raises(SourceError, match=r"image_id 'a\.jpg', and an image the id 1"):
+        one(*[thing(image_id="a.jpg")] * 10)
+    assert len(one(thing(), *[thing(image_id=7)] * 10).samples) == 1  # Cut down by hand.
+
+
+@pytest.mark.parametrize("file", ["{0}/{0}_COCO.json", "annotations/instances_{0}2017.json"])
+def test_a_name_has_one_id_in_splits_that_were_numbered_apart(tmp_path, file):
+    splits = {"train": ["fern", "caf\u00e9"], "val": ["cafe\u0301", "ivy", "fern"], "test": ["oak"]}
+    for split, names in splits.items():
+        categories = [{"id": id_, "name": name} for id_, name in enumerate(names, start=1)]
+        objects = [thing(category_id=each["id"]) for each in categories]
+        save(tmp_path / file.format(split), objects, categories=categories)
+        put(tmp_path / (split + "2017" * ("2017" in file)) / "a.jpg")
+    expected = {"train": [1, 2], "val": [2, 4, 1], "test": [5]}
+    for split, ids in expected.items():
+        for result in (read(tmp_path, split=split), read(tmp_path / file.format(split))):
+            assert result.samples["a"]["instance_category"].tolist() == ids
+            names = dict(result.kinds["instance_category"].class_names)
+            assert names == {1: "fern", 2: "caf\u00e9", 4: "ivy", 5: "oak"}
+            assert result.repairs.total() == len(ids) * (split != "train")
+    together = [each["instance_category"].tolist() for each in read(tmp_path).samples.values()]
+    assert sorted(together) == sorted(expected.values())
+
+
+def test_a_rotated_box_gives_its_bounds_and_an_ignored_one_is_a_crowd(one):
+    turned = thing(bbox=[6, 8, 16, 4], segmentation=[], attributes={"rotation": 90.0}, ignore=0)
+    result = one(turned, thing(attributes={"rotation": 30}, ignore=1), thing(attributes=[1]))
+    sample = result.samples["a"]
+    assert sample["instance_bbox"].tolist() == [[12, 2, 16, 18], *[[2, 3, 12, 9]] * 2]
+    assert sample["instance_crowd"].tolist() == [False, True, False]
+    assert sorted(result.repairs.values()) == [1, 1]
+
+
+@pytest.mark.parametrize("count", [4, 5])
+@pytest.mark.parametrize("below", ["patch{}", "v1/patch{}"])
+def test_bare_names_are_found_in_sub_folders_if_each_is_there_once(tmp_path, below, count):
+    images = [image(n, f"{n}.jpg") for n in range(count)]
+    for n in range(count):
+        put(tmp_path / "images" / below.format(n % 2) / f"{n}.jpg")
+    put(tmp_path / "images/train/0.jpg")
+    file = save(tmp_path / "objects_val.json", [], images)
+    for result in (read(tmp_path), read(file, tmp_path / "images")):
+        assert sorted(key[-1] for key in result.samples) == list("01234"[:count])
+    put(tmp_path / "images/thumbnails/0.jpg")
+    with pytest.raises(SourceError, match="None of the images"):
+        read(file, tmp_path / "images")
 
 
 numbers = st.integers(-3, 40) | st.integers() | st.floats()

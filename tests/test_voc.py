@@ -4,14 +4,13 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import CORNERS, assert_same, by_key, exif, file_bytes, photo
+from helpers import CORNERS, assert_same, by_key, exif, file_bytes, photo, write_store
 from PIL import Image
 
 import ocl_ops
 from ocl_ops import OclOpsError, read_voc
 from ocl_ops.sources.voc.classes import voc_palette
-
-pytestmark = pytest.mark.usefixtures("cluster")
+from ocl_ops.sources.voc.reader import VocReader
 
 JPEG = file_bytes(photo(20, 30), "JPEG")
 CAT, DOG = 8, 12
@@ -55,6 +54,11 @@ def dataset(root, annotations, files=None):
 
 
 def prepared(root, **options):
+    store = write_store(VocReader(root, **options), root.with_name(f"{root.name}-store"))
+    return by_key(store), store
+
+
+def written(root, **options):
     store = ocl_ops.write(read_voc(root), root.with_name(f"{root.name}-store"), **options)
     return by_key(store), store
 
@@ -64,13 +68,13 @@ def repairs(store, words):
 
 
 def test_any_of_the_three_folders_will_do(synthetic):
-    assert [read_voc(root).count() for root in (synthetic, *synthetic.parents[:2])] == [60] * 3
+    assert [VocReader(root).count for root in (synthetic, *synthetic.parents[:2])] == [60] * 3
 
 
 @pytest.mark.parametrize("split", ["train", "Segmentation/val", "Main/val"])
 def test_splits(synthetic, split):
     listed = synthetic / "ImageSets" / (f"{split}.txt" if "/" in split else f"Main/{split}.txt")
-    assert sorted(by_key(read_voc(synthetic, split))) == listed.read_text().split()
+    assert sorted(by_key(VocReader(synthetic, split))) == listed.read_text().split()
 
 
 def test_split_lists_as_people_write_them(tmp_path):
@@ -82,10 +86,10 @@ def test_split_lists_as_people_write_them(tmp_path):
     files = {f"ImageSets/Main/{name}.txt": text for name, text in lists.items()}
     dataset(tmp_path, dict.fromkeys(["a", "b.c", "my photo 1", "d"], xml()), files)
     for name in lists:
-        assert sorted(by_key(read_voc(tmp_path, name))) == ["a", "b.c", "my photo 1"]
+        assert sorted(by_key(VocReader(tmp_path, name))) == ["a", "b.c", "my photo 1"]
     put(tmp_path, {"ImageSets/Main/wide.txt": "caf\xe9\n".encode("latin-1")})
     with pytest.raises(OclOpsError, match=r"wide\.txt: text that is not UTF-8: line 1"):
-        read_voc(tmp_path, "wide")
+        VocReader(tmp_path, "wide")
 
 
 def test_boxes_as_people_write_them(tmp_path):
@@ -132,10 +136,10 @@ def test_encodings_give_the_same_names(tmp_path):
 def test_custom_classes_have_the_same_ids_in_every_split(tmp_path):
     annotations = {"a": xml(thing("ant")), "z": xml(thing("zebra"))}
     dataset(tmp_path, annotations, {"ImageSets/Main/val.txt": "z"})
-    assert by_key(read_voc(tmp_path, "val"))["z"]["instance_category"].tolist() == [2]
+    assert by_key(VocReader(tmp_path, "val"))["z"]["instance_category"].tolist() == [2]
 
 
-def test_datasets_whose_ids_disagree_cannot_share_a_store(tmp_path):
+def test_datasets_whose_ids_disagree_cannot_share_a_store(cluster, tmp_path):
     ants, bees = (read_voc(dataset(tmp_path / n, {n: xml(thing(n))})) for n in ("ant", "bee"))
     with pytest.raises(OclOpsError, match="class_names"):
         ocl_ops.write(ants.union(bees), tmp_path / "store")
@@ -150,7 +154,7 @@ def test_other_layouts(tmp_path, images, labels):
     put(
         tmp_path, {f"{labels}{key}.xml": xml(thing()) for key in names} | {f"{images}.DS_Store": ""}
     )
-    found = by_key(read_voc(tmp_path))
+    found = by_key(VocReader(tmp_path))
     assert {key: len(each["instance_bbox"]) for key, each in found.items()} == {
         "a b.c": 1,
         "sub/d": 1,
@@ -220,7 +224,7 @@ def test_a_label_map_gives_ids_and_colours(tmp_path):
         "labelmap.txt": "# comment\nbackground:0,0,0::\nzebra:9,200,1::\nant:250,5,77::\n",
         "SegmentationClass/a.png": file_bytes(colours[label_map(1, 2)], "PNG"),
     }
-    sample = by_key(read_voc(dataset(tmp_path, {"a": xml(thing("ant"))}, files)))["a"]
+    sample = by_key(VocReader(dataset(tmp_path, {"a": xml(thing("ant"))}, files)))["a"]
     assert sample["instance_category"].tolist() == [2]
     np.testing.assert_array_equal(sample["class_map"][..., 0], label_map(1, 2))
 
@@ -229,7 +233,7 @@ def test_exif_rotation_follows_the_labels(tmp_path):
     turned = file_bytes(photo(20, 30), "JPEG", exif=exif(6))
     annotations = {"upright": xml(size=(30, 20)), "unturned": xml(), "unsaid": xml(size=None)}
     samples = by_key(
-        read_voc(
+        VocReader(
             dataset(tmp_path, annotations, {f"JPEGImages/{k}.jpg": turned for k in annotations})
         )
     )
@@ -240,7 +244,7 @@ def test_exif_rotation_follows_the_labels(tmp_path):
         )
 
 
-def test_bad_samples_are_set_aside_by_name(tmp_path, capsys):
+def test_bad_samples_are_set_aside_by_name(cluster, tmp_path, capsys):
     bad = {
         "JPEGImages/a.jpg": (JPEG[:-60], "corrupt image"),
         "Annotations/b.xml": (xml(thing())[:-9], "broken XML"),
@@ -254,7 +258,7 @@ def test_bad_samples_are_set_aside_by_name(tmp_path, capsys):
         "Annotations/orphan.xml": xml()
     }
     root = dataset(tmp_path / "d", dict.fromkeys([*"abcdefg", "good"], xml(thing())), files)
-    samples, store = prepared(root)
+    samples, store = written(root)
     assert list(samples) == ["good"]
     expected = {str(root / name): cause for name, (_, cause) in bad.items()}
     expected[str(root / "JPEGImages/orphan")] = "missing image"
@@ -267,7 +271,7 @@ def test_bad_samples_are_set_aside_by_name(tmp_path, capsys):
     assert str(root / "Annotations/b.xml") in capsys.readouterr().err
 
 
-def test_the_report_survives_filters_unions_and_materialising(tmp_path):
+def test_the_report_survives_filters_unions_and_materialising(cluster, tmp_path):
     first, second = (
         read_voc(dataset(tmp_path / name, {name: xml(), "bad": "<"})) for name in ("a", "b")
     )
@@ -276,19 +280,19 @@ def test_the_report_survives_filters_unions_and_materialising(tmp_path):
     assert len(ocl_ops.write(first.materialize(), tmp_path / "first").report["set_aside"]) == 1
 
 
-def test_too_many_bad_samples_fail_and_commit_nothing(tmp_path):
+def test_too_many_bad_samples_fail_and_commit_nothing(cluster, tmp_path):
     root = dataset(tmp_path / "d", {"good": xml()} | {str(n): "<" for n in range(11)})
     for options in ({}, {"max_bad": 10}, {"max_bad": 0.9}):
         with pytest.raises(
             OclOpsError, match=r"11 of 12 .* broken XML, such as .*0\.xml.*max_bad=11"
         ):
-            prepared(root, **options)
+            written(root, **options)
     assert not (tmp_path / "d-store").exists()
-    assert list(prepared(root, max_bad=11)[0]) == ["good"]
+    assert list(written(root, max_bad=11)[0]) == ["good"]
     shutil.copy(root / "Annotations/good.xml", root / "Annotations/0.xml")
-    assert len(prepared(root, overwrite=True)[0]) == 2
+    assert len(written(root, overwrite=True)[0]) == 2
     with pytest.raises(OclOpsError, match="1 of 1 samples"):
-        prepared(dataset(tmp_path / "e", {"a": "<"}), max_bad=5)
+        written(dataset(tmp_path / "e", {"a": "<"}), max_bad=5)
 
 
 def test_a_datasets_text_cannot_reach_outside_it(tmp_path):
@@ -297,7 +301,7 @@ def test_a_datasets_text_cannot_reach_outside_it(tmp_path):
     root = dataset(
         tmp_path / "d", {"a": xml(), "b": entity}, {"ImageSets/Main/s.txt": "a\nb\n../../outside"}
     )
-    store = ocl_ops.write(read_voc(root, "s"), tmp_path / "store")
+    store = write_store(VocReader(root, "s"), tmp_path / "store")
     assert list(by_key(store)) == ["a"]
     assert "classified" not in str(store.manifest.to_json())
 
@@ -327,7 +331,7 @@ def test_a_datasets_text_cannot_reach_outside_it(tmp_path):
 )
 def test_a_wrong_path_or_split_gets_one_line(tmp_path, files, path, split, message):
     with pytest.raises(OclOpsError, match=message) as caught:
-        read_voc(put(tmp_path, files) / path, split)
+        VocReader(put(tmp_path, files) / path, split)
     assert "\n" not in str(caught.value)
 
 
@@ -347,19 +351,19 @@ def test_real_exports_keep_every_object(shared, export):
     expected = {path.stem: path.read_bytes().count(b"<object>") for path in root.rglob("*.xml")}
     found = {
         key.split("/")[-1]: len(each["instance_bbox"])
-        for key, each in by_key(read_voc(root)).items()
+        for key, each in by_key(VocReader(root)).items()
     }
     assert found == expected
 
 
-def test_a_union_with_a_store_still_counts_bad_samples(tmp_path):
+def test_a_union_with_a_store_still_counts_bad_samples(cluster, tmp_path):
     good = ocl_ops.write(read_voc(dataset(tmp_path / "a", {"a": xml()})), tmp_path / "good")
     bad = read_voc(dataset(tmp_path / "b", {"b": xml(), "broken": "<"}))
     with pytest.raises(OclOpsError, match="broken XML"):
         ocl_ops.write(ocl_ops.read(good).union(bad), tmp_path / "both", max_bad=0)
 
 
-def test_a_shuffle_does_not_hide_that_ids_disagree(tmp_path):
+def test_a_shuffle_does_not_hide_that_ids_disagree(cluster, tmp_path):
     ants, bees = (read_voc(dataset(tmp_path / n, {n: xml(thing(n))})) for n in ("ant", "bee"))
     with pytest.raises(OclOpsError, match="class_names"):
         ocl_ops.write(ants.union(bees).random_shuffle().repartition(1), tmp_path / "store")
@@ -397,7 +401,7 @@ def test_class_maps_without_a_label_file(tmp_path, names, ids, differing):
 def test_a_missing_image_is_not_replaced_by_a_similar_name(tmp_path, missing):
     lists = {"ImageSets/Main/val.txt": f"img 2\n{missing}\n"}
     root = dataset(tmp_path / "d", dict.fromkeys(["img", "img 2"], xml()), lists)
-    store = ocl_ops.write(read_voc(root, "val"), tmp_path / "store")
+    store = write_store(VocReader(root, "val"), tmp_path / "store")
     assert (list(by_key(store)), len(store.report["set_aside"])) == (["img 2"], 1)
 
 
@@ -405,7 +409,7 @@ def test_a_white_on_black_mask_is_one_object(tmp_path):
     mask = np.zeros((20, 30), np.uint8)
     mask[2:12, 1:10] = 255
     root = dataset(tmp_path, {"a": None}, {"SegmentationObject/a.png": file_bytes(mask, "PNG")})
-    assert by_key(read_voc(root))["a"]["instance_bbox"].tolist() == [[1, 2, 10, 12]]
+    assert by_key(VocReader(root))["a"]["instance_bbox"].tolist() == [[1, 2, 10, 12]]
 
 
 @pytest.mark.parametrize(
@@ -417,10 +421,10 @@ def test_a_white_on_black_mask_is_one_object(tmp_path):
 )
 def test_a_stray_line_or_name_is_named(tmp_path, files, message):
     with pytest.raises(OclOpsError, match=message):
-        read_voc(dataset(tmp_path, {"a": xml()}, files))
+        VocReader(dataset(tmp_path, {"a": xml()}, files))
 
 
-def test_an_io_error_is_fatal_and_names_the_file(tmp_path):
+def test_an_io_error_is_fatal_and_names_the_file(cluster, tmp_path):
     ds = read_voc(dataset(tmp_path / "d", dict.fromkeys("ab", xml())))
     (image := tmp_path / "d/JPEGImages/b.jpg").unlink()
     image.mkdir()
@@ -433,7 +437,7 @@ def test_an_io_error_is_fatal_and_names_the_file(tmp_path):
 def test_a_coloured_mask_of_nothing_but_void_has_no_object(tmp_path):
     mask = file_bytes(voc_palette()[label_map(0, 0)], "PNG")
     root = dataset(tmp_path, {"a": None}, {"SegmentationObject/a.png": mask})
-    assert len(by_key(read_voc(root))["a"]["instance_bbox"]) == 0
+    assert len(by_key(VocReader(root))["a"]["instance_bbox"]) == 0
 
 
 def test_a_wrong_header_is_counted_and_flags_do_not_matter(tmp_path):
@@ -454,3 +458,34 @@ def test_a_wrong_header_is_counted_and_flags_do_not_matter(tmp_path):
         2,
         1,
     )
+
+
+def test_a_rotated_box_gives_its_bounds(tmp_path):
+    def turned(degrees):
+        angle = f"<attribute><name>rotation</name><value>{degrees}</value></attribute>"
+        return thing(corners=(7, 9, 22, 12), extra=f"<attributes>{angle}</attributes>")
+
+    samples, store = prepared(dataset(tmp_path / "d", {"a": xml(*map(turned, (90, 0.0, -45)))}))
+    reach = 10 / 2**0.5
+    expected = [[12, 2, 16, 18], [6, 8, 22, 12], [14 - reach, 10 - reach, 14 + reach, 10 + reach]]
+    np.testing.assert_allclose(samples["a"]["instance_bbox"], expected, atol=1e-5)
+    assert repairs(store, "rotated") == 2
+
+
+def test_accents_are_one_spelling_in_classes_lists_and_file_names(tmp_path):
+    joined, apart = "caf\u00e9", "cafe\u0301"
+    files = {f"JPEGImages/{apart}.jpg": JPEG, "ImageSets/Main/val.txt": f"{joined}\nb{apart}"}
+    files[f"Annotations/{joined}.xml"] = xml(thing(joined), thing(apart))
+    root = dataset(tmp_path / "d", {f"b{joined}": xml(thing(apart))}, files)
+    samples, store = prepared(root, split="val")
+    assert (store.class_names, sorted(samples)) == ({1: joined}, [f"b{joined}", joined])
+    assert samples[joined]["instance_category"].tolist() == [1, 1]
+
+
+def test_widths_written_as_corners_stop_a_write_until_the_format_is_stated(cluster, tmp_path):
+    root = dataset(tmp_path / "d", {str(n): xml(thing(corners=(20, 9, 5, 6))) for n in range(9)})
+    for _ in range(2):
+        with pytest.raises(OclOpsError, match=r"9 of 9 boxes in .*/d .*box_format="):
+            written(root)
+    store = ocl_ops.write(read_voc(root, box_format="xywh"), tmp_path / "store")
+    assert by_key(store)["0"]["instance_bbox"].tolist() == [[20, 9, 25, 15]]

@@ -51,12 +51,19 @@ def closest_format(
 
 
 def repair_boxes(
-    written: Array, size: Size, repairs: Counter[str], format_: BoxFormat, *, first_pixel: int = 0
+    written: Any,
+    size: Size,
+    repairs: Counter[str],
+    format_: BoxFormat,
+    *,
+    first_pixel: int = 0,
+    degrees: Sequence[float] = (),
 ) -> tuple[Array, Array]:
     """(K,4) finite numbers -> (K,4) float32 pixel edges in the image, and (K,) bool: keep it?
 
-    `first_pixel` is 1 where corners count from 1 and include the last pixel, as VOC's do. If most
-    of a run's boxes misfit a format that was only assumed, the run ends with an error.
+    `first_pixel` is 1 where corners count from 1 and include the last pixel, as VOC's do.
+    `degrees` turns each box about its centre, as CVAT means it. If most of a run's boxes misfit a
+    format that was only assumed, the run ends with an error.
     """
     corners: Array = np.asarray(written, np.float64).reshape(-1, 4)
     if format_.name != "xyxy":
@@ -64,6 +71,11 @@ def repair_boxes(
     corners = corners.reshape(-1, 2, 2)
     ordered = np.sort(corners, axis=1)
     edges = ordered - [[first_pixel], [0]]
+    if any(degrees):
+        angles, halves = np.radians(degrees)[:, None], np.diff(edges, axis=1)[:, 0] / 2
+        reach = np.abs(halves * np.cos(angles)) + np.abs(halves[:, ::-1] * np.sin(angles))
+        edges = (edges.mean(axis=1, keepdims=True) + reach[:, None] * [[-1], [1]]).round(6)
+        repairs["rotated box, replaced by its upright bounds"] += int(np.count_nonzero(degrees))
     inside = edges.clip(0, size[::-1])
     clipped = inside.astype(np.float32)
     kept: Any = (clipped[:, 1] > clipped[:, 0]).all(axis=1)

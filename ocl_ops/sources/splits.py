@@ -9,8 +9,8 @@ from ocl_ops.sources.folders import files_below, spelling
 from ocl_ops.sources.text import nfc, read_lines
 
 _SPELLINGS = {"train": "train(?:ing)?", "val": "val(?:id(?:ation)?)?", "test": "test(?:ing)?"}
-_USUAL = "|".join(_SPELLINGS.values())
-_SPLIT = re.compile(rf"(.*[_-])??(?:{_USUAL}|trainval|(?:test-)?dev|eval)[_-]?\d*", re.I)
+_SPLIT_WORD = "|".join(["trainval", "(?:test-)?dev", "eval", *_SPELLINGS.values()])
+_SPLIT = re.compile(rf"(.*[_-])?(?:{_SPLIT_WORD})[_-]?\d*", re.I)
 # What may touch a split's name, from the surest match to the loosest.
 _NOT_BESIDE = (".", "[^/]", r"[^/.-]", r"[^\W\d_]")
 
@@ -20,9 +20,9 @@ def is_split(name: str) -> bool:
     return bool(_SPLIT.fullmatch(name))
 
 
-def dataset_in(name: str) -> str:
-    """What comes before the split in such a name: "seg_" in seg_test."""
-    return match[1] or "" if (match := _SPLIT.fullmatch(name)) else name
+def without_split(name: str) -> str:
+    """What the names of one dataset's splits share: "instances_" of instances_val2017."""
+    return re.sub(rf"(?<![a-z])(?:{_SPLIT_WORD})(?![a-z])[_-]?\d*", "", name.lower())
 
 
 def purposes(name: str) -> set[str]:

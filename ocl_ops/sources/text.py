@@ -7,10 +7,10 @@ from ocl_ops.errors import BadSample, SourceError
 from ocl_ops.io.folder import Folder
 
 
-def as_text(data: bytes) -> str:
+def as_text(data: bytes, errors: str = "strict") -> str:
     """UTF-8, -16 or -32, with or without a byte-order mark, as `json.loads` reads bytes."""
     try:
-        return data.decode(json.detect_encoding(data))
+        return data.decode(json.detect_encoding(data), errors)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         detail = f"line {line} has the byte 0x{error.object[error.start]:02x}; save it as UTF-8"

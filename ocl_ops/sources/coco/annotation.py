@@ -8,7 +8,6 @@ from msgspec import Struct
 
 from ocl_ops.arrays import Size
 from ocl_ops.errors import BadSample
-from ocl_ops.sources.coco.document import Id, id_text
 
 
 class Rle(Struct):
@@ -18,18 +17,20 @@ class Rle(Struct):
     counts: str | list[int] | None = None
 
 
-class Annotation(Struct):
+class CocoAnnotation(Struct):
     """An object, a caption, or an image's list of panoptic segments."""
 
     id: Any = None
-    category_id: Id = None
+    category_id: Any = None
     bbox: list[float] | None = None
     area: float | None = None
     iscrowd: bool | float | None = None
+    ignore: Any = None
+    attributes: Any = None
     segmentation: Rle | list[float | list[float | list[float]] | Rle] | Literal[""] | None = None
     keypoints: list[float | list[float | None] | None] | None = None
     caption: str | int | float | None = None
-    segments_info: list["Annotation"] | None = None
+    segments_info: list["CocoAnnotation"] | None = None
 
     @property
     def is_object(self) -> bool:
@@ -37,21 +38,31 @@ class Annotation(Struct):
         return self.segments_info is None and bool(drawn or self.caption is None)
 
     @property
+    def is_ignored(self) -> bool:
+        return self.ignore in (1, "1", "true")
+
+    @property
+    def degrees(self) -> float:
+        """CVAT writes a rotated box unturned, with its angle among the attributes."""
+        angle: Any = isinstance(self.attributes, dict) and self.attributes.get("rotation")
+        return float(angle) if type(angle) in (int, float) and abs(angle) < 1e6 else 0
+
+    @property
     def mask_size(self) -> Size | None:
         return self.segmentation.size if isinstance(self.segmentation, Rle) else None
 
 
-_DECODER = msgspec.json.Decoder(list[Annotation], strict=False)  # Numbers may be in quotes.
+_DECODER = msgspec.json.Decoder(list[CocoAnnotation], strict=False)  # Numbers may be in quotes.
 
 
-def parse_annotations(text: bytes) -> list[Annotation]:
+def parse_annotations(text: bytes) -> list[CocoAnnotation]:
     try:
         return _DECODER.decode(text)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise BadSample("corrupt annotation", str(error)) from error
 
 
-def join_objects(known: list[Annotation], more: list[Annotation]) -> None:
+def join_objects(known: list[CocoAnnotation], more: list[CocoAnnotation]) -> None:
     """Add another file's objects. One with a known class and box only completes that object."""
     twins = defaultdict(list)
     for each in known:
@@ -66,5 +77,5 @@ def join_objects(known: list[Annotation], more: list[Annotation]) -> None:
         twin.segmentation = twin.segmentation or each.segmentation
 
 
-def _identity(each: Annotation) -> tuple[Any, ...]:
-    return id_text(each.category_id), tuple(each.bbox) if each.bbox else str(each.id)
+def _identity(each: CocoAnnotation) -> tuple[Any, ...]:
+    return each.category_id, tuple(each.bbox) if each.bbox else str(each.id)

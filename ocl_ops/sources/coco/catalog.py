@@ -1,69 +1,71 @@
-"""Join a dataset's JSON files into one small entry per image. Nothing here needs Ray."""
+"""Join a dataset's JSON files into one small entry per image."""
 
 import posixpath
 import re
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
 
 from ocl_ops.arrays import Size
 from ocl_ops.errors import SettingError, SourceError
-from ocl_ops.fields.kinds import IGNORE
 from ocl_ops.io.folder import Folder, PathLike
 from ocl_ops.ops.coco_classes import FIRST_STUFF, OTHER
-from ocl_ops.sources.coco.categories import join_categories
-from ocl_ops.sources.coco.document import Document, Id, ImageRecord, id_text, read_document
-from ocl_ops.sources.coco.layout import find_files
+from ocl_ops.sources.coco.document import Document, Packed, id_text
 from ocl_ops.sources.coco.pictures import Finder, Found, clean_path
-from ocl_ops.sources.coco.sample import Entry, Labels, Role, SampleLoader
+from ocl_ops.sources.text import nfc
+
+Role = Literal["objects", "stuff", "panoptic"]
 
 
-@dataclass(frozen=True)
-class Catalog:
-    """`loader(entry, repairs)` gives a sample. `repairs` is what indexing has mended."""
+class ImageLabels(NamedTuple):
+    """What the JSON file `source` says of one image, and that image's panoptic PNG."""
 
-    entries: list[Entry]
-    loader: SampleLoader
-    repairs: Counter[str]
+    role: Role
+    source: str
+    text: Packed
+    picture: Folder | None
 
 
-def make_catalog(
-    annotations: PathLike | Sequence[PathLike],
-    images: PathLike | None = None,
-    split: str | None = None,
-) -> Catalog:
+@dataclass(slots=True)
+class CocoImage:
+    """`size` is as the JSON declares it. `fault` is why the image must be set aside, in detail."""
+
+    key: str
+    file: str
+    image_id: str
+    size: Size | None
+    bytes: int
+    labels: list[ImageLabels] = field(default_factory=list)
+    fault: tuple[str, str] | None = None
+
+
+def list_images(
+    documents: Sequence[Document], images: PathLike | None, repairs: Counter[str]
+) -> tuple[Folder, list[CocoImage]]:
+    """The folder that the images share, and each with its annotations, which leave `documents`."""
     given = None if images is None else Folder.at(images, reading=True)
     if given and (given.is_file() or not given.exists()):
         raise SourceError(f"{given} is not a folder. Name the folder that holds the images.")
-    repairs: Counter[str] = Counter()
-    documents = [read_document(file, repairs) for file in find_files(annotations, split)]
-    # Objects keep the order of the instances file, wherever it is in the list.
-    documents.sort(key=lambda document: (not document.used, bool(document.points)))
     finder = Finder()
     places = [
-        finder.images(each.file, list(dict.fromkeys(map(_name, each.images))), given)
+        finder.images(each.file, list(dict.fromkeys(i.name for i in each.images)), given)
         for each in documents
     ]
-    roles = _roles(documents)
-    loader = _loader(documents, roles, _common_folder(places), repairs)
-    entries: dict[str, Entry] = {}
-    for document, role, found in zip(documents, roles, places, strict=True):
+    folder = _common_folder(places)
+    entries: dict[str, CocoImage] = {}
+    for document, role, found in zip(documents, roles_of(documents), places, strict=True):
         names = list(dict.fromkeys(document.pictures.values()))
         maps = finder.panoptic_maps(document.file, names) if names else None
-        _add_entries(entries, document, role, found, maps, loader.folder, repairs)
+        _add_entries(entries, document, role, found, maps, folder, repairs)
     stems = Counter(entry.key for entry in entries.values())
     for entry in entries.values():
         if stems[entry.key] > 1:  # a.jpg and a.png
             entry.key = entry.file
-    return Catalog([entries[file] for file in sorted(entries)], loader, +repairs)
+    return folder, [entries[file] for file in sorted(entries)]
 
 
-def _name(image: ImageRecord) -> str:
-    return image.file_name or "/".join((image.coco_url or "").split("/")[-2:])
-
-
-def _roles(documents: Sequence[Document]) -> list[Role]:
+def roles_of(documents: Sequence[Document]) -> list[Role]:
     """Stuff and panoptic files give the objects only where no other file does."""
 
     def role(document: Document) -> Role:
@@ -80,33 +82,6 @@ def _roles(documents: Sequence[Document]) -> list[Role]:
     return ["objects"] * len(roles)
 
 
-def _loader(
-    documents: Sequence[Document], roles: Sequence[Role], folder: Folder, repairs: Counter[str]
-) -> SampleLoader:
-    groups: dict[Role, list[Document]] = {}
-    for document, role in zip(documents, roles, strict=True):
-        if document.used or document.pictures or (document.categories and role != "stuff"):
-            groups.setdefault(role, []).append(document)
-    if "panoptic" in groups and not any(each.used for each in groups.get("objects", ())):
-        groups.pop("objects", None)
-    captions = any(document.has_captions for document in documents)
-    if not groups and not captions:
-        groups["objects"] = []
-    categories = {role: join_categories(group, repairs) for role, group in groups.items()}
-    with_class_maps = "panoptic" in groups and IGNORE not in dict(categories["panoptic"].names)
-    if "panoptic" in groups and not with_class_maps:
-        repairs[f"category with the id {IGNORE}, which means ignore, so no class_map is made"] += 1
-    with_masks = any(each.has_masks for each in groups.get("objects", ()))
-    with_masks |= "panoptic" in groups and "objects" not in groups
-    with_text_ids = any(_is_text_id(image.id) for each in documents for image in each.images)
-    return SampleLoader(folder, categories, with_masks, with_class_maps, captions, with_text_ids)
-
-
-def _is_text_id(id_: Id) -> bool:
-    """Whether an image's id is there, and is no int64."""
-    return id_ is not None and (isinstance(id_, str) or id_ % 1 != 0 or abs(id_) >= 2**63)
-
-
 def _common_folder(places: Sequence[Found]) -> Folder:
     first = places[0].folder
     if any(not place.folder.fs.equals(first.fs) for place in places):
@@ -115,7 +90,7 @@ def _common_folder(places: Sequence[Found]) -> Folder:
 
 
 def _add_entries(
-    entries: dict[str, Entry],
+    entries: dict[str, CocoImage],
     document: Document,
     role: Role,
     found: Found,
@@ -126,14 +101,14 @@ def _add_entries(
     """Files join on the image's path, since separate exports number their images differently."""
     below = found.folder.path.removeprefix(root.path).strip("/")
     source = str(document.file)
-    by_id: dict[str, Entry] = {}
+    by_id: dict[str, CocoImage] = {}
     seen = set()
     for image in document.images:
-        name, id_ = _name(image), id_text(image.id)
+        name, id_ = image.name, id_text(image.id)
         path, size = found.files.get(name, (clean_path(name), 0))
         file = f"{below}/{path}" if below else path
-        key = posixpath.splitext(file)[0]
-        entry = entries.setdefault(file, Entry(key, file, id_, _size(image), size))
+        key = nfc(posixpath.splitext(file)[0])
+        entry = entries.setdefault(file, CocoImage(key, file, id_, image.size, size))
         if file in seen:
             repairs["image listed twice, read once"] += 1
         seen.add(file)
@@ -156,12 +131,5 @@ def _add_entries(
                 if not png:
                     detail = f"{document.pictures[id_]!r} is not in {maps.folder}"
                     entry.fault = entry.fault or ("missing mask", detail)
-            entry.labels.append(Labels(role, source, text, picture))
+            entry.labels.append(ImageLabels(role, source, text, picture))
             entry.bytes += text.size
-
-
-def _size(image: ImageRecord) -> Size | None:
-    with suppress(TypeError, ValueError, OverflowError):
-        size = int(float(image.height)), int(float(image.width))
-        return size if min(size) > 0 else None
-    return None

@@ -1,92 +1,132 @@
-"""One table of categories from those of several files."""
+"""One table of categories from those of several files, with one id for each name."""
 
 import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ocl_ops.errors import BadSample, SourceError
-from ocl_ops.sources.coco.document import Document, Id, id_text
+from ocl_ops.errors import SourceError
+from ocl_ops.sources.coco.document import Category, Document, id_text, read_categories
+from ocl_ops.sources.coco.layout import JsonFile, other_splits
+from ocl_ops.sources.splits import purposes
+from ocl_ops.sources.text import nfc
 
 MAX_POINTS = 10_000  # A face mesh has about 500.
+_SPLIT_ORDER = ("train", "val", "test")
 
 
 @dataclass(frozen=True)
 class Categories:
-    """Keys are ids as `id_text` gives them.
+    """The categories of a dataset's objects, stuff or panoptic segments.
 
     Attributes:
+        numbers: For each JSON file, its ids as `id_text` gives them -> the ids in samples.
         point_names: Every category's keypoints, each name once.
         columns: Where in `point_names` each of a category's keypoints goes.
     """
 
-    numbers: dict[str, int]
+    numbers: dict[str, dict[str, int]]
     names: tuple[tuple[int, str], ...]
     point_names: tuple[str, ...]
-    columns: dict[str, list[int]]
-
-    def number(self, id_: Id) -> int:
-        if id_ is None:
-            raise BadSample("corrupt annotation", "an object has no category_id")
-        return self.numbers[id_text(id_)]
+    columns: dict[int, list[int]]
 
 
 def join_categories(documents: Sequence[Document], repairs: Counter[str]) -> Categories:
-    names = _listed_names(documents)
-    for document in documents:
-        for id_, count in document.used.items():
-            if id_ not in names:
-                names[id_] = ""
-            if not names[id_]:
+    """The dataset's other splits count too, so that ids do not depend on which are read."""
+    tables = {each.file: _names(each.file, each.categories, each.used) for each in documents}
+    for file in other_splits(list(tables)):
+        tables[file] = _names(file, read_categories(file), {})
+    numbers, names = _number(tables)
+    for each in documents:
+        for id_, count in each.used.items():
+            number = numbers[str(each.file)][id_]
+            if not _is_int64(id_):
+                repairs["object whose category id is not a number, numbered by name"] += count
+            elif number != int(id_):
+                repairs["object whose category has another id in another file, given it"] += count
+            elif not names[number]:
                 repairs["object whose category has no name, named by its id"] += count
-    numbers = {id_: int(id_) for id_ in names if _is_int64(id_)}
-    texts = sorted(names.keys() - numbers.keys())
-    repairs["category whose id is not a number, numbered alphabetically"] += len(texts)
-    numbers |= {id_: n for n, id_ in enumerate(texts, start=max(numbers.values(), default=0) + 1)}
-    pairs = {number: names[id_] or id_ for id_, number in reversed(numbers.items())}
-    return Categories(numbers, tuple(sorted(pairs.items())), *_keypoints(documents))
+    pairs = tuple(sorted((number, name or str(number)) for number, name in names.items()))
+    return Categories(numbers, pairs, *_keypoints(documents, numbers))
 
 
 def _is_int64(text: str) -> bool:
     return bool(re.fullmatch(r"-?[0-9]{1,19}", text)) and abs(int(text)) < 2**63
 
 
-def _listed_names(documents: Sequence[Document]) -> dict[str, str]:
+def _names(file: JsonFile, listed: list[Category], used: dict[str, int]) -> dict[str, str]:
+    """Id -> name, which is "" for a number that has none."""
     names: dict[str, str] = {}
-    origins: dict[str, Document] = {}
-    for document in documents:
-        for category in document.categories:
-            id_, name = id_text(category.id), "" if category.name is None else str(category.name)
-            first = origins.setdefault(id_, document)
-            if names.setdefault(id_, name) != name:
-                remedy = "Give each its own id" if first is document else "Read them one at a time"
+    for category in listed:
+        id_, name = id_text(category.id), "" if category.name is None else nfc(str(category.name))
+        if names.setdefault(id_, name) != name:
+            raise SourceError(
+                f"Category {id_} is both {names[id_]!r} and {name!r} in {file}. Give each its own."
+            )
+    names = dict.fromkeys(used, "") | names
+    return {id_: name or ("" if _is_int64(id_) else id_) for id_, name in names.items()}
+
+
+def _number(
+    tables: dict[JsonFile, dict[str, str]],
+) -> tuple[dict[str, dict[str, int]], dict[int, str]]:
+    """A name keeps the id that it has first, from train on. If that is taken, it gets a new one."""
+    numbers: dict[str, dict[str, int]] = {}
+    names: dict[int, str] = {}
+    origins: dict[int, JsonFile] = {}
+    for file in sorted(tables, key=_split_order):
+        earlier = {name: number for number, name in names.items() if name}
+        own = numbers[str(file)] = {}
+        for id_, name in sorted(tables[file].items(), key=lambda p: (not _is_int64(p[0]), p[0])):
+            number = int(id_) if _is_int64(id_) else None
+            holder = name if number is None else names.get(number, "")
+            if (
+                name
+                and holder not in ("", name)
+                and not _are_splits(first := origins[int(id_)], file)
+            ):
                 raise SourceError(
-                    f"Category {id_} is {names[id_]!r} in {first.file} but {name!r} in "
-                    f"{document.file}. {remedy}."
+                    f"Category {id_} is {holder!r} in {first} but {name!r} in {file}. Read them "
+                    "one at a time."
                 )
-    return names
+            if number is None or (name and holder != name):
+                last = max([*names, *map(int, filter(_is_int64, tables[file]))], default=0)
+                number = earlier.get(name, last + 1 if holder or number is None else number)
+            own[id_], names[number] = number, name or holder
+            origins.setdefault(number, file)
+    return numbers, names
 
 
-def _keypoints(documents: Sequence[Document]) -> tuple[tuple[str, ...], dict[str, list[int]]]:
+def _split_order(file: JsonFile) -> tuple[int, str]:
+    ranks = [_SPLIT_ORDER.index(each) for each in purposes(file.split)]
+    return (max(ranks), file.split) if ranks else (len(_SPLIT_ORDER), "")
+
+
+def _are_splits(first: JsonFile, second: JsonFile) -> bool:
+    return first.split != second.split and bool(purposes(first.split) and purposes(second.split))
+
+
+def _keypoints(
+    documents: Sequence[Document], numbers: dict[str, dict[str, int]]
+) -> tuple[tuple[str, ...], dict[int, list[int]]]:
     """Points that a category does not name are numbered from 1."""
-    named = {
-        id_text(category.id): [str(name) for name in category.keypoints]
-        for document in documents
-        for category in document.categories
-        if category.keypoints
-    }
-    counts: Counter[str] = Counter()
+    named: dict[int, list[str]] = {}
+    counts: Counter[int] = Counter()
     for document in documents:
-        counts |= Counter(document.points)
-    for id_, count in counts.items():
-        named.setdefault(id_, [str(n + 1) for n in range(min(count, MAX_POINTS + 1))])
+        own = numbers[str(document.file)]
+        for category in (each for each in document.categories if each.keypoints):
+            named[own[id_text(category.id)]] = [str(name) for name in category.keypoints or ()]
+        counts |= Counter({own[id_]: count for id_, count in document.points.items()})
+    for number, count in counts.items():
+        named.setdefault(number, [str(n + 1) for n in range(min(count, MAX_POINTS + 1))])
     places: dict[tuple[str, int], int] = {}
-    columns: dict[str, list[int]] = {}
-    for id_, names in named.items():
+    columns: dict[int, list[int]] = {}
+    for number, names in named.items():
         seen: Counter[str] = Counter()  # A name may repeat within a category.
         for name in names:
             seen[name] += 1
-            columns.setdefault(id_, []).append(places.setdefault((name, seen[name]), len(places)))
+            column = places.setdefault((name, seen[name]), len(places))
+            columns.setdefault(number, []).append(column)
     if len(places) > MAX_POINTS:
         raise SourceError(f"{documents[0].file} has more than {MAX_POINTS:,} keypoints. Check it.")
     return tuple(name for name, _ in places), columns

@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,14 +11,18 @@ import msgspec
 import pyarrow as pa
 from msgspec import Raw, Struct
 
-from ocl_ops.errors import SourceError
+from ocl_ops.arrays import Size
+from ocl_ops.errors import BadSample, SourceError
 from ocl_ops.sources.coco.layout import JsonFile
+from ocl_ops.sources.text import as_text
 
 Id = int | float | str | None
 
 MAX_JSON_BYTES = 16 << 30  # Objects365, the largest in common use, has about 6 GB.
-_STRING_OR_NAN = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)|NaN|-?Infinity')
+_STRING_OR_NAN = re.compile(r'("(?:[^"\\]++|\\.)*+"?)|NaN|-?Infinity')
 _CONTENT = re.compile(rb"\d")
+_CATEGORIES = re.compile(r'"categories"\s*:\s*(?=\[)')
+_END_BYTES, _FEWEST_ORPHANS = 4 << 20, 8
 _ZSTD = pa.Codec("zstd", 1)
 
 
@@ -42,6 +47,17 @@ class ImageRecord(Struct, gc=False):
     coco_url: str | None = None  # LVIS has no other name.
     height: Any = None
     width: Any = None
+
+    @property
+    def name(self) -> str:
+        return self.file_name or "/".join((self.coco_url or "").split("/")[-2:])
+
+    @property
+    def size(self) -> Size | None:
+        with suppress(TypeError, ValueError, OverflowError):
+            size = int(float(self.height)), int(float(self.width))
+            return size if min(size) > 0 else None
+        return None
 
 
 class Category(Struct):
@@ -97,33 +113,44 @@ def id_text(id_: Id) -> str:
 
 
 def read_document(file: JsonFile, repairs: Counter[str]) -> Document:
-    with file.folder.open(file.name) as opened:
-        if opened.size() > MAX_JSON_BYTES:
-            raise SourceError(f"{file} has more than {MAX_JSON_BYTES:,} bytes. Split it.")
-        data = opened.read()
     try:
-        if (encoding := json.detect_encoding(data)) != "utf-8":
-            data = data.decode(encoding).encode()
-        return _index(file, _parse(data), repairs)
+        return _index(file, _parse(file), repairs)
+    except BadSample as bad:
+        raise SourceError(f"{file}: {bad}.") from None
     except msgspec.ValidationError as error:
         raise SourceError(
             f"{file} is not COCO annotations: {error}. Expected an object with lists of images, "
             "annotations and categories."
         ) from error
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise SourceError(
-            f"{file} is not valid JSON: {error}. Export it again, as UTF-8."
-        ) from error
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise SourceError(f"{file} is not valid JSON: {error}. Export it again.") from error
 
 
-def _parse(data: bytes) -> _Top:
+def read_categories(file: JsonFile) -> list[Category]:
+    """Those of another split, or none if it is damaged. As a rule they are near one end."""
+    ends = file.ends(_END_BYTES)
+    for match in _CATEGORIES.finditer(ends):
+        with suppress(ValueError, msgspec.ValidationError, RecursionError):
+            listed, _ = json.JSONDecoder().raw_decode(ends, match.end())
+            if categories := msgspec.convert(listed, list[Category]):
+                return categories
+    with suppress(SourceError):
+        return read_document(file, Counter()).categories
+    return []
+
+
+def _parse(file: JsonFile) -> _Top:
+    with file.folder.open(file.name) as opened:
+        if opened.size() > MAX_JSON_BYTES:
+            raise SourceError(f"{file} has more than {MAX_JSON_BYTES:,} bytes. Split it.")
+        text = as_text(opened.read())
     try:
-        return msgspec.json.decode(data, type=_Top)
+        return msgspec.json.decode(text, type=_Top)
     except msgspec.DecodeError:
-        if b"NaN" not in data and b"Infinity" not in data:
+        if "NaN" not in text and "Infinity" not in text:
             raise
     # Python's json module writes these two, though JSON has neither.
-    return msgspec.json.decode(_STRING_OR_NAN.sub(lambda m: m[1] or b"null", data), type=_Top)
+    return msgspec.json.decode(_STRING_OR_NAN.sub(lambda m: m[1] or "null", text), type=_Top)
 
 
 def _index(file: JsonFile, top: _Top, repairs: Counter[str]) -> Document:
@@ -132,6 +159,7 @@ def _index(file: JsonFile, top: _Top, repairs: Counter[str]) -> Document:
     document = Document(file, top.images, top.categories or [])
     owners = _owners(top.images)
     by_image: dict[str, list[Raw]] = defaultdict(list)
+    orphans: list[Id] = []
     decode = msgspec.json.Decoder(_Outline).decode
     for number, text in enumerate(top.annotations or ()):
         try:
@@ -139,10 +167,18 @@ def _index(file: JsonFile, top: _Top, repairs: Counter[str]) -> Document:
         except msgspec.ValidationError as error:
             raise msgspec.ValidationError(f"in annotations[{number}], {error}") from None
         if (owner := owners.get(id_text(outline.image_id))) is None:
-            repairs["annotation of an image that is not listed, dropped"] += 1
+            orphans.append(outline.image_id)
             continue
         by_image[owner].append(text)
         _note(document, owner, outline)
+    repairs["annotation of an image that is not listed, dropped"] += len(orphans)
+    # A file that was cut down to some of its images has many orphans too, but those are labelled.
+    most = max(len(top.annotations or ()) / 2, _FEWEST_ORPHANS - 1)
+    if len(orphans) > most and len(by_image) < len(top.images) / 2:
+        raise SourceError(
+            f"Most annotations in {file} have no image, and most images no annotation: one has the "
+            f"image_id {orphans[0]!r}, and an image the id {top.images[0].id!r}. Make them agree."
+        )
     for id_, texts in by_image.items():
         document.annotations[id_] = Packed.of(msgspec.json.encode(texts))
     return document

@@ -3,18 +3,20 @@
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from ocl_ops.errors import SettingError, SourceError
 from ocl_ops.io.folder import Folder, PathLike
 from ocl_ops.sources.folders import base_name, is_system_file, parent
+from ocl_ops.sources.splits import choose_split, is_split, purposes, without_split
+from ocl_ops.sources.text import as_text
 
 _GLIMPSE = 1 << 16
-_SIGNS = re.compile(rb'"(images|annotations)"\s*:\s*\[|"category_id"\s*:')
+_SIGNS = re.compile(r'"(images|annotations)"\s*:\s*\[|"category_id"\s*:')
 _TASK = r"instances?|captions|(person_)?keypoints|stuff|panoptic|images?_info|annotations?|labels"
 _NOT_THE_SPLIT = re.compile(rf"^_?({_TASK})(_|$)|_({_TASK})$", re.IGNORECASE)
 _ANNOTATIONS = re.compile(r"(coco[_-])?annotations?(_trainval\d+)?", re.IGNORECASE)
-_PURPOSE = re.compile(r"train|val|test", re.IGNORECASE)
 # More JSON files than this are one per image, and more sub-folders are one per class or video.
 _MOST_FILES, _MOST_FOLDERS = 64, 32
 
@@ -47,21 +49,24 @@ class JsonFile:
     def split(self) -> str:
         """Such as val2017 for instances_val2017.json, or train for train/annotations.json."""
         named, around = _NOT_THE_SPLIT.sub("", self.stem).strip("."), base_name(self.root)
-        return around if not named or (is_split(around) and not purpose(named)) else named
+        return around if not named or (is_split(around) and not purposes(named)) else named
+
+    @property
+    def home(self) -> Folder:
+        """The folder that holds all of the dataset's splits."""
+        return parent(self.root) if is_split(base_name(self.root)) else self.root
+
+    def ends(self, size: int) -> str:
+        """The first and last bytes, in which to look for keys: the whole may be gigabytes."""
+        with self.folder.open(self.name) as opened:
+            head = opened.read(size)
+            opened.seek(max(opened.size() - size, len(head)))
+            return as_text(head + opened.read(), errors="replace")
 
 
 def subfolders(folder: Folder) -> list[str]:
     names = [name for name in folder.folders() if not is_system_file(name)]
     return names if len(names) <= _MOST_FOLDERS else []
-
-
-def purpose(name: str) -> str:
-    """Whichever of train, val and test a name mentions first, if any."""
-    return match[0].lower() if (match := _PURPOSE.search(name)) else ""
-
-
-def is_split(name: str) -> bool:
-    return bool(re.fullmatch(r"(train|val|test|dev)(ing|id|idation|val|-dev)?\d*", name.lower()))
 
 
 def is_coco(location: Folder) -> bool:
@@ -92,6 +97,19 @@ def find_files(annotations: PathLike | Sequence[PathLike], split: str | None) ->
     return files
 
 
+def other_splits(files: Sequence[JsonFile]) -> list[JsonFile]:
+    """The files that are to other splits what these are to theirs."""
+
+    def series(file: JsonFile) -> tuple[Folder, str, str]:
+        return file.home, without_split(file.stem), without_split(file.split)
+
+    wanted, found = {series(file) for file in files if purposes(file.split)}, []
+    for home in {home for home, _, _ in wanted}:
+        with suppress(PermissionError):
+            found += [file for file in _files_of(home) if purposes(file.split)]
+    return [file for file in found if file not in files and series(file) in wanted]
+
+
 def _files_of(root: Folder) -> list[JsonFile]:
     return _files_near(root) or [f for name in subfolders(root) for f in _files_near(root / name)]
 
@@ -109,35 +127,21 @@ def _files_in(folder: Folder) -> list[JsonFile]:
 
 
 def _looks_right(file: JsonFile) -> bool:
-    """Judged by its two ends, since the whole may be gigabytes."""
-    with file.folder.open(file.name) as opened:
-        head = opened.read(_GLIMPSE)
-        opened.seek(max(opened.size() - _GLIMPSE, 0))
-        ends = (head + opened.read()).replace(b"\0", b"")  # UTF-16 shows the same signs.
-    if not ends:  # A download that failed must not pass unseen.
+    if not (ends := file.ends(_GLIMPSE)):  # A download that failed must not pass unseen.
         return bool(_NOT_THE_SPLIT.search(file.stem))
-    return ends.lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")[:1] == b"{" and bool(_SIGNS.search(ends))
+    return ends.lstrip()[:1] == "{" and bool(_SIGNS.search(ends))
 
 
 def _of_split(files: list[JsonFile], split: str | None, location: Folder) -> list[JsonFile]:
-    """A split can be given by part of its name: "val" finds val2017 or valid."""
-    if split is None:
-        return files
-    names = sorted({file.split for file in files})
-    fitting = [name for name in names if name.lower() == split.lower()]
-    fitting = fitting or [name for name in names if name.lower().startswith(split.lower())]
-    fitting = fitting or [name for name in names if split.lower() in name.lower()]
-    if len(fitting) != 1:
-        cause = "several splits like" if fitting else "no split"
-        raise SourceError(f"{location} has {cause} {split!r}. Choose from {fitting or names}.")
-    return [file for file in files if file.split == fitting[0]]
+    chosen = split and choose_split(split, sorted({file.split for file in files}), location)
+    return [file for file in files if not chosen or file.split == chosen]
 
 
 def _one_dataset(files: list[JsonFile], location: Folder) -> list[JsonFile]:
     """Files for one set of images join, and so do splits. Anything else is the user's choice."""
     splits = sorted({file.split for file in files})
-    homes = {(parent(f.root) if is_split(base_name(f.root)) else f.root).path for f in files}
-    only_splits = all(map(is_split, splits))
+    homes = {file.home for file in files}
+    only_splits = all(map(is_split, splits)) and len(set(map(without_split, splits))) == 1
     if len(homes) == 1 and (len(splits) == 1 or only_splits):
         return files
     names = ", ".join(str(file).removeprefix(f"{location}/") for file in files)

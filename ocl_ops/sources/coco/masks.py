@@ -43,6 +43,20 @@ def read_masks(
     return _along_rows(union, len(segmentations), size), drawn
 
 
+def outline_bounds(segmentation: Any) -> tuple[float, ...] | None:
+    """x1,y1,x2,y2 around a mask's corners, or around the ends of its runs."""
+    points = [np.empty((0, 2))]
+    for part in _parts(segmentation):
+        if not isinstance(part, Rle):
+            points.append(_ring(part, Counter()).reshape(-1, 2))
+        elif part.size and 0 < min(part.size) <= max(part.size) <= MAX_COORDINATE:
+            ends = _rle_counts(part, part.size).cumsum()
+            for pixels, edge in ((ends[:-1:2], 0), (ends[1::2] - 1, 1)):
+                points.append(np.stack(np.divmod(pixels, part.size[0]), axis=1) + edge)
+    corners = np.concatenate(points)
+    return (*corners.min(axis=0), *corners.max(axis=0)) if len(corners) else None
+
+
 def decompress(texts: Sequence[bytes]) -> list[Array]:
     """(N,) int64 counts from each compressed text, none of which is empty.
 

@@ -9,24 +9,31 @@ from ocl_ops.arrays import Array, Sample
 from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.errors import BadSample
 from ocl_ops.limits import check_bytes
+from ocl_ops.ops.boxes import convert_boxes
 from ocl_ops.sources.boxes import BoxFormat, repair_boxes
-from ocl_ops.sources.coco.annotation import Annotation
+from ocl_ops.sources.coco.annotation import CocoAnnotation
 from ocl_ops.sources.coco.categories import Categories
 from ocl_ops.sources.coco.document import id_text
 from ocl_ops.sources.files import open_mask
 
 
 def instance_fields(
-    objects: Sequence[Annotation],
+    objects: Sequence[CocoAnnotation],
     masks: RunLengthMask,
     drawn: Array,
     categories: Categories,
+    format_: BoxFormat,
     repairs: Counter[str],
 ) -> Sample:
     """From K annotations, their (K,H,W,1) masks and (K,) bool: has it one? Flat boxes go."""
     points = _keypoints(objects, categories) if categories.point_names else None
-    corners = _corners(objects, masks, points, repairs)
-    boxes, kept = repair_boxes(corners, (masks.shape[1], masks.shape[2]), repairs, BoxFormat())
+    size = masks.shape[1], masks.shape[2]
+    written = _boxes(objects, masks, points, format_.name, repairs)
+    # The box of a mask is around the mask as it lies.
+    degrees = [0 if has else each.degrees for each, has in zip(objects, drawn, strict=True)]
+    boxes, kept = repair_boxes(written, size, repairs, format_, degrees=degrees)
+    ignored = [not each.iscrowd and each.is_ignored for each in objects]
+    repairs["object marked ignore, kept as a crowd"] += sum(ignored)
     areas = np.array([each.area for each in objects], np.float64)
     if (absent := ~(np.abs(areas) <= np.finfo(np.float32).max)).any():
         covered = np.bincount(masks.planes(), masks.lengths * masks.values, len(objects))
@@ -35,8 +42,8 @@ def instance_fields(
         repairs["object without an area, measured"] += int((absent & kept).sum())
     fields = {
         "instance_bbox": boxes,
-        "instance_category": class_ids(objects, categories),
-        "instance_crowd": np.array([bool(each.iscrowd) for each in objects], bool),
+        "instance_category": class_ids(objects),
+        "instance_crowd": np.array([each.iscrowd or each.is_ignored for each in objects], bool),
         "instance_area": areas.astype(np.float32),
         "instance_has_mask": drawn,
     } | ({} if points is None else {"instance_keypoints": points})
@@ -44,8 +51,8 @@ def instance_fields(
     return {name: value[kept] for name, value in fields.items()} | {"instance_mask": masks}
 
 
-def class_ids(objects: Sequence[Annotation], categories: Categories) -> Array:
-    return np.array([categories.number(each.category_id) for each in objects], np.int64)
+def class_ids(objects: Sequence[CocoAnnotation]) -> Array:
+    return np.array([each.category_id for each in objects], np.int64)
 
 
 def read_segment_ids(data: bytes) -> RunLengthMask:
@@ -58,7 +65,7 @@ def read_segment_ids(data: bytes) -> RunLengthMask:
 
 
 def segment_planes(
-    ids: RunLengthMask, segments: Sequence[Annotation], repairs: Counter[str]
+    ids: RunLengthMask, segments: Sequence[CocoAnnotation], repairs: Counter[str]
 ) -> Array:
     """(N,) int64: which of the segments each run of `ids` belongs to, or -1."""
     places = {id_text(segment.id): place for place, segment in enumerate(segments)}
@@ -74,34 +81,38 @@ def segment_planes(
     return planes.take(ranks)
 
 
-def _corners(
-    objects: Sequence[Annotation], masks: RunLengthMask, points: Array | None, repairs: Counter[str]
+def _boxes(
+    objects: Sequence[CocoAnnotation],
+    masks: RunLengthMask,
+    points: Array | None,
+    format_: str,
+    repairs: Counter[str],
 ) -> Array:
-    """(K,4) x1,y1,x2,y2. An object without a box gets one around its mask or its keypoints."""
+    """(K,4) in this format. An object without a box gets one around its mask or its keypoints."""
     for each in objects:
         if each.bbox and (len(each.bbox) != 4 or not all(abs(n) < 1e30 for n in each.bbox)):
             raise BadSample("corrupt annotation", f"{each.bbox[:8]} is not x, y, width, height")
-    corners = np.array([each.bbox or [0] * 4 for each in objects], np.float64).reshape(-1, 4)
-    corners[:, 2:] += corners[:, :2]
+    boxes = np.array([each.bbox or [0] * 4 for each in objects], np.float64).reshape(-1, 4)
     if boxless := [k for k, each in enumerate(objects) if not each.bbox]:
-        corners[boxless] = masks.bounds()[boxless]
+        bounds = masks.bounds().astype(np.float64)
         for k in boxless:
             seen = () if points is None else points[k, points[k, :, 2] > 0, :2]
-            if len(seen) and not corners[k].any():
-                corners[k] = np.append(np.floor(np.min(seen, 0)), np.floor(np.max(seen, 0)) + 1)
+            if len(seen) and not bounds[k].any():
+                bounds[k] = np.append(np.floor(np.min(seen, 0)), np.floor(np.max(seen, 0)) + 1)
+        boxes[boxless] = convert_boxes(bounds[boxless], "xyxy", format_, masks.shape[1:3])
         cause = "object without a box, boxed by its mask or keypoints"
-        repairs[cause] += int(corners[boxless].any(axis=1).sum())
-    return corners
+        repairs[cause] += int(bounds[boxless].any(axis=1).sum())
+    return boxes
 
 
-def _keypoints(objects: Sequence[Annotation], categories: Categories) -> Array:
+def _keypoints(objects: Sequence[CocoAnnotation], categories: Categories) -> Array:
     """(K,P,3) float32 x, y and visibility. A point that is absent or null is all zeros."""
     check_bytes(len(objects) * len(categories.point_names) * 12)
     points = np.zeros((len(objects), len(categories.point_names), 3), np.float32)
     for own, each in zip(points, objects, strict=True):
         if not each.keypoints:
             continue
-        columns = categories.columns.get(id_text(each.category_id), [])
+        columns = categories.columns.get(each.category_id, [])
         try:
             written = np.array(each.keypoints, np.float64).reshape(len(columns), 3)
         except ValueError as error:

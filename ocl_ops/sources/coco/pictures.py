@@ -4,15 +4,16 @@ A name is only ever looked up in a folder's listing, so none can lead out of tha
 """
 
 import posixpath
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ocl_ops.errors import SourceError
 from ocl_ops.io.folder import Folder
-from ocl_ops.sources.coco.layout import JsonFile, is_split, purpose, subfolders
-from ocl_ops.sources.folders import parent
+from ocl_ops.sources.coco.layout import JsonFile, subfolders
+from ocl_ops.sources.folders import is_system_file, parent
+from ocl_ops.sources.splits import is_split, purposes
+from ocl_ops.sources.text import nfc
 
 _IMAGE_FOLDERS = ("images", "JPEGImages", "data")
 
@@ -62,29 +63,34 @@ class Finder:
     def _best(
         self, file: JsonFile, names: Sequence[str], usual: list[Folder], others: Iterable[Folder]
     ) -> Found | None:
-        """The usual folder that has the most of the names; failing that, the only other one."""
+        """The usual folder with most of the names; or the only other; or sub-folders together."""
         tried = []
         for folder in usual:
             tried.append(self._look(folder, names))
             if tried[-1].exact == len(names):
                 break
-        if (best := max(tried, key=lambda found: found.score)).files:
-            return best
-        tried = [found for folder in others if (found := self._look(folder, names)).files]
-        tried.sort(key=lambda found: found.score, reverse=True)
-        if len(tried) > 1 and tried[0].score == tried[1].score:
+        best = max(tried, key=lambda found: found.score)
+        tried = [best] if best.files else [self._look(folder, names) for folder in others]
+        best, *rest = sorted(tried or [best], key=lambda found: found.score, reverse=True)
+        if len(best.files) < len(names):
+            for folder in [best.folder] if best.files and best.folder in usual else usual:
+                if len((spread := self._look_below(folder, names, file)).files) > len(best.files):
+                    return spread
+        if best.files and rest and best.score == rest[0].score:
             raise SourceError(
-                f"The images in {file} could be those in {tried[0].folder} or in "
-                f"{tried[1].folder}. Name their folder with images= (--images)."
+                f"The images in {file} could be those in {best.folder} or in {rest[0].folder}. "
+                "Name their folder with images= (--images)."
             )
-        return tried[0] if tried else None
+        return best if best.files else None
+
+    def _listing(self, folder: Folder, *, recursive: bool) -> dict[str, int]:
+        if (key := (folder.path, recursive)) not in self._listings:
+            self._listings[key] = {} if folder.is_file() else folder.files(recursive=recursive)
+        return self._listings[key]
 
     def _look(self, folder: Folder, names: Sequence[str]) -> Found:
         paths = {name: clean_path(name) for name in names}
-        key = folder.path, any("/" in path for path in paths.values())
-        if key not in self._listings:
-            self._listings[key] = {} if folder.is_file() else folder.files(recursive=key[1])
-        listing = self._listings[key]
+        listing = self._listing(folder, recursive=any("/" in path for path in paths.values()))
         found = {name: path for name, path in paths.items() if path in listing}
         exact = len(found)
         if listing and exact < len(paths):
@@ -92,19 +98,40 @@ class Finder:
             found |= _loose_matches(rest, listing, set(found.values()))
         return Found(folder, {name: (path, listing[path]) for name, path in found.items()}, exact)
 
+    def _look_below(self, folder: Folder, names: Sequence[str], file: JsonFile) -> Found:
+        """For files spread over sub-folders that their names leave out, if each is there once."""
+        wanted = {_fold(clean_path(name)): name for name in names}
+        found: dict[str, tuple[str, int]] = {}
+        for path, size in self._listing(folder, recursive=True).items():
+            name = next(filter(None, map(wanted.get, _tails(path))), None)
+            if name and not is_system_file(path) and not _is_of_another_split(path, file):
+                if name in found:
+                    return Found(folder, {}, 0)
+                found[name] = path, size
+        return Found(folder, found, 0)
+
 
 def clean_path(name: str) -> str:
     return posixpath.normpath(name.replace("\\", "/"))
 
 
+def _is_of_another_split(path: str, file: JsonFile) -> bool:
+    """Different images may have the same names there."""
+    own, folders = purposes(file.split), filter(is_split, path.split("/"))
+    return any(own and own.isdisjoint(purposes(name)) for name in folders)
+
+
 def _other_folders(file: JsonFile) -> Iterator[Folder]:
-    """Not another split's folder, where different images may have the same names."""
-    own = purpose(file.split)
     for folder in (file.root, file.root / "images"):
-        for name in [] if folder.is_file() else subfolders(folder):
-            if not (own and is_split(name) and purpose(name) != own):
-                yield folder / name
+        names = [] if folder.is_file() else subfolders(folder)
+        yield from (folder / name for name in names if not _is_of_another_split(name, file))
     yield parent(file.folder) / "images"
+
+
+def _tails(path: str) -> Iterator[str]:
+    """The path in any case, then without one more of its folders each time."""
+    parts = _fold(path).split("/")[-32:]
+    return ("/".join(parts[at:]) for at in range(len(parts)))
 
 
 def _loose_matches(
@@ -119,13 +146,13 @@ def _loose_matches(
         folded[_fold(path)] = None if _fold(path) in folded else path
     matches = {}
     for path in paths.values():
-        parts = _fold(path).split("/")[-32:]
-        tails = (folded.get("/".join(parts[at:])) for at in range(len(parts)))
-        if (match := next(filter(None, tails), None)) and match not in taken:
+        if (
+            match := next(filter(None, map(folded.get, _tails(path))), None)
+        ) and match not in taken:
             matches[path] = match
     claims = Counter(matches.values())
     return {n: matches[p] for n, p in paths.items() if p in matches and claims[matches[p]] == 1}
 
 
 def _fold(path: str) -> str:
-    return unicodedata.normalize("NFC", path).casefold()
+    return nfc(path).casefold()

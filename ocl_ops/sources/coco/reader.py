@@ -1,12 +1,38 @@
-"""COCO as a Ray Dataset."""
+"""COCO: each sample from its image and its share of the JSON."""
 
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
 
-from ray.data import Dataset
+import numpy as np
 
-from ocl_ops.engine.source import read_items
+from ocl_ops.arrays import Sample, Size
+from ocl_ops.codecs.image import EncodedImage
+from ocl_ops.codecs.run_length import RunLengthMask
+from ocl_ops.errors import BadSample
+from ocl_ops.fields.kinds import CANONICAL, IGNORE, KEY, Kind, Kinds
 from ocl_ops.io.folder import PathLike
-from ocl_ops.sources.coco.catalog import make_catalog
+from ocl_ops.sources.base import Reader
+from ocl_ops.sources.boxes import BoxFormat
+from ocl_ops.sources.coco.annotation import CocoAnnotation, join_objects, parse_annotations
+from ocl_ops.sources.coco.box_format import check_box_format
+from ocl_ops.sources.coco.catalog import CocoImage, ImageLabels, Role, list_images, roles_of
+from ocl_ops.sources.coco.categories import join_categories
+from ocl_ops.sources.coco.document import Document, Id, id_text, read_document
+from ocl_ops.sources.coco.layout import find_files
+from ocl_ops.sources.coco.masks import read_masks
+from ocl_ops.sources.coco.objects import (
+    class_ids,
+    instance_fields,
+    read_segment_ids,
+    segment_planes,
+)
+from ocl_ops.sources.files import naming, parse_file, settle_with_masks
+
+if TYPE_CHECKING:
+    from ray.data import Dataset
 
 
 def read_coco(
@@ -14,14 +40,183 @@ def read_coco(
     images: PathLike | None = None,
     *,
     split: str | None = None,
-) -> Dataset:
+    box_format: str | None = None,
+) -> "Dataset":
     """Images with whatever their JSON has: instances, stuff, segments, keypoints and captions.
 
     Args:
         annotations: A JSON file; a list of them, which are joined per image; or a dataset's folder.
         images: The folder that `file_name` starts from. By default, the usual places are tried.
         split: Which of a folder's files to read, such as "train" or "val2017". None for all.
+        box_format: What `bbox` really holds, if the file shows that it is not "xywh".
     """
-    catalog = make_catalog(annotations, images, split)
-    items = [(entry, entry.bytes) for entry in catalog.entries]
-    return read_items("COCO", items, catalog.loader, catalog.loader.kinds, catalog.repairs)
+    return CocoReader(annotations, images, split=split, box_format=box_format).to_dataset()
+
+
+class CocoReader(Reader[CocoImage]):
+    """Every sample gets every field that the dataset has at all."""
+
+    format = "coco"
+
+    def __init__(
+        self,
+        annotations: PathLike | Sequence[PathLike],
+        images: PathLike | None = None,
+        *,
+        split: str | None = None,
+        box_format: str | None = None,
+    ) -> None:
+        repairs: Counter[str] = Counter()
+        documents = [read_document(file, repairs) for file in find_files(annotations, split)]
+        # Objects keep the order of the instances file, wherever it is in the list.
+        documents.sort(key=lambda document: (not document.used, bool(document.points)))
+        self.box_format = BoxFormat.of(box_format, "xywh", documents[0].file)
+        for document in documents if box_format is None else ():
+            check_box_format(document)
+        groups = _by_role(documents)
+        self.folder, entries = list_images(documents, images, repairs)
+        self.categories = {role: join_categories(group, repairs) for role, group in groups.items()}
+        kinds = self._kinds(documents, groups, repairs)
+        super().__init__([(entry, entry.bytes) for entry in entries], kinds, repairs=+repairs)
+
+    def _kinds(
+        self, documents: list[Document], groups: dict[Role, list[Document]], repairs: Counter[str]
+    ) -> Kinds:
+        kinds = {name: CANONICAL[name] for name in (KEY, "image")}
+        has_text_ids = any(_is_text_id(image.id) for each in documents for image in each.images)
+        kinds["image_id"] = Kind(dtype="str" if has_text_ids else "int64")
+        if things := self.categories.get("objects") or self.categories.get("panoptic"):
+            masked = "objects" not in groups or any(each.has_masks for each in groups["objects"])
+            names = ["bbox", "category", "crowd", "has_mask", *["mask"] * masked]
+            kinds |= {f"instance_{name}": CANONICAL[f"instance_{name}"] for name in names}
+            category = replace(kinds["instance_category"], class_names=things.names)
+            kinds["instance_category"] = category
+            kinds["instance_area"] = Kind(per_instance=True, dtype="float32", ndim=1)
+            if points := things.point_names:
+                kinds["instance_keypoints"] = Kind(
+                    "keypoints", per_instance=True, point_names=points, dtype="float32", ndim=3
+                )
+        if stuff := self.categories.get("stuff"):
+            kinds["stuff_mask"] = Kind("masks", dtype="uint8", ndim=4)
+            kinds["stuff_category"] = Kind(fill=-1, class_names=stuff.names, dtype="int64", ndim=1)
+        if segments := self.categories.get("panoptic"):
+            ids = dict(segments.names)
+            dtype = "uint8" if all(0 <= id_ < IGNORE for id_ in ids) else "int64"
+            if IGNORE in ids:
+                repairs[
+                    "category with the id 255, which means ignore, so no class_map is made"
+                ] += 1
+            else:
+                kinds["class_map"] = replace(
+                    CANONICAL["class_map"], class_names=segments.names, dtype=dtype
+                )
+        if any(each.has_captions for each in documents):
+            kinds["captions"] = Kind(dtype="str", ndim=1)
+        return kinds
+
+    def load(self, item: CocoImage, repairs: Counter[str]) -> Sample:
+        with naming(self.folder / item.file):
+            if item.fault:
+                raise BadSample(*item.fault)
+            return self._load(item, repairs)
+
+    def _load(self, entry: CocoImage, repairs: Counter[str]) -> Sample:
+        image = parse_file(
+            self.folder, entry.file, partial(EncodedImage.from_file, repairs=repairs)
+        )
+        objects, captions = self._gather(entry.labels)
+        pictures = [each.picture for each in entry.labels if each.picture]
+        ids = parse_file(pictures[0], "", read_segment_ids) if pictures else None
+        everything = [each for group in objects.values() for each in group]
+        drawn = {pictures[0]: ids.shape} if ids else {}
+        rle_size = next(filter(None, (each.mask_size for each in everything)), None)
+        image = settle_with_masks(image, drawn, rle_size or entry.size, repairs)
+        size = image.height, image.width
+        if entry.size != size:
+            if entry.size and everything and not (drawn or rle_size):
+                _check_frame(entry.size, size, everything)
+            repairs["width or height absent or wrong, taken from the image"] += 1
+
+        id_ = entry.image_id if self.kinds["image_id"].dtype == "str" else np.int64(entry.image_id)
+        sample = {KEY: entry.key, "image": image, "image_id": id_}
+        if "panoptic" in self.categories:
+            sample |= self._panoptic(
+                ids or RunLengthMask.full((*size, 1), 0), objects["panoptic"], repairs
+            )
+        if things := self.categories.get("objects"):
+            masks = read_masks([each.segmentation for each in objects["objects"]], size, repairs)
+            sample |= instance_fields(objects["objects"], *masks, things, self.box_format, repairs)
+        if "stuff" in self.categories:
+            shapes = [each.segmentation for each in objects["stuff"]]
+            sample["stuff_mask"] = read_masks(shapes, size, repairs)[0]
+            sample["stuff_category"] = class_ids(objects["stuff"])
+        if "instance_mask" not in self.kinds:
+            sample.pop("instance_mask", None)
+        return sample | {"captions": captions} if "captions" in self.kinds else sample
+
+    def _panoptic(
+        self, ids: RunLengthMask, segments: list[CocoAnnotation], repairs: Counter[str]
+    ) -> Sample:
+        categories, fields = self.categories["panoptic"], {}
+        planes = segment_planes(ids, segments, repairs)
+        if "objects" not in self.categories:
+            masks = ids.relabel(np.ones(len(planes), np.uint8)).split(planes, len(segments))
+            drawn = np.isin(np.arange(len(segments)), planes)
+            fields = instance_fields(segments, masks, drawn, categories, self.box_format, repairs)
+        if kind := self.kinds.get("class_map"):
+            classes = np.append(class_ids(segments), IGNORE).astype(kind.dtype)
+            fields["class_map"] = ids.relabel(classes[planes])
+        return fields
+
+    def _gather(
+        self, labels: list[ImageLabels]
+    ) -> tuple[dict[Role, list[CocoAnnotation]], list[str]]:
+        """The objects for each role, with their categories' numbers; and the captions."""
+        objects: dict[Role, list[CocoAnnotation]] = {"objects": [], "stuff": [], "panoptic": []}
+        captions: list[str] = []
+        for role, source, text, picture in labels:
+            try:
+                annotations = parse_annotations(text.unpack())
+            except BadSample as bad:
+                raise BadSample(bad.cause, f"in {source}, {bad.detail}") from bad
+            captions += [str(each.caption) for each in annotations if each.caption is not None]
+            segments = [part for each in annotations for part in each.segments_info or ()]
+            own = segments if picture else [each for each in annotations if each.is_object]
+            numbers = (
+                self.categories[role].numbers.get(source, {}) if role in self.categories else {}
+            )
+            for each in own:
+                each.category_id = numbers.get(id_text(each.category_id))
+                if each.category_id is None:
+                    raise BadSample(
+                        "corrupt annotation", f"an object in {source} has no category_id"
+                    )
+            if not (picture and objects[role]):
+                join_objects(objects[role], own)
+        return objects, captions
+
+
+def _by_role(documents: list[Document]) -> dict[Role, list[Document]]:
+    """The files that give objects, stuff and panoptic segments."""
+    groups: dict[Role, list[Document]] = {}
+    for document, role in zip(documents, roles_of(documents), strict=True):
+        if document.used or document.pictures or (document.categories and role != "stuff"):
+            groups.setdefault(role, []).append(document)
+    if "panoptic" in groups and not any(each.used for each in groups.get("objects", ())):
+        groups.pop("objects", None)
+    return groups if groups or any(each.has_captions for each in documents) else {"objects": []}
+
+
+def _is_text_id(id_: Id) -> bool:
+    """Whether an image's id is there, and is no int64."""
+    return id_ is not None and (isinstance(id_, str) or id_ % 1 != 0 or abs(id_) >= 2**63)
+
+
+def _check_frame(declared: Size, size: Size, objects: list[CocoAnnotation]) -> None:
+    """A wrong size is harmless unless the labels seem to have been drawn at that size."""
+    (height, width), (true_height, true_width) = declared, size
+    scaled = abs(height * true_width - width * true_height) <= max(declared)
+    boxes = (each.bbox for each in objects if each.bbox and len(each.bbox) == 4)
+    if scaled or any(x + w > true_width + 1 or y + h > true_height + 1 for x, y, w, h in boxes):
+        detail = f"they are for {declared} but the image is {size}, as (height, width)"
+        raise BadSample("labels for another size", detail)

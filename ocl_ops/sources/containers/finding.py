@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from fnmatch import filter as filter_names
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ocl_ops.errors import SettingError, SourceError
 from ocl_ops.io.folder import Folder, PathLike
@@ -75,21 +75,6 @@ def piece_bytes(files: Sequence[Container]) -> dict[str, int]:
     share = max(sum(file.size for file in files) // _PIECES_WANTED, _FEWEST_PIECE_BYTES)
     piece = min(share, _MOST_PIECE_BYTES)
     return {file.name: file.size if file.size <= 1.25 * share else piece for file in files}
-
-
-def survey(function: Callable[..., T], calls: Sequence[tuple[Any, ...]]) -> list[T]:
-    """A first look through files, in Ray tasks if there are several."""
-    if len(calls) < 2:
-        return [function(*arguments) for arguments in calls]
-    import ray  # Recognising a format must not load it.
-
-    from ocl_ops.engine.execution import plain_errors
-    from ocl_ops.engine.startup import start_ray
-
-    start_ray()
-    task = ray.remote(function)
-    with plain_errors():
-        return list(ray.get([task.remote(*arguments) for arguments in calls]))
 
 
 def expand_braces(text: str) -> list[str]:

@@ -7,9 +7,9 @@ from contextlib import suppress
 from google.protobuf.text_format import ParseError
 
 from ocl_ops.errors import BadSample, SourceError
-from ocl_ops.sources.containers.finding import survey
 from ocl_ops.sources.containers.streams import Container
 from ocl_ops.sources.folders import is_system_file
+from ocl_ops.sources.survey import survey
 from ocl_ops.sources.text import read_lines
 from ocl_ops.sources.tfrecord.example import ClassItem, Example, parse_label_map
 from ocl_ops.sources.tfrecord.features import as_text
@@ -30,7 +30,7 @@ def find_classes(
     items = _label_map(files, pairs)
     if items or not (with_boxes or pairs):
         return items
-    pairs = set().union(*survey(_pairs_in, [(file,) for file in files]))
+    pairs = set().union(*survey(_pairs_in, [(file,) for file in files], slow=True))
     items = sorted(ClassItem(id_, text) for id_, text in pairs if id_ is not None)
     unnumbered = sorted({text for _, text in pairs} - {item.name for item in items})
     first = max((item.id for item in items), default=0) + 1

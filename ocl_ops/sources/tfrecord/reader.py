@@ -18,10 +18,10 @@ from ocl_ops.sources.containers.finding import (
     in_split,
     piece_bytes,
     place_of,
-    survey,
 )
 from ocl_ops.sources.containers.streams import Container
 from ocl_ops.sources.containers.trial import first_good, infer_schema
+from ocl_ops.sources.survey import survey
 from ocl_ops.sources.tfrecord.described import parse_features
 from ocl_ops.sources.tfrecord.detection import IMAGE, Detection
 from ocl_ops.sources.tfrecord.example import Example
@@ -57,7 +57,7 @@ def read_tfrecords(
     sizes = piece_bytes(files)
     large = [(file, sizes[file.name]) for file in files if sizes[file.name] < file.size]
     spans = [(Span(file), file.size) for file in files if sizes[file.name] >= file.size]
-    spans += [span for pieces in survey(cut, large) for span in pieces]
+    spans += [span for pieces in survey(cut, large, slow=True) for span in pieces]
     scanner = partial(scan, layout, fitting)
     return read_containers("TFRecord", spans, scanner, fitting.kinds, _absent_shards(files))
 

@@ -2,36 +2,38 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from lxml import etree
 
 from ocl_ops.arrays import Size
 from ocl_ops.errors import BadSample
+from ocl_ops.sources.text import nfc
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
+_TRUE = ("1", "1.0", "true", "yes")
 
 
-class Object(NamedTuple):
+class VocObject(NamedTuple):
     """`corners` are as written: 1-based, and including the last pixel."""
 
     name: str
     difficult: bool
     corners: tuple[float, ...]
+    degrees: float
 
 
-@dataclass(frozen=True)
-class Annotation:
+class VocAnnotation(NamedTuple):
     filename: str
     size: Size | None
-    objects: list[Object]
+    objects: list[VocObject]
 
 
-def parse_annotation(data: bytes, repairs: Counter[str]) -> Annotation:
+def parse_annotation(data: bytes, repairs: Counter[str]) -> VocAnnotation:
     """Raises BadSample if the file, or any object in it, has no sensible reading."""
     root = _root(data)
-    objects: list[Object] = []
+    objects: list[VocObject] = []
     for number, element in enumerate(_children(root, "object"), start=1):
         texts, boxes = _texts(element), _children(element, "bndbox")
         if not texts.get("name") or not boxes:
@@ -39,18 +41,20 @@ def parse_annotation(data: bytes, repairs: Counter[str]) -> Annotation:
             raise BadSample("incomplete object", f"object {number} has no {lacking}")
         if len(boxes) > 1:
             repairs["object with several boxes, read as one object each"] += 1
-        difficult = texts.get("difficult", "").lower() in ("1", "1.0", "true", "yes")
-        objects += (Object(texts["name"], difficult, _corners(box, number)) for box in boxes)
+        flags = (texts.get(flag, "").lower() for flag in ("difficult", "ignore"))
+        name, difficult = nfc(texts["name"]), any(flag in _TRUE for flag in flags)
+        degrees = _rotation(element) if "attributes" in texts else 0
+        objects += (VocObject(name, difficult, _corners(box, number), degrees) for box in boxes)
 
     sides = next(map(_texts, _children(root, "size")), {})
     height, width = (_number(sides.get(side, "")) for side in ("height", "width"))
     size = (round(height), round(width)) if height and width else None
-    return Annotation(_texts(root).get("filename", ""), size, objects)
+    return VocAnnotation(_texts(root).get("filename", ""), size, objects)
 
 
 def class_names(data: bytes) -> set[str]:
     """The objects' names, for less work than parsing everything."""
-    return {_texts(each).get("name", "") for each in _children(_root(data), "object")} - {""}
+    return {nfc(_texts(each).get("name", "")) for each in _children(_root(data), "object")} - {""}
 
 
 def _root(data: bytes) -> etree._Element:
@@ -59,9 +63,9 @@ def _root(data: bytes) -> etree._Element:
         root = etree.fromstring(data.lstrip(), parser)
     except etree.XMLSyntaxError as error:
         raise BadSample("broken XML", error.msg if data.strip() else "the file is empty") from error
-    if _plain(root.tag) != "annotation":
+    if _plain(str(root.tag)) != "annotation":
         raise BadSample(
-            "not a VOC annotation", f"its root is <{_plain(root.tag)}>, not <annotation>"
+            "not a VOC annotation", f"its root is <{_plain(str(root.tag))}>, not <annotation>"
         )
     return root
 
@@ -77,6 +81,14 @@ def _corners(box: etree._Element, number: int) -> tuple[float, ...]:
     return tuple(corners)
 
 
+def _rotation(element: etree._Element) -> float:
+    """CVAT writes a rotated box unturned, with its angle among the object's attributes."""
+    for attribute in map(_texts, _children(element, "attributes")[0]):
+        if attribute.get("name") == "rotation":
+            return _number(attribute.get("value", "")) or 0
+    return 0
+
+
 def _number(text: str) -> float | None:
     try:
         number = float(text)
@@ -85,14 +97,15 @@ def _number(text: str) -> float | None:
     return number if math.isfinite(number) else None
 
 
-def _plain(tag: object) -> str:
+@lru_cache(maxsize=256)
+def _plain(tag: str) -> str:
     """A tag without its namespace and capitals."""
-    return str(tag).rpartition("}")[2].lower()
+    return tag.rpartition("}")[2].lower()
 
 
 def _children(parent: etree._Element, tag: str) -> list[etree._Element]:
-    return [child for child in parent if _plain(child.tag) == tag]
+    return [child for child in parent if _plain(str(child.tag)) == tag]
 
 
 def _texts(parent: etree._Element) -> dict[str, str]:
-    return {_plain(child.tag): (child.text or "").strip() for child in parent}
+    return {_plain(str(child.tag)): (child.text or "").strip() for child in parent}

@@ -11,9 +11,10 @@ from ocl_ops.arrays import Array
 from ocl_ops.errors import BadSample, SourceError
 from ocl_ops.fields.kinds import IGNORE
 from ocl_ops.io.folder import Folder
+from ocl_ops.sources.survey import survey
 from ocl_ops.sources.text import read_lines
 from ocl_ops.sources.voc.annotation import class_names
-from ocl_ops.sources.voc.layout import Layout
+from ocl_ops.sources.voc.layout import VocLayout
 
 VOC_CLASSES = (
     *("aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow"),
@@ -21,6 +22,7 @@ VOC_CLASSES = (
     *("train", "tvmonitor"),
 )
 UNKNOWN = "unknown"
+_FILES_PER_TASK = 500
 _LABEL_FILES = ("labelmap.txt", "class_names.txt")
 _COLOURED_LABEL = re.compile(r"(?P<name>.*?)\s*:(\s*(\d+)\s*,\s*(\d+)\s*,\s*(\d+)\s*)?:.*:.*")
 
@@ -44,7 +46,7 @@ VOID_COLOUR = list(VOC_COLOURS)[IGNORE]
 
 
 @dataclass(frozen=True)
-class Classes:
+class VocClasses:
     """`ids` maps names, and `colours` maps the 0xRRGGBB of a coloured class map.
 
     `in_class_maps` is false where the ids are only alphabetical, so class maps may use others.
@@ -55,10 +57,15 @@ class Classes:
     in_class_maps: bool
 
 
-def find_classes(layout: Layout, used: set[str]) -> Classes:
+def find_classes(layout: VocLayout) -> VocClasses:
     """Number from 1: a label file's classes or VOC's twenty, then the rest alphabetically."""
     listed, colours = _read_label_file(layout.folder)
-    entries, shared = layout.entries.values(), used.intersection(VOC_CLASSES)
+    entries = layout.entries.values()
+    files = [file for entry in entries for file in entry.annotations]
+    starts = range(0, len(files), _FILES_PER_TASK)
+    calls = [(layout.folder, files[at : at + _FILES_PER_TASK]) for at in starts]
+    used: set[str] = set().union(*survey(_names_in, calls, slow=True))
+    shared = used.intersection(VOC_CLASSES)
     # Class maps hold ids already, so there a majority of VOC's names is enough to keep VOC's ids.
     rivals = used if any(entry.class_maps for entry in entries) else VOC_CLASSES
     if not listed and (shared == used or len(shared) > len(rivals) / 2):
@@ -71,10 +78,10 @@ def find_classes(layout: Layout, used: set[str]) -> Classes:
         names.append(UNKNOWN)
     ids = {name: id_ for id_, name in enumerate(names, start=1)}
     own = {colour: ids.get(name, 0) for colour, name in colours.items()}
-    return Classes(ids, {0: 0} | (own or VOC_COLOURS) | {VOID_COLOUR: IGNORE}, bool(listed))
+    return VocClasses(ids, {0: 0} | (own or VOC_COLOURS) | {VOID_COLOUR: IGNORE}, bool(listed))
 
 
-def names_in(folder: Folder, annotations: Sequence[str]) -> set[str]:
+def _names_in(folder: Folder, annotations: Sequence[str]) -> set[str]:
     """The class names in these XML files. Broken ones are left for the read to report."""
     names: set[str] = set()
     for file in annotations:

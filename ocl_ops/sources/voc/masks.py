@@ -1,16 +1,17 @@
 """VOC's mask files, and which object each mask belongs to."""
 
+from collections import Counter
 from collections.abc import Mapping
 
 import numpy as np
 from PIL import Image
 
-from ocl_ops.arrays import Array
+from ocl_ops.arrays import Array, Sample
 from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.errors import BadSample
 from ocl_ops.fields.kinds import IGNORE
 from ocl_ops.sources.files import open_mask
-from ocl_ops.sources.voc.classes import VOC_COLOURS, VOID_COLOUR, pack_colours
+from ocl_ops.sources.voc.classes import UNKNOWN, VOC_COLOURS, VOID_COLOUR, VocClasses, pack_colours
 
 _SAME_CLASS_BONUS, _SAME_NUMBER_BONUS = 0.5, 0.25
 
@@ -49,7 +50,44 @@ def read_instances(data: bytes) -> tuple[RunLengthMask, Array]:
     return labels.relabel(np.ones(len(ids), np.uint8)).split(targets, len(present)), present
 
 
-def match_masks(
+def join_masks(
+    objects: Sample,
+    masks: RunLengthMask,
+    ids: Array,
+    class_map: RunLengthMask | None,
+    classes: VocClasses,
+    repairs: Counter[str],
+) -> Sample:
+    """Give each object its mask. A mask that is no object's becomes one, boxed by its bounds."""
+    bounds = masks.bounds()
+    painted = np.zeros(len(masks), int) if class_map is None else masks.majority(class_map)[0]
+    categories = painted.astype(int) if classes.in_class_maps else np.zeros(len(masks), int)
+    matches = _match_masks(
+        objects["instance_bbox"], objects["instance_category"], bounds, categories, ids
+    )
+    under_boxes = np.append(painted, 0)[matches]
+    differing = (under_boxes != 0) & (under_boxes != objects["instance_category"])
+    repairs["object whose id in the class map differs; a labelmap.txt may help"] += int(
+        differing.sum()
+    )
+    extra = np.setdiff1d(np.arange(len(masks)), matches)
+    categories[categories == 0] = classes.ids.get(UNKNOWN, 0)
+    repairs["mask with neither a box nor a class, dropped"] += int((categories[extra] == 0).sum())
+    extra = extra[categories[extra] != 0]
+    repairs["mask without a box, boxed by its bounds"] += len(extra)
+    repairs["object without a mask in an image with masks"] += int((matches < 0).sum())
+
+    planes = np.concatenate([matches, extra])
+    added = {
+        "instance_bbox": bounds[extra],
+        "instance_category": categories[extra],
+        "instance_difficult": np.zeros(len(extra), bool),
+    }
+    joined = {name: np.concatenate([objects[name], more]) for name, more in added.items()}
+    return joined | {"instance_has_mask": planes >= 0, "instance_mask": masks.take(planes)}
+
+
+def _match_masks(
     boxes: Array, categories: Array, bounds: Array, mask_categories: Array, mask_ids: Array
 ) -> Array:
     """(K,) the mask of each of K boxes, or -1, from M masks' (M,4) bounds, classes and ids.

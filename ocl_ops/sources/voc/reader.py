@@ -1,68 +1,128 @@
-"""Pascal VOC as a Ray Dataset."""
+"""Pascal VOC: each sample from its image, XML and mask files."""
 
+from collections import Counter
 from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
 
-import ray
-from ray.data import Dataset
+import numpy as np
 
-from ocl_ops.engine.execution import plain_errors
-from ocl_ops.engine.source import read_items
-from ocl_ops.engine.startup import start_ray
-from ocl_ops.fields.kinds import CANONICAL, KEY, Kinds
+from ocl_ops.arrays import Sample, Size
+from ocl_ops.codecs.image import EncodedImage
+from ocl_ops.codecs.run_length import RunLengthMask
+from ocl_ops.errors import BadSample
+from ocl_ops.fields.kinds import CANONICAL, IGNORE, KEY
 from ocl_ops.io.folder import Folder, PathLike
-from ocl_ops.io.progress import progress_bar
-from ocl_ops.sources.voc.classes import find_classes, names_in
-from ocl_ops.sources.voc.layout import Entry, Layout, find_layout
-from ocl_ops.sources.voc.sample import SampleLoader
-from ocl_ops.sources.voc.splits import split_keys
+from ocl_ops.sources.base import Reader
+from ocl_ops.sources.boxes import BoxFormat, repair_boxes
+from ocl_ops.sources.files import parse_only_file, settle_with_masks
+from ocl_ops.sources.text import nfc
+from ocl_ops.sources.voc.annotation import VocAnnotation, VocObject, parse_annotation
+from ocl_ops.sources.voc.classes import find_classes
+from ocl_ops.sources.voc.layout import VocFiles, find_layout, split_keys
+from ocl_ops.sources.voc.masks import join_masks, read_class_map, read_instances
 
-_FILES_PER_SCAN = 500
+if TYPE_CHECKING:
+    from ray.data import Dataset
 
 
-def read_voc(root: PathLike, split: str | None = None) -> Dataset:
+def read_voc(
+    root: PathLike, split: str | None = None, *, box_format: str | None = None
+) -> "Dataset":
     """Images with their boxes, classes, difficult flags and, where there are any, masks.
 
     Args:
         root: The folder above `VOCdevkit`, `VOCdevkit`, or one year's folder.
         split: None for every image; "train" for that list in `ImageSets/Main`; or another list
             under `ImageSets`, such as "Segmentation/val".
+        box_format: What xmin, ymin, xmax and ymax really hold, if most boxes misfit as "xyxy".
     """
-    layout = find_layout(Folder.at(root, reading=True))
-    entries = layout.entries
-    keys = list(entries) if split is None else sorted(split_keys(layout, split))
-    loader = SampleLoader(
-        layout.folder,
-        layout.image_folder,
-        find_classes(layout, _class_names_used(layout)),
-        with_masks=any(entry.instance_maps for entry in entries.values()),
-        with_class_maps=any(entry.class_maps for entry in entries.values()),
-    )
-    chosen = (entries.get(key) or Entry(key) for key in keys)
-    return read_items("VOC", [(entry, entry.bytes) for entry in chosen], loader, _kinds(loader))
+    return VocReader(root, split, box_format=box_format).to_dataset()
 
 
-def _class_names_used(layout: Layout) -> set[str]:
-    """Ids must not depend on the split, so tasks look through all of the XML first."""
-    start_ray()
-    files = [file for entry in layout.entries.values() for file in entry.annotations]
-    chunks = [files[at : at + _FILES_PER_SCAN] for at in range(0, len(files), _FILES_PER_SCAN)]
-    scan = ray.remote(names_in)
-    scans = [scan.remote(layout.folder, chunk) for chunk in chunks]
-    names: set[str] = set()
-    with plain_errors(), progress_bar("Finding classes", len(files), "files") as bar:
-        for chunk, pending in zip(chunks, scans, strict=True):
-            names |= ray.get(pending)
-            bar.update(len(chunk))
-    return names
+class VocReader(Reader[VocFiles]):
+    """Where a dataset has masks or class maps at all, every sample gets those fields."""
+
+    format = "voc"
+
+    def __init__(
+        self, root: PathLike, split: str | None = None, *, box_format: str | None = None
+    ) -> None:
+        layout = find_layout(Folder.at(root, reading=True))
+        entries = layout.entries
+        keys = list(entries) if split is None else sorted(split_keys(layout, split))
+        self.folder, self.image_folder = layout.folder, layout.image_folder
+        self.box_format = BoxFormat.of(box_format, "xyxy", self.folder)
+        self.classes = find_classes(layout)
+
+        names = tuple((id_, name) for name, id_ in self.classes.ids.items())
+        fields = ["bbox", "category", "difficult", "has_mask"]
+        fields += ["mask"] * any(entry.instance_maps for entry in entries.values())
+        kinds = {
+            name: CANONICAL[name] for name in (KEY, "image", *map("instance_{}".format, fields))
+        }
+        kinds["instance_category"] = replace(kinds["instance_category"], class_names=names)
+        if any(entry.class_maps for entry in entries.values()):
+            names = names if self.classes.in_class_maps else ()
+            kinds["class_map"] = replace(CANONICAL["class_map"], class_names=names, dtype="uint8")
+        chosen = (entries.get(key) or VocFiles(key) for key in keys)
+        super().__init__([(entry, entry.bytes) for entry in chosen], kinds)
+
+    def load(self, item: VocFiles, repairs: Counter[str]) -> Sample:
+        image = parse_only_file(
+            self.folder, item.images, partial(EncodedImage.from_file, repairs=repairs)
+        )
+        if image is None:
+            labels = [*item.annotations, *item.instance_maps, *item.class_maps, "the split list"]
+            expected = self.folder / self.image_folder / item.key
+            raise BadSample("missing image", f"{labels[0]} names it", str(expected))
+        read_xml = partial(parse_annotation, repairs=repairs)
+        read_classes = partial(read_class_map, colours=self.classes.colours)
+        annotation = parse_only_file(self.folder, item.annotations, read_xml)
+        class_map = parse_only_file(self.folder, item.class_maps, read_classes)
+        instances = parse_only_file(self.folder, item.instance_maps, read_instances)
+
+        drawn = {}
+        if class_map is not None:
+            drawn[self.folder / item.class_maps[0]] = class_map.shape
+        if instances:
+            drawn[self.folder / item.instance_maps[0]] = instances[0].shape
+        image = settle_with_masks(image, drawn, annotation.size if annotation else None, repairs)
+        size = image.height, image.width
+
+        if annotation:
+            _count_header_faults(annotation, item.images[0], size, repairs)
+        elif not drawn:
+            repairs["image without labels, kept with no objects"] += 1
+        fields = self._objects(annotation.objects if annotation else [], size, repairs)
+        if instances:
+            fields = join_masks(fields, *instances, class_map, self.classes, repairs)
+        elif "instance_mask" in self.kinds:
+            count = len(fields["instance_bbox"])
+            fields["instance_mask"] = RunLengthMask.full((count, *size, 1), 0)
+        if "class_map" in self.kinds:
+            fields["class_map"] = class_map or RunLengthMask.full((*size, 1), IGNORE)
+        return {KEY: item.key, "image": image} | fields
+
+    def _objects(self, objects: list[VocObject], size: Size, repairs: Counter[str]) -> Sample:
+        written, degrees = [each.corners for each in objects], [each.degrees for each in objects]
+        first = int(self.box_format.name == "xyxy")
+        boxes, kept = repair_boxes(
+            written, size, repairs, self.box_format, first_pixel=first, degrees=degrees
+        )
+        ids = self.classes.ids
+        return {
+            "instance_bbox": boxes[kept],
+            "instance_category": np.array([ids[each.name] for each in objects], np.int64)[kept],
+            "instance_difficult": np.array([each.difficult for each in objects], bool)[kept],
+            "instance_has_mask": np.zeros(kept.sum(), bool),
+        }
 
 
-def _kinds(loader: SampleLoader) -> Kinds:
-    names = tuple((id_, name) for name, id_ in loader.classes.ids.items())
-    fields = [KEY, "image", "instance_bbox", "instance_category", "instance_difficult"]
-    fields += ["instance_has_mask", *["instance_mask"] * loader.with_masks]
-    kinds = {name: CANONICAL[name] for name in fields}
-    kinds["instance_category"] = replace(kinds["instance_category"], class_names=names)
-    if loader.with_class_maps:
-        names = names if loader.classes.in_class_maps else ()
-        kinds["class_map"] = replace(CANONICAL["class_map"], class_names=names, dtype="uint8")
-    return kinds
+def _count_header_faults(
+    annotation: VocAnnotation, image: str, size: Size, repairs: Counter[str]
+) -> None:
+    if annotation.size != size:
+        repairs["<size> absent or wrong, taken from the image"] += 1
+    if nfc(annotation.filename).replace("\\", "/").split("/")[-1] != nfc(image).split("/")[-1]:
+        repairs["<filename> absent or wrong, image found by the XML's name"] += 1

@@ -16,9 +16,9 @@ from ocl_ops.sources.containers.finding import (
     in_split,
     piece_bytes,
     place_of,
-    survey,
 )
 from ocl_ops.sources.containers.streams import Container
+from ocl_ops.sources.survey import survey
 from ocl_ops.sources.webdataset.members import parse_suffix, refusal
 from ocl_ops.sources.webdataset.shards import Piece, Shard, look_through
 from ocl_ops.sources.webdataset.tar import is_tar
@@ -46,7 +46,7 @@ def read_webdataset(
     files = in_split(find_containers(paths, is_tar, "tar"), split)
     where = place_of(files)
     sizes = piece_bytes(files)
-    shards = survey(look_through, [(file, max(sizes[file.name], 1)) for file in files])
+    shards = survey(look_through, [(file, max(sizes[file.name], 1)) for file in files], slow=True)
     if not allow_pickle:
         _refuse_pickles(files, shards)
     _refuse_dotted_names(shards, where)
