@@ -83,6 +83,10 @@ def test_sixteen_bits_are_scaled():
         JPEG[:-300] + JPEG[-2:],
         FILES["png"][:-500],
         FILES["cmyk"][:-600] + JPEG[-2:],
+        FILES["stray bytes between segments"][:-300] + JPEG[-2:],
+        JPEG.replace(b"JFIF\0\1", b"JFIF\0\2")[:-300] + JPEG[-2:],
+        FILES["progressive"].replace(b"\xff\xdb", b"\0\0\xff\xdb").rpartition(b"\xff\xc4")[0]
+        + JPEG[-2:],
     ],
     ids=[
         "empty",
@@ -92,6 +96,9 @@ def test_sixteen_bits_are_scaled():
         "middle missing",
         "png cut off",
         "cmyk cut off",
+        "stray bytes and cut off",
+        "unknown revision and cut off",
+        "stray bytes and a scan missing",
     ],
 )
 def test_damaged_files_are_refused(data):

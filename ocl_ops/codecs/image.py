@@ -10,13 +10,22 @@ import numpy as np
 import simplejpeg
 
 from ocl_ops.arrays import Array, Size
+from ocl_ops.codecs.fast.checksums import Payload, UnreadBytes
 from ocl_ops.codecs.image_files import decode_rgb, decode_values, inspect_file
 from ocl_ops.codecs.image_files import may_name_a_turn as may_name_a_turn
 from ocl_ops.codecs.image_files import open_picture as open_picture
 from ocl_ops.codecs.image_files import to_rgb as to_rgb
-from ocl_ops.codecs.orientation import Region, apply_exif_orientation, reduction_within
+from ocl_ops.codecs.orientation import (
+    Region,
+    apply_exif_orientation,
+    reduction_within,
+    region_as_saved,
+    region_upright,
+)
+from ocl_ops.errors import BadSample, StoreError
 
 PIXELS = ("rgb", "native")
+FAST_FORMS = ("dct", "tiles")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -25,13 +34,14 @@ class EncodedImage:
 
     Attributes:
         source: The bytes, or a call that fetches them whenever they are needed.
-        codec: "jpeg" for an ordinary JPEG file, "file" for any other image file, and "raw" for
-            the pixels themselves. Native pixels add their dtype and bands: "file:uint16:1".
+        codec: "jpeg" for an ordinary JPEG file, "file" for any other image file, "raw" for
+            the pixels themselves, and "dct" or "tiles" for the fast codec's forms. Native pixels
+            add their dtype and bands: "file:uint16:1".
         height, width: The size after `orientation` is applied.
         orientation: The EXIF turn to apply. Whatever the bytes say about it is not consulted.
     """
 
-    source: bytes | memoryview | Callable[[], memoryview]
+    source: bytes | memoryview | Callable[[], memoryview | UnreadBytes]
     codec: str
     height: int
     width: int
@@ -41,7 +51,8 @@ class EncodedImage:
 
     @property
     def data(self) -> bytes | memoryview:
-        return self.source() if callable(self.source) else self.source
+        located = self._locate()
+        return located.read() if isinstance(located, UnreadBytes) else located
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -95,17 +106,79 @@ class EncodedImage:
         their reduction: the side of the square that each stands for, which is 1, 2, 4 or 8, and
         at most `most_reduction`. The (top, left) is in reduced pixels.
         """
-        form, dtype, bands = parse_codec(self.codec)
-        size = (self.width, self.height) if self.orientation >= 5 else (self.height, self.width)
-        reduction = 1
+        try:
+            if parse_codec(self.codec)[0] in FAST_FORMS:
+                return self._decode_tiles(region, most_reduction)
+            pixels, reduction = self._decode_whole(most_reduction)
+        except (ValueError, OSError, BadSample) as error:
+            raise StoreError(
+                f"An image cannot be decoded: {error}. Check the store with `ocl-ops inspect "
+                "--verify`, and write it again."
+            ) from error
+        return apply_exif_orientation(pixels, self.orientation), (0, 0), reduction
+
+    def with_fast_codec(self, repairs: Counter[str]) -> "EncodedImage":
+        """The same image in a form that is quick to decode, whole or in part."""
+        from ocl_ops.codecs.fast import dct, tiles
+
+        form = parse_codec(self.codec)[0]
+        suffix = self.codec.removeprefix(form)
+        if form in FAST_FORMS or 0 in self.shape:
+            return self
+        if form == "raw" or (data := bytes(self.data))[:2] != b"\xff\xd8":
+            return EncodedImage(tiles.encode(self.decode()), f"tiles{suffix}", *self.shape[:2])
+        if packed := dct.encode(data):
+            return replace(self, source=packed, codec=f"dct{suffix}")
+        repairs["JPEG that the fast codec cannot hold, kept as it is"] += 1
+        return self
+
+    @property
+    def _saved_size(self) -> Size:
+        return (self.width, self.height) if self.orientation >= 5 else (self.height, self.width)
+
+    def _locate(self) -> bytes | memoryview | UnreadBytes:
+        return self.source() if callable(self.source) else self.source
+
+    def _decode_whole(self, most_reduction: int) -> tuple[Array, int]:
+        (form, dtype, bands), size = parse_codec(self.codec), self._saved_size
         if form == "jpeg":
             reduction = reduction_within(most_reduction, size, self.orientation)
-            pixels = _decode_jpeg(self.data, size, bands, reduction)
-        elif form == "raw":
-            pixels = np.frombuffer(self.data, dtype).reshape(*size, bands)
+            return _decode_jpeg(self.data, size, bands, reduction), reduction
+        if form == "raw":
+            return np.frombuffer(self.data, dtype).reshape(*size, bands), 1
+        return decode_rgb(self.data) if self.codec == "file" else decode_values(self.data), 1
+
+    def _decode_tiles(
+        self, region: Region | None, most_reduction: int
+    ) -> tuple[Array, tuple[int, int], int]:
+        from ocl_ops.codecs.fast import dct, tiles
+
+        (form, dtype, bands), size, turn = (
+            parse_codec(self.codec),
+            self._saved_size,
+            self.orientation,
+        )
+        reduction = reduction_within(most_reduction, size, turn) if form == "dct" else 1
+        top, left, bottom, right = region or (0, 0, self.height, self.width)
+        # The kernels trust the region, so it is made to hold a pixel and lie inside the image.
+        top, left = min(max(top, 0), self.height - 1), min(max(left, 0), self.width - 1)
+        bottom, right = (
+            min(max(bottom, top + 1), self.height),
+            min(max(right, left + 1), self.width),
+        )
+        top, left, bottom, right = region_as_saved((top, left, bottom, right), size, turn)
+        area = top // reduction, left // reduction, -(-bottom // reduction), -(-right // reduction)
+        payload = Payload(self._locate())
+        if form == "dct":
+            pixels, (top, left) = dct.decode(payload, size, bands, area, reduction)
         else:
-            pixels = decode_rgb(self.data) if self.codec == "file" else decode_values(self.data)
-        return apply_exif_orientation(pixels, self.orientation), (0, 0), reduction
+            pixels, (top, left) = tiles.decode(payload, size, dtype, bands, area)
+        if turn != 1:
+            area = top, left, top + pixels.shape[0], left + pixels.shape[1]
+            top, left, _, _ = region_upright(
+                area, (size[0] // reduction, size[1] // reduction), turn
+            )
+        return apply_exif_orientation(pixels, turn), (top, left), reduction
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.require(self.decode(), dtype, "W")

@@ -191,5 +191,11 @@ def _is_clean_jpeg(data: bytes, mode: str) -> bool:
     except ValueError as error:
         if any(words in str(error).lower() for words in _JPEG_DAMAGE):
             raise
+        # libjpeg stopped at the oddity, and Pillow would pass over any damage behind it.
+        from ocl_ops.codecs.fast.jpeg import UnsupportedJpeg, read_coefficients
+
+        with suppress(UnsupportedJpeg):
+            if not read_coefficients(data).is_complete:
+                raise ValueError("the JPEG ends before its last scan") from error
         return False
     return True

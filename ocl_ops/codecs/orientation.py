@@ -41,3 +41,28 @@ def reduction_within(most: int, size: Size, orientation: int) -> int:
         if step < 0:  # A flip would bring the incomplete squares to the top or left.
             most = min(most, side & -side)
     return most
+
+
+def region_as_saved(region: Region, size: Size, orientation: int) -> Region:
+    """Where a region of the upright image lies in the saved one, which has this size."""
+    transpose, *steps = TURNS[orientation]
+    top, left, bottom, right = _flipped(region, size[::-1] if transpose else size, steps)
+    return (left, top, right, bottom) if transpose else (top, left, bottom, right)
+
+
+def region_upright(region: Region, size: Size, orientation: int) -> Region:
+    """The inverse of `region_as_saved`."""
+    transpose, *steps = TURNS[orientation]
+    top, left, bottom, right = region
+    if transpose:
+        return _flipped((left, top, right, bottom), size[::-1], steps)
+    return _flipped(region, size, steps)
+
+
+def _flipped(region: Region, size: Size, steps: list[int]) -> Region:
+    top, left, bottom, right = region
+    if steps[0] < 0:
+        top, bottom = size[0] - bottom, size[0] - top
+    if steps[1] < 0:
+        left, right = size[1] - right, size[1] - left
+    return top, left, bottom, right

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ocl_ops.arrays import Array, edges_of
-from ocl_ops.codecs.image import EncodedImage, parse_codec, raw_codec
+from ocl_ops.codecs.image import FAST_FORMS, EncodedImage, parse_codec, raw_codec
 from ocl_ops.codecs.orientation import Region, apply_exif_orientation
 from ocl_ops.errors import BadSample
 
@@ -145,6 +145,17 @@ class EncodedVideo:
         for number, pixels, origin, reduction in decoded:
             for position in positions[number]:
                 yield position, pixels, origin, reduction
+
+    def with_fast_codec(self, repairs: Counter[str]) -> "EncodedVideo":
+        """Frames that are images, each as `EncodedImage.with_fast_codec` makes it."""
+        if not self.has_stills or not len(self.packets):
+            return self
+        stills = [self._still(n).with_fast_codec(Counter()) for n in range(len(self.packets))]
+        forms = {parse_codec(still.codec)[0] for still in stills}
+        if len(forms) > 1 or not forms <= set(FAST_FORMS):
+            repairs["clip of frames that no one form of the fast codec holds, kept as it is"] += 1
+            return self
+        return replace(self.from_frames(stills), frames=self.frames)
 
     def check(self) -> None:
         """Decode every frame, so that one that cannot be raises now."""

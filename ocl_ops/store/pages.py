@@ -7,12 +7,18 @@ sort thousands of samples while holding few of their bytes.
 import os
 import re
 from bisect import bisect_right
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from zlib_ng import zlib_ng
 
+from ocl_ops.arrays import Array
+from ocl_ops.codecs.fast.checksums import UnreadBytes
+
 # A page ends with the value that takes it past this size, so most images have one to themselves.
 PAGE_BYTES = 16 << 10
+_LARGE_BYTES = 1 << 20
 
 # A version 2 data page's header in Thrift's compact form: plain values, no nulls, no statistics.
 _HEADER = re.compile(
@@ -53,21 +59,47 @@ class Pages:
         return cls(path, pages) if (at, row) == (start + size, rows) else None
 
     def __getitem__(self, row: int) -> memoryview:
-        page = self._pages[bisect_right(self._pages, row, key=lambda page: page.first_row) - 1]
-        descriptor = os.open(self._path, os.O_RDONLY)
-        try:
-            data = memoryview(os.pread(descriptor, page.size, page.start))
-        finally:
-            os.close(descriptor)
+        page = self._page_of(row)
+        data = memoryview(self._read(page.start, page.size))
         if zlib_ng.crc32(data) != page.crc32:
             raise OSError(f"the page at byte {page.start:,} fails its checksum")
-        start = stop = page.levels
-        for _ in range(row - page.first_row + 1):  # Each value follows its length.
-            start = stop + 4
-            stop = start + int.from_bytes(data[stop:start], "little")
-        if stop > len(data):
-            raise OSError(f"the page at byte {page.start:,} has a damaged header")
-        return data[start:stop]
+        return data[slice(*_find_value(page, row, data))]
+
+    def locate(self, row: int, read: Callable[[], memoryview]) -> UnreadBytes | None:
+        """A value that is large enough to be worth reading in parts. `read` fetches it all."""
+        page = self._page_of(row)
+        if page.size < _LARGE_BYTES:
+            return None
+        start, stop = _find_value(page, row, self._read(page.start, page.levels + 2 * PAGE_BYTES))
+        return UnreadBytes(stop - start, read, partial(self._read_into, page.start + start))
+
+    def _page_of(self, row: int) -> _Page:
+        return self._pages[bisect_right(self._pages, row, key=lambda page: page.first_row) - 1]
+
+    def _read(self, start: int, size: int) -> bytes:
+        descriptor = os.open(self._path, os.O_RDONLY)
+        try:
+            return os.pread(descriptor, size, start)
+        finally:
+            os.close(descriptor)
+
+    def _read_into(self, start: int, buffer: Array, offset: int) -> None:
+        descriptor = os.open(self._path, os.O_RDONLY)
+        try:
+            if os.preadv(descriptor, [buffer.data], start + offset) != buffer.nbytes:
+                raise OSError(f"{self._path} is cut short")
+        finally:
+            os.close(descriptor)
+
+
+def _find_value(page: _Page, row: int, data: bytes | memoryview) -> tuple[int, int]:
+    start = stop = page.levels
+    for _ in range(row - page.first_row + 1):  # Each value follows its length.
+        start = stop + 4
+        stop = start + int.from_bytes(data[stop:start], "little")
+    if stop > page.size:
+        raise OSError(f"the page at byte {page.start:,} has a damaged header")
+    return start, stop
 
 
 def _number(varint: bytes) -> int:

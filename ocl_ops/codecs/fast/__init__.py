@@ -1,0 +1,1 @@
+"""The forms of `codec="fast"`, which docs/store-format.md specifies."""
