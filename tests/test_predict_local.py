@@ -17,9 +17,9 @@ from ocl_ops.errors import OclOpsError
 from ocl_ops.fields.arrow import Rows, kinds_of, to_table
 from ocl_ops.fields.layout import expand, present, validate_and_encode
 from ocl_ops.inference import outputs, running
-from ocl_ops.inference.model import as_factory
+from ocl_ops.inference.loading import as_factory
 from ocl_ops.inference.predictor import Predictor
-from ocl_ops.inference.settings import Settings
+from ocl_ops.inference.settings import PredictSettings
 from ocl_ops.render import device as device_steps
 
 MIXED = [(40, 56)] * 4 + [(56, 40)] * 2 + [(33, 47), (41, 57)]
@@ -43,7 +43,7 @@ def run(model, images, output="dense", device="cpu", **settings):
         validate_and_encode({"__key__": key, "image": each}, {}) for key, each in images.items()
     )
     factory = as_factory(model) if isinstance(model, str) else lambda: model
-    predictor = Predictor(factory, Settings(output, **settings), torch.device(device))
+    predictor = Predictor(factory, PredictSettings(output, **settings), torch.device(device))
     rows = [
         expand(present(sample, kinds_of(made.schema)))
         for made in predictor(table, {})
@@ -197,7 +197,7 @@ def test_a_label_map_is_the_best_class_at_the_images_size(stride, monkeypatch):
     monkeypatch.setattr(outputs, "_CHUNK", 100 * 40 * 56)
     torch.manual_seed(0)
     model, images = nn.Conv2d(3, 300, 3, stride, 1), photos(MIXED)
-    for key, row in run(model, images, "label_map").items():
+    for key, row in run(model, images, "label_map", stretch=True).items():
         scores = alone(model, images[key])[None]
         scores = functional.interpolate(scores, images[key].shape[:2], mode="bilinear")[0]
         chosen = scores.gather(0, torch.from_numpy(row["prediction"]).permute(2, 0, 1).long())

@@ -1,31 +1,48 @@
 """Detectors' results, in torchvision's layout or DETR's, as instance fields."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ocl_ops.arrays import Sample, Size
+from ocl_ops.arrays import Array, Sample, Size, as_array, as_tensor
 from ocl_ops.augment.geometry import Geometry
 from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.errors import ModelError
 from ocl_ops.inference.inverse import restore_boxes, restore_planes
-
-Detections = dict[str, Tensor]
+from ocl_ops.render.device import download, send
 
 _REQUIRED = ("boxes", "scores", "labels")
 _MOST_PAIRS = 100  # COCO's evaluation looks no further.
 
 
-def split_detections(raw: Any, sizes: Sequence[Size], config: Any) -> list[Detections]:
+class Detections(NamedTuple):
+    """One input's objects: (K,4) boxes in its pixels, (K,) scores and labels, and any K masks."""
+
+    boxes: Array
+    scores: Array
+    labels: Array
+    masks: Any = None
+
+
+def has_queries(raw: Any) -> bool:
+    """Whether a model's result is in DETR's layout."""
+    return isinstance(raw, Mapping) and "pred_boxes" in raw and "logits" in raw
+
+
+def split_detections(
+    raw: Any, sizes: Sequence[Size], canvas: Size, config: Any, activation: str | None
+) -> list[dict[str, Tensor]]:
     """For each image: (K,4) `boxes` in its pixels, (K,) `scores` and `labels`, and any `masks`.
 
-    Those are (K,h,w), in 0..1, and cover the padded batch.
+    Those are (K,h,w), in 0..1, and cover the batch's `canvas`. DETR's boxes are shares of `sizes`.
     """
-    if isinstance(raw, Mapping) and "pred_boxes" in raw and "logits" in raw:
-        return [_from_queries(raw, index, size, config) for index, size in enumerate(sizes)]
+    if has_queries(raw):
+        activation = activation or _activation(raw["logits"].shape[-1], config)
+        return [_from_queries(raw, index, size, activation) for index, size in enumerate(sizes)]
     if isinstance(raw, Mapping) and all(name in raw for name in _REQUIRED):
         names = [name for name in (*_REQUIRED, "masks") if name in raw]
         raw = [{name: raw[name][index] for name in names} for index in range(len(raw["boxes"]))]
@@ -38,7 +55,7 @@ def split_detections(raw: Any, sizes: Sequence[Size], config: Any) -> list[Detec
             "'masks'; or DETR's 'logits' and 'pred_boxes'."
         )
     split = [{name: each[name] for name in (*_REQUIRED, "masks") if name in each} for each in raw]
-    height, width = map(max, zip(*sizes, strict=True))
+    height, width = canvas
     for each in (each for each in split if "masks" in each):
         masks = each["masks"] = each["masks"][:, 0] if each["masks"].ndim == 4 else each["masks"]
         if len(masks) and masks.shape[1:] != (height, width):
@@ -50,21 +67,65 @@ def split_detections(raw: Any, sizes: Sequence[Size], config: Any) -> list[Detec
     return split
 
 
-def detection_fields(found: Detections, geometry: Geometry, threshold: float | None) -> Sample:
-    """`prediction` is (K,6) float32: x1, y1, x2, y2, score and label."""
-    scores = found["scores"].float().cpu().numpy()
-    kept = np.arange(len(scores)) if threshold is None else np.flatnonzero(scores > threshold)
-    boxes = restore_boxes(found["boxes"].float().reshape(-1, 4).cpu().numpy()[kept], geometry)
-    labels = found["labels"].long().cpu().numpy()[kept]
+def above_threshold(
+    found: Sequence[dict[str, Tensor]], threshold: float | None
+) -> list[Detections]:
+    """A batch's detections as arrays, but for masks, which stay (h,w) tensors on the device."""
+    tables = (
+        torch.column_stack([each["boxes"].reshape(-1, 4).double(), each["scores"], each["labels"]])
+        for each in found
+    )
+    kept = []
+    for each, table in zip(found, map(as_array, download(tables)), strict=True):
+        scores = table[:, 4].astype(np.float32)
+        rows = np.arange(len(table)) if threshold is None else np.flatnonzero(scores > threshold)
+        masks = [each["masks"][k] for k in rows.tolist()] if "masks" in each else None
+        kept.append(Detections(table[rows, :4], scores[rows], table[rows, 5].astype(int), masks))
+    return kept
+
+
+def with_masks_on(
+    found: Sequence[Detections], geometries: Sequence[Geometry]
+) -> Iterator[Detections]:
+    """Each one's masks as an iterator of (H,W) bool arrays, on its geometry's source.
+
+    Use each up before the next. All of a large image's masks may not fit in memory as planes.
+    """
+    planes = download(
+        restore_planes(as_tensor(mask).reshape(1, *mask.shape[:2]).float(), geometry)[0] > 0.5
+        for each, geometry in zip(found, geometries, strict=True)
+        for mask in each.masks or ()
+    )
+    for each in found:
+        own = None if each.masks is None else map(as_array, islice(planes, len(each.masks)))
+        yield each._replace(masks=own)
+
+
+def detection_fields(found: Detections, geometry: Geometry, size: Size) -> Sample:
+    """For an image of this size. Boxes are in the model's pixels, and masks on the image already.
+
+    `prediction` is (K,6) float32: x1, y1, x2, y2, score and label.
+    """
+    boxes = restore_boxes(found.boxes, geometry)
     fields: Sample = {
-        "prediction": np.column_stack([boxes, scores[kept], labels]).astype(np.float32),
-        "instance_bbox": boxes,
-        "instance_category": labels,
-        "instance_score": scores[kept],
+        "prediction": np.column_stack([boxes, found.scores, found.labels]).astype(np.float32),
+        # A box that a regression turned inside out is still the model's answer.
+        "instance_bbox": np.sort(boxes.reshape(-1, 2, 2), axis=1).reshape(-1, 4),
+        "instance_category": found.labels,
+        "instance_score": found.scores,
     }
-    if "masks" in found:
-        fields["instance_mask"] = _mask_runs([found["masks"][k] for k in kept], geometry)
+    if found.masks is not None:
+        runs = [RunLengthMask.full((0, *size, 1), 0), *map(_encoded, found.masks)]
+        fields["instance_mask"] = RunLengthMask(
+            (len(boxes), *size, 1),
+            np.concatenate([each.lengths for each in runs]),
+            np.concatenate([each.values for each in runs]),
+        )
     return fields
+
+
+def _encoded(mask: Array | RunLengthMask) -> RunLengthMask:
+    return mask if isinstance(mask, RunLengthMask) else RunLengthMask.of(mask.view("u1")[..., None])
 
 
 def _fits(found: Any) -> bool:
@@ -79,34 +140,33 @@ def _fits(found: Any) -> bool:
     )
 
 
-def _from_queries(raw: Mapping[str, Tensor], index: int, size: Size, config: Any) -> Detections:
+def _activation(classes: int, config: Any) -> str:
+    """DETR's last class means "no object". Its heirs have none, and score each class by itself."""
+    extra = classes - getattr(config, "num_labels", -1)
+    if extra not in (0, 1):
+        raise ModelError(
+            f"The model gives {classes} logits a query, and has no config that says how to read "
+            "them. Pass activation='softmax' if the last means \"no object\", as in DETR; or "
+            "activation='sigmoid' if each class is scored by itself, as in RT-DETR."
+        )
+    return "softmax" if extra else "sigmoid"
+
+
+def _from_queries(
+    raw: Mapping[str, Tensor], index: int, size: Size, activation: str
+) -> dict[str, Tensor]:
     logits = raw["logits"][index].float()
     classes = logits.shape[1]
-    if getattr(config, "num_labels", None) == classes:
-        # Deformable DETR and its heirs have no class for "no object", and score each by itself.
+    if activation == "sigmoid":
         scores, pairs = logits.sigmoid().flatten().topk(min(_MOST_PAIRS, logits.numel()))
         queries, labels = pairs // classes, pairs % classes
     else:
         scores, labels = logits.softmax(1)[:, :-1].max(1)
         queries = torch.arange(len(logits), device=logits.device)
-    # Boxes are shares of the image without its padding.
     centres, sides = raw["pred_boxes"][index, queries].float().chunk(2, dim=1)
     corners = torch.cat([centres - sides / 2, centres + sides / 2], dim=1)
-    boxes = corners * corners.new_tensor(size[::-1] * 2)
+    boxes = corners * send(torch.tensor(size[::-1] * 2), corners.device)
     found = {"boxes": boxes, "scores": scores, "labels": labels}
     if raw.get("pred_masks") is not None:
         found["masks"] = raw["pred_masks"][index, queries].sigmoid()
     return found
-
-
-def _mask_runs(masks: Sequence[Tensor], geometry: Geometry) -> RunLengthMask:
-    """One mask at a time, since all of a large image's may not fit in memory as planes."""
-    plane = geometry.rows[0].source, geometry.columns[0].source, 1
-    runs = [RunLengthMask.full((0, *plane), 0)]
-    for mask in masks:
-        covered = restore_planes(mask[None].float(), geometry) > 0.5
-        runs.append(RunLengthMask.of(covered.byte()[..., None]))
-    lengths = np.concatenate([each.lengths for each in runs])
-    return RunLengthMask(
-        (len(masks), *plane), lengths, np.concatenate([each.values for each in runs])
-    )

@@ -1,178 +1,149 @@
-"""A user's model: where it comes from, and how it is called."""
+"""How a user's model is called, and how its result is split among a batch's images."""
 
-import pickle
-import pkgutil
-import sys
-import traceback
-import zipfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
-from importlib import import_module, util
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cache
 from inspect import signature
-from operator import attrgetter
-from os import PathLike
-from pathlib import Path
+from math import ceil
 from typing import Any
 
 import torch
-from ray import cloudpickle
-from torch.export.passes import move_to_device_pass
+from torch import Tensor
+from torch.nn import functional
 
-from ocl_ops.errors import ModelError, OclOpsError, SettingError
-from ocl_ops.io.folder import local_path
+from ocl_ops.arrays import Size
+from ocl_ops.errors import ModelError
+from ocl_ops.inference.detections import has_queries, split_detections
+from ocl_ops.inference.loading import Factory, load_model
+from ocl_ops.inference.outputs import agree, split_tensor
+from ocl_ops.inference.settings import MAPS, PredictSettings
+from ocl_ops.render.device import send
 
-Factory = Callable[[], Any]
-
-_LONGEST_CAUSE = 400
+# In pixels, for blanks that measure a map. Every usual stride divides the last two.
+_THIN, _SMALL, _GROWTH = 64, 224, 896
 
 
 class Model:
-    """What a factory makes, in eval mode on a device."""
+    """What a factory makes, as a function of images of any size."""
 
-    def __init__(self, factory: Factory, device: torch.device) -> None:
-        with blaming_model("The model could not be loaded"):
-            made = factory()
-            if isinstance(made, torch.export.ExportedProgram):
-                made = move_to_device_pass(made, device).module()
-            if isinstance(made, torch.nn.Module):
-                made.to(device)
-                with suppress(NotImplementedError):  # An exported module's mode is fixed.
-                    made.eval()
-                _refuse_training(made)
-        if not callable(made):
-            raise ModelError(
-                f"model_factory returned a {type(made).__name__}, which cannot be called. Return "
-                "the model itself, with its weights loaded."
-            )
-        self.module, self.device = made, device
-        self.config = getattr(made, "config", None)  # Hugging Face's models have one.
-        self._mask_by_name = False
-        forward: Any = getattr(made, "forward", made)
+    def __init__(self, factory: Factory, settings: PredictSettings, device: torch.device) -> None:
+        self.module, self.device, self._settings = load_model(factory, device), device, settings
+        self.config = getattr(self.module, "config", None)  # Hugging Face's models have one.
+        self.reads_mask: bool | None = None  # Known once a batch has had padding.
+        self._map_size = cache(self._measure_map)
+        forward: Any = getattr(self.module, "forward", self.module)
         # A scripted torchvision detector takes a list of (3,H,W) images.
         arguments = forward.schema.arguments if isinstance(forward, torch.ScriptMethod) else []
         self._takes_list = any(isinstance(each.type, torch.ListType) for each in arguments[1:2])
+        self._parameters: Mapping[str, Any] = {}
         with suppress(ValueError):  # Compiled code has no signature.
-            self._mask_by_name = "pixel_mask" in signature(forward).parameters
+            self._parameters = signature(forward).parameters
 
-    def __call__(self, images: torch.Tensor, mask: torch.Tensor | None = None) -> Any:
-        given = list(images) if self._takes_list else images
-        with torch.inference_mode():
-            if mask is None:
-                return self.module(given)
-            if self._mask_by_name:
-                return self.module(given, pixel_mask=mask)
-            return self.module(given, mask)
-
-
-def _refuse_training(module: torch.nn.Module) -> None:
-    """An exported graph holds its mode in its operators' arguments, where eval() does not reach."""
-    graphs = (each.graph for each in module.modules() if isinstance(each, torch.fx.GraphModule))
-    for node in (node for graph in graphs for node in graph.nodes):
-        if (schema := getattr(node.target, "_schema", None)) is None:
-            continue
-        names = (argument.name for argument in schema.arguments)
-        given = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
-        training = any(map(given.get, ("train", "training", "use_input_stats")))
-        matters = any(map(given.get, ("p", "dropout", "running_mean")))
-        if (training and matters) or given.get("dropout_p"):
-            raise ModelError(
-                f"The model was exported in train mode, as its {schema.name} shows, and cannot "
-                "leave it. Export it again after model.eval()."
+    def __call__(self, images: Tensor, sizes: Sequence[Size]) -> list[Any]:
+        """(B,3,H,W) images of these sizes -> a (C,h,w) map, value or dict of detections each."""
+        settings = self._settings
+        height, width = canvas = self.padded((images.shape[2], images.shape[3]))
+        if canvas != images.shape[2:]:
+            images = functional.pad(
+                images, (0, width - images.shape[3], 0, height - images.shape[2])
             )
+        if settings.padding and self.reads_mask is None and any(size != canvas for size in sizes):
+            self.reads_mask = not self._ignores_mask(images[:1])
+        raw = self._forward(images, sizes if settings.padding else None)
+        if settings.output == "detections":
+            extents = sizes if settings.padding and self.reads_mask else [canvas] * len(sizes)
+            found = split_detections(raw, extents, canvas, self.config, settings.activation)
+            for each, size in zip(found, sizes, strict=True):
+                if "masks" in each:
+                    each["masks"] = _share(each["masks"], size, canvas)
+            return found
+        if settings.output not in MAPS:
+            return split_tensor(raw, settings.output, len(sizes))
+        maps = split_tensor(self._on_grid(raw, canvas), settings.output, len(sizes))
+        if all(size == canvas for size in sizes):
+            return maps
+        if settings.pad_to_multiple or maps[0].shape[1:] == canvas:
+            return [_share(each, size, canvas) for each, size in zip(maps, sizes, strict=True)]
+        # Only the model knows how it rounds sizes, and is about to run again to show it.
+        maps = [each.clone() for each in maps]
+        sizes = [(self._map_size(h, _THIN)[0], self._map_size(_THIN, w)[1]) for h, w in sizes]
+        return [each[:, :h, :w] for each, (h, w) in zip(maps, sizes, strict=True)]
 
+    def padded(self, size: Size) -> Size:
+        """The size at which the model gets an image."""
+        multiple = self._settings.pad_to_multiple or 1
+        return ceil(size[0] / multiple) * multiple, ceil(size[1] / multiple) * multiple
 
-@contextmanager
-def blaming_model(what: str) -> Iterator[None]:
-    """Turn an exception in the user's code into one line, with its traceback as a note."""
-    try:
-        yield
-    except OclOpsError:
-        raise
-    except Exception as error:
-        cause = " ".join(str(error).split()).rstrip(".")
-        if len(cause) > _LONGEST_CAUSE:  # TorchScript puts its source first and the reason last.
-            cause = f"{cause[: _LONGEST_CAUSE // 2]} ... {cause[-_LONGEST_CAUSE // 2 :]}"
-        blame = ModelError(f"{what}: {type(error).__name__}: {cause}.")
-        blame.add_note(traceback.format_exc())
-        raise blame from None
+    def _ignores_mask(self, image: Tensor) -> bool:
+        """Whether a DETR's boxes are shares of the padded batch, as RT-DETR's are."""
+        if self._settings.output != "detections":
+            return False
+        height, width = image.shape[2:]
+        if not has_queries(whole := self._forward(image.clone(), [(height, width)])):
+            return False
+        boxes = whole["pred_boxes"].clone()
+        quarter = self._forward(image.clone(), [(ceil(height / 2), ceil(width / 2))])
+        return agree(boxes, quarter["pred_boxes"])
 
-
-def as_factory(given: Any) -> Factory:
-    """A factory for a factory, a model, a saved program's path, or "module:name"."""
-    if isinstance(given, torch.nn.Module | torch.export.ExportedProgram):
-        return lambda: given
-    if isinstance(given, str | PathLike):
-        return _named_factory(str(given))
-    if not callable(given):
-        raise SettingError(
-            f"model_factory must be a function that returns the model, not {type(given).__name__}."
+    def measure_stride(self, size: Size) -> Size | None:
+        """Pixels for each cell of the map, near this size; None if it does not grow in step."""
+        height, width = (min(side, _SMALL) for side in size)
+        small = self._map_size(height, width)
+        grown = (
+            self._map_size(height + _GROWTH, width)[0],
+            self._map_size(height, width + _GROWTH)[1],
         )
-    return given  # type: ignore[no-any-return]
+        rows, columns = (_stride(more - fewer) for more, fewer in zip(grown, small, strict=True))
+        return (rows, columns) if rows and columns else None
+
+    def _forward(self, images: Tensor, masked: Sequence[Size] | None) -> Any:
+        arguments: list[Any] = [list(images) if self._takes_list else images]
+        options: dict[str, Any] = {}
+        if masked and "pixel_mask" in self._parameters:
+            options["pixel_mask"] = _pixel_mask(masked, images)
+        elif masked:
+            arguments.append(_pixel_mask(masked, images))
+        if self._settings.pad_to_multiple and "interpolate_pos_encoding" in self._parameters:
+            options["interpolate_pos_encoding"] = True  # Or Hugging Face's ViT takes one size only.
+        with torch.inference_mode():
+            return self.module(*arguments, **options)
+
+    def _on_grid(self, raw: Any, canvas: Size) -> Any:
+        """A backbone's features as (B,C,h,w). A ViT's class and register tokens come first."""
+        if not (isinstance(raw, Mapping) and "last_hidden_state" in raw) or "logits" in raw:
+            return raw
+        if (tokens := raw["last_hidden_state"]).ndim != 3:
+            return tokens
+        patch = getattr(self.config, "patch_size", None) or self._settings.pad_to_multiple or 1
+        rows, columns = canvas[0] // patch, canvas[1] // patch
+        if not 0 < rows * columns <= tokens.shape[1]:
+            raise ModelError(
+                f"The model gave {tokens.shape[1]} tokens for {canvas[0]} x {canvas[1]} pixels. "
+                "Pass its patch size as pad_to_multiple=, or return a (B,C,h,w) map."
+            )
+        return tokens[:, -rows * columns :].unflatten(1, (rows, columns)).permute(0, 3, 1, 2)
+
+    def _measure_map(self, height: int, width: int) -> Size:
+        blank = torch.zeros(1, 3, height, width, device=self.device)
+        _, rows, columns = self(blank, [(height, width)])[0].shape
+        return rows, columns
 
 
-def shipped(factory: Factory) -> Factory:
-    """The factory as bytes that it unpacks itself, so that trouble on either side is one line."""
-    with blaming_model("model_factory cannot be sent to the actors; give it as 'file.py:function'"):
-        return partial(_unpacked, cloudpickle.dumps(factory))
+def _stride(cells: int) -> int | None:
+    """From the number of cells by which a map grew. Small strides need not divide the growth."""
+    stride = round(_GROWTH / cells) if cells > 0 else 0
+    fits = stride * cells == _GROWTH or (stride <= 20 and abs(stride * cells - _GROWTH) < stride)
+    return stride if fits else None
 
 
-def _unpacked(data: bytes) -> Any:
-    return pickle.loads(data)()
+def _share(planes: Tensor, size: Size, canvas: Size) -> Tensor:
+    """Of (C,h,w) planes that cover a canvas, those cells that an image at its top left touches."""
+    rows = ceil(planes.shape[1] * size[0] / canvas[0])
+    return planes[:, :rows, : ceil(planes.shape[2] * size[1] / canvas[1])]
 
 
-def _named_factory(given: str) -> Factory:
-    if (path := local_path(given, reading=True)).is_file() and path.suffix != ".py":
-        return partial(_saved_loader(path), path)
-    module, _, name = given.rpartition(":")
-    if module.endswith(".py") and (path := local_path(module, reading=True)).is_file():
-        return partial(_from_file, path, name)
-    if module and not module.endswith(".py"):
-        return partial(_imported, str(Path.cwd()), given)
-    raise SettingError(
-        f"Cannot find the model {given!r}. Give 'package.module:function', 'file.py:function' or "
-        "the path of a file from torch.export.save."
-    )
-
-
-def _saved_loader(path: Path) -> Callable[[Path], Any]:
-    """Both formats are zip files, as a state dict is, and suffixes are used loosely."""
-    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-        members = {name.rpartition("/")[2] for name in archive.namelist()}
-        if "constants.pkl" in members:
-            return _scripted
-        if "archive_format" in members:
-            return _exported
-    raise SettingError(
-        f"{path} is not an exported program or TorchScript. Save the model with torch.export.save, "
-        "or name a function that builds it and loads its weights, as 'file.py:function'."
-    )
-
-
-def _scripted(path: Path) -> Any:
-    with suppress(ImportError):  # It registers the operators that its detectors call.
-        import_module("torchvision")
-    return torch.jit.load(path, map_location="cpu")  # type: ignore[no-untyped-call]
-
-
-def _exported(path: Path) -> Any:
-    with path.open("rb") as file:  # Given a name, torch insists on ".pt2".
-        return torch.export.load(file)
-
-
-def _imported(folder: str, name: str) -> Any:
-    sys.path.insert(0, folder)
-    return _built(pkgutil.resolve_name(name))
-
-
-def _from_file(path: Path, name: str) -> Any:
-    """Under a private name, since the file's own may be taken, or not be one that imports."""
-    sys.path.insert(0, str(path.parent))
-    spec: Any = util.spec_from_file_location("_ocl_ops_model", path)
-    module = sys.modules[spec.name] = util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return _built(attrgetter(name)(module))
-
-
-def _built(found: Any) -> Any:
-    return found if isinstance(found, torch.nn.Module) else found()
+def _pixel_mask(sizes: Sequence[Size], images: Tensor) -> Tensor:
+    """(B,H,W) int64: 1 on the image and 0 on padding, as DETR takes it."""
+    heights, widths = send(torch.tensor(sizes), images.device).T[..., None, None]
+    rows, columns = (torch.arange(length, device=images.device) for length in images.shape[2:])
+    return torch.logical_and(rows[:, None] < heights, columns < widths).long()

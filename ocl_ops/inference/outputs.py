@@ -1,6 +1,6 @@
 """From what a model returns for a batch, to each image's fields."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -8,21 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ocl_ops.arrays import Array, Sample, Size
+from ocl_ops.arrays import Size
 from ocl_ops.augment.geometry import Geometry
 from ocl_ops.errors import ModelError
 from ocl_ops.fields.kinds import CANONICAL, IGNORE, LABEL_MAP, PER_INSTANCE, PLAIN, Kind, Kinds
-from ocl_ops.inference.detections import detection_fields, split_detections
 from ocl_ops.inference.inverse import restore_planes
-from ocl_ops.inference.settings import Settings
+from ocl_ops.inference.settings import PredictSettings
 
 PREDICTION = "prediction"
 # The most numbers to enlarge at once: 150 classes of a large image would take gigabytes.
 _CHUNK = 1 << 25
+# Of torchvision's segmenters, Hugging Face's heads, and its bare backbones.
+_RESULT_NAMES = ("out", "logits", "pooler_output")
 _TOLERANCE = 1e-5  # Of the largest output. Rounding alone stays below a tenth of this.
 
 
-def predicted_kinds(settings: Settings, config: Any = None) -> Kinds:
+def predicted_kinds(settings: PredictSettings, config: Any = None) -> Kinds:
     """`config` is a Hugging Face model's, whose class names serve unless others were given."""
     names: Any = settings.class_names or getattr(config, "id2label", None) or ()
     if settings.output == "detections":
@@ -36,22 +37,20 @@ def predicted_kinds(settings: Settings, config: Any = None) -> Kinds:
     return {PREDICTION: Kind("dense", planar=True) if settings.output == "dense" else PLAIN}
 
 
-def split_batch(raw: Any, output: str, sizes: Sequence[Size], config: Any) -> list[Any]:
-    """Each image's part of a model's result: a (C,h,w) map, a value, or a dict of detections."""
-    if output == "detections":
-        return split_detections(raw, sizes, config)
+def split_tensor(raw: Any, output: str, count: int) -> list[Tensor]:
+    """Each of `count` images' (C,h,w) map or value, in a model's result."""
     batch = _only_tensor(raw)
-    if len(sizes) == 1 and batch.shape[:1] != (1,):
+    if count == 1 and batch.shape[:1] != (1,):
         batch = batch[None]  # The model squeezed its result.
-    if batch.shape[:1] != (len(sizes),) or (output != "value" and batch.ndim not in (3, 4)):
+    if batch.shape[:1] != (count,) or (output != "value" and batch.ndim not in (3, 4)):
         raise ModelError(
-            f"The model returned a tensor shaped {tuple(batch.shape)} for {len(sizes)} image(s), "
+            f"The model returned a tensor shaped {tuple(batch.shape)} for {count} image(s), "
             "but maps are (B,C,H,W) or (B,H,W), and values (B,...). Check output=."
         )
     if batch.dtype == torch.bfloat16:  # NumPy has no such type.
         batch = batch.float()
     if output == "value":
-        return list(batch.cpu())
+        return list(batch)
     return list(batch if batch.ndim == 4 else batch[:, None])
 
 
@@ -66,22 +65,48 @@ def agree(first: Any, second: Any) -> bool:
     return torch.allclose(first, second, rtol=0, atol=limit, equal_nan=True)
 
 
-def fields_of(result: Any, geometry: Geometry, settings: Settings) -> Sample:
-    """One image's result as arrays in its own coordinates. None shares the model's memory."""
-    if settings.output == "detections":
-        return detection_fields(result, geometry, settings.threshold)
+def prediction_of(
+    result: Tensor, geometry: Geometry, stride: Size | None, settings: PredictSettings
+) -> Tensor:
+    """One image's value, or its (H,W,C) map in its own coordinates, in memory of its own.
+
+    `stride` is the model's, if its map is placed by that and not stretched over its input.
+    """
+    dtype = getattr(torch, settings.dtype) if settings.dtype else None
     if settings.output == "value":
-        return {PREDICTION: result.numpy().copy()}
+        return result.to(dtype=dtype, copy=True)
     if settings.output == "label_map":
-        return {PREDICTION: _label_map(result, geometry, settings.threshold)}
-    # A strided map stays as small as the model made it, unless it has to be moved.
+        result = labels_of(*_placed(result, geometry, stride), settings.threshold)
+    elif result.shape[1:] == geometry.size or _crops_or_flips(geometry):
+        result = restore_planes(*_placed(result, geometry, stride))
+    # Otherwise the map is strided, and stays as small as the model made it.
+    stored = result.permute(1, 2, 0)
+    return stored.to(dtype=dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def _crops_or_flips(geometry: Geometry) -> bool:
     spans = geometry.rows + geometry.columns
-    moved = any(span.offset or span.length != span.source for span in spans)
-    if moved or result.shape[1:] == geometry.size:
-        result = restore_planes(result, geometry)
-    # The copy is made in the order in which maps are stored.
-    stored = result.permute(1, 2, 0).clone(memory_format=torch.contiguous_format)
-    return {PREDICTION: stored.cpu().permute(2, 0, 1).numpy()}
+    return any(span.offset or span.length != span.source for span in spans)
+
+
+def _placed(cells: Tensor, geometry: Geometry, stride: Size | None) -> tuple[Tensor, Geometry]:
+    """A (C,h,w) map that reaches every edge of the input, and the geometry of just what it covers.
+
+    Cell i lies on pixels i * stride and on. Convolutions that do not pad lose cells at both ends.
+    """
+    if stride is None or cells.shape[1:] == geometry.size:
+        return cells, geometry
+    starts, sides = [], []
+    for axis, (size, step) in enumerate(zip(geometry.size, stride, strict=True), start=1):
+        count = cells.shape[axis]
+        margin = (size - count * step) // 2 if size - count * step >= step else 0
+        first, last = -margin // step, max(-((margin - size) // step), count)
+        if (first, last) != (0, count):
+            repeated = torch.arange(first, last, device=cells.device).clamp(0, count - 1)
+            cells = cells.index_select(axis, repeated)
+        starts.append(margin + first * step)
+        sides.append((last - first) * step)
+    return cells, geometry.crop(starts[0], starts[1], (sides[0], sides[1]))
 
 
 def labels_of(scores: Tensor, geometry: Geometry, threshold: float | None) -> Tensor:
@@ -102,12 +127,9 @@ def labels_of(scores: Tensor, geometry: Geometry, threshold: float | None) -> Te
             torch.uint8 if len(scores) <= IGNORE else torch.int32
         )
     if geometry.hides_pixels:
-        labels[restore_planes(torch.ones_like(labels[:, :1, :1]), geometry) == 0] = IGNORE
+        hidden = restore_planes(torch.ones_like(labels[:, :1, :1]), geometry) == 0
+        return labels.masked_fill(hidden, IGNORE)
     return labels
-
-
-def _label_map(result: Tensor, geometry: Geometry, threshold: float | None) -> Array:
-    return labels_of(result, geometry, threshold).to("cpu", copy=True).numpy()[0, ..., None]
 
 
 def _largest(scores: Tensor, geometry: Geometry) -> Tensor:
@@ -120,8 +142,8 @@ def _largest(scores: Tensor, geometry: Geometry) -> Tensor:
 
 
 def _only_tensor(raw: Any) -> Tensor:
-    if isinstance(raw, Mapping):  # torchvision's segmenters say "out", Hugging Face's "logits".
-        raw = next((raw[name] for name in ("out", "logits") if name in raw), list(raw.values()))
+    if isinstance(raw, Mapping):
+        raw = next((raw[name] for name in _RESULT_NAMES if name in raw), list(raw.values()))
     if isinstance(raw, list | tuple) and len(raw) == 1:
         raw = raw[0]
     if not isinstance(raw, Tensor):

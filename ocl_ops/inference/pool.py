@@ -17,9 +17,9 @@ from ocl_ops.engine.plans import MOST_ACTOR_RETRIES
 from ocl_ops.engine.resources import check_resources
 from ocl_ops.errors import SettingError, whole_number
 from ocl_ops.fields.kinds import KEY, Kinds
-from ocl_ops.inference.model import Factory
+from ocl_ops.inference.loading import Factory
 from ocl_ops.inference.predictor import Predictor
-from ocl_ops.inference.settings import Settings
+from ocl_ops.inference.settings import PredictSettings
 
 # A task's images are sorted into batches together, and are redone if its actor dies.
 _CPU_TASK_BYTES, _GPU_TASK_BYTES, _MOST_TASK_ROWS = 16 << 20, 64 << 20, 1024
@@ -73,7 +73,7 @@ class Pool:
         return ceil(images / (rounds * self.size))
 
     def run(
-        self, ds: Dataset, rows: int, factory: Factory, settings: Settings, known: Kinds
+        self, ds: Dataset, rows: int, factory: Factory, settings: PredictSettings, known: Kinds
     ) -> Dataset:
         # An actor that reserves no CPU could land on a head node that is meant to do no work.
         idle = [node for node, cpus in _cpus_by_node().items() if not cpus and not self.gpus]
@@ -112,7 +112,9 @@ def _keep_freed_memory() -> None:
 class Predict:
     """The actor. Ray shows this name."""
 
-    def __init__(self, factory: Factory, settings: Settings, known: Kinds, threads: int) -> None:
+    def __init__(
+        self, factory: Factory, settings: PredictSettings, known: Kinds, threads: int
+    ) -> None:
         self._factory, self._settings, self._known = factory, settings, known
         self._threads = threads
         self._predictor: Predictor | None = None

@@ -13,10 +13,10 @@ from ocl_ops.engine.startup import start_ray
 from ocl_ops.errors import SettingError
 from ocl_ops.fields.kinds import PLAIN, Kinds, is_per_instance
 from ocl_ops.inference.inputs import SelectInputs
-from ocl_ops.inference.model import Factory, as_factory, shipped
+from ocl_ops.inference.loading import Factory, as_factory, shipped
 from ocl_ops.inference.outputs import PREDICTION, predicted_kinds
 from ocl_ops.inference.pool import Pool
-from ocl_ops.inference.settings import Output, Settings
+from ocl_ops.inference.settings import Output, PredictSettings
 from ocl_ops.io.folder import PathLike
 from ocl_ops.ops.base import names_of
 from ocl_ops.render.normalization import Normalization
@@ -34,6 +34,12 @@ def predict(
     halo: int | None = None,
     stride: int | None = None,
     blend: bool = False,
+    overlap: float | None = None,
+    whole_image: bool = False,
+    pad_to_multiple: int | None = None,
+    stretch: bool = False,
+    activation: str | None = None,
+    dtype: str | None = None,
     augment: Augmentation | Iterable[Augmentation] | None = None,
     normalize: Any = None,
     batch_size: int | None = None,
@@ -57,6 +63,12 @@ def predict(
         padding: Batch unequal sizes, and pass the model a (B,H,W) int64 mask, 1 on the image.
         halo, stride: The model's receptive radius and stride in pixels; by default, measured.
         blend: Accept approximate tiles from a model that has no exact ones.
+        overlap: For detections, the share of a tile that its neighbours see too; 0.2 by default.
+        whole_image: For tiled detections, also run the whole image, shrunk to a tile's size.
+        pad_to_multiple: Pad each input's bottom and right to a multiple, and crop the output back.
+        stretch: Stretch a strided map over its input, rather than place it by its stride.
+        activation: "softmax" or "sigmoid", for the logits of a DETR that has no `config`.
+        dtype: "float16" or "float32", to store maps and values in.
         augment: Steps such as `Resize`, applied before the model and undone on its outputs.
         normalize: (mean, std), such as `ocl_ops.IMAGENET`.
         batch_size, max_pixels: Limits on a batch. By default, as many pixels as suit the device.
@@ -66,13 +78,19 @@ def predict(
         actors, gpus_per_actor: By default, an actor for each GPU or, without any, for all cores.
     """
     named = class_names.items() if isinstance(class_names, Mapping) else enumerate(class_names)
-    settings = Settings(
+    settings = PredictSettings(
         output,
         tile=tile,
         halo=halo,
         stride=stride,
         blend=blend,
+        overlap=overlap,
+        whole_image=whole_image,
         padding=padding,
+        pad_to_multiple=pad_to_multiple,
+        stretch=stretch,
+        activation=activation,
+        dtype=None if dtype is None else str(dtype).removeprefix("torch."),
         augment=steps_in(augment, only_moving=True),
         normalize=None if normalize is None else Normalization.of(normalize),
         batch_size=batch_size,
@@ -97,7 +115,7 @@ def predict(
     return pool.run(ds, pool.rows_per_task(images, size), factory, settings, origin.kinds)
 
 
-def _check_kept(settings: Settings, kinds: Kinds) -> None:
+def _check_kept(settings: PredictSettings, kinds: Kinds) -> None:
     for name in settings.keep:
         per_instance = is_per_instance(name, kinds.get(name, PLAIN))
         if name == PREDICTION or (per_instance and settings.output == "detections"):

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
+from torch import Tensor
 
-from ocl_ops.arrays import Sample
+from ocl_ops.arrays import Sample, Size
 from ocl_ops.augment.draw import draw_geometry
 from ocl_ops.augment.geometry import Geometry
 from ocl_ops.codecs.image import EncodedImage
@@ -19,13 +20,20 @@ from ocl_ops.errors import ModelError
 from ocl_ops.fields.arrow import Rows, recover_kinds, to_tables
 from ocl_ops.fields.kinds import KEY, Kinds
 from ocl_ops.fields.layout import present, validate_and_encode
-from ocl_ops.inference.model import Factory, Model
-from ocl_ops.inference.outputs import agree, fields_of, labels_of, predicted_kinds
+from ocl_ops.inference.classes import with_source_classes
+from ocl_ops.inference.detections import above_threshold, detection_fields, with_masks_on
+from ocl_ops.inference.loading import Factory
+from ocl_ops.inference.model import Model
+from ocl_ops.inference.outputs import PREDICTION, agree, labels_of, predicted_kinds, prediction_of
 from ocl_ops.inference.probing import is_flat, measure_tiling
-from ocl_ops.inference.running import Batch, Piece, Runner
-from ocl_ops.inference.settings import Settings
-from ocl_ops.inference.tiling import Mosaic, Tile, Tiling
+from ocl_ops.inference.running import Batch, ModelInput, Results, Runner
+from ocl_ops.inference.settings import MAPS, PredictSettings
+from ocl_ops.inference.sliced import DEFAULT_OVERLAP, SlicedImage
+from ocl_ops.inference.tiling import Stitcher, Tiling
+from ocl_ops.render.device import download
 from ocl_ops.sampling.bucketing import group_by_shape
+
+Predictions = Iterator[tuple[ModelInput, Sample]]
 
 # A GPU needs large batches to be busy. A CPU is slower once they outgrow its caches.
 _GPU_PIXELS, _CPU_PIXELS = 1 << 22, 1 << 19
@@ -38,17 +46,17 @@ class Predictor:
     """Holds the model. `threads` render batches for it."""
 
     def __init__(
-        self, factory: Factory, settings: Settings, device: torch.device, threads: int = 1
+        self, factory: Factory, settings: PredictSettings, device: torch.device, threads: int = 1
     ) -> None:
-        model = Model(factory, device)
+        self._model = model = Model(factory, settings, device)
         self._settings, self._runner = settings, Runner(model, settings, threads)
         self._kinds = predicted_kinds(settings, model.config)
         suitable = _CPU_PIXELS if device.type == "cpu" else _GPU_PIXELS
         self._max_pixels = settings.max_pixels or suitable
         self._working_on: Callable[[str], None] | None = None
         self._tiling = None
-        if settings.tile:
-            given = settings.tile, settings.halo, settings.stride
+        if settings.tile and settings.output in MAPS:
+            given = settings.tile, settings.halo, settings.stride or settings.pad_to_multiple
             self._tiling = measure_tiling(model, *given, blend=settings.blend)
 
     def __call__(
@@ -60,48 +68,132 @@ class Predictor:
         With `working_on`, images run one at a time, and it is told of each beforehand.
         """
         self._working_on = working_on
-        kinds = recover_kinds(table, known)
         carried = self._settings.carried
-        samples = {self._piece(sample): sample for sample in Rows(table)}
-        kinds = {name: kind for name, kind in kinds.items() if name in carried}
+        kinds = {n: kind for n, kind in recover_kinds(table, known).items() if n in carried}
+        samples = {self._input(sample): sample for sample in Rows(table)}
+        finish = with_source_classes(self._kinds, known)
 
-        def row(piece: Piece, result: Any) -> tuple[Sample, Kinds]:
-            kept = {name: value for name, value in samples[piece].items() if name in carried}
-            fields = fields_of(result, piece.geometry, self._settings)
-            return validate_and_encode(present(kept, kinds) | fields, kinds | self._kinds)
+        def row(image: ModelInput, fields: Sample) -> tuple[Sample, Kinds]:
+            kept = {name: value for name, value in samples[image].items() if name in carried}
+            return validate_and_encode(present(kept, kinds) | finish(fields), kinds | self._kinds)
 
-        if self._tiling:
-            for piece in samples:
-                if not self._tiling.proven and max(piece.geometry.size) > self._tiling.tile:
-                    self._tiling = self._tiling._replace(proven=self._prove(piece, self._tiling))
-            results = self._tiled(list(samples), self._tiling)
-        else:
-            results = self._run(self._batches(list(samples)))
-        yield from to_tables(row(*each) for each in results)
+        predict = self._tensors
+        if self._settings.output == "detections":
+            predict = self._sliced if self._settings.tile else self._detections
+        yield from to_tables(row(*each) for each in predict(list(samples)))
 
-    def _piece(self, sample: Sample) -> Piece:
+    def _input(self, sample: Sample) -> ModelInput:
         key, image = sample[KEY], sample["image"]
-        return Piece(key, image, draw_geometry(self._settings.augment, image.shape[:2], key))
+        return ModelInput(key, image, draw_geometry(self._settings.augment, image.shape[:2], key))
 
-    def _run(self, batches: Iterable[Batch]) -> Iterator[tuple[Piece, Any]]:
+    def _tensors(self, images: Sequence[ModelInput]) -> Predictions:
+        """Maps and values."""
+        settings = self._settings
+        if tiling := self._tiling:
+            for image in images:
+                if not tiling.proven and max(image.geometry.size) > tiling.tile:
+                    self._tiling = tiling = tiling._replace(proven=self._prove(image, tiling))
+        finished = self._tiled(images, tiling) if tiling else self._run(self._batches(images))
+        for batch, results in finished:
+            made = download(
+                prediction_of(result, image.geometry, self._runner.stride, settings)
+                for image, result in zip(batch, results, strict=True)
+            )
+            for image, tensor in zip(batch, made, strict=True):
+                shown = tensor.permute(2, 0, 1) if settings.output == "dense" else tensor
+                yield image, {PREDICTION: shown.numpy()}
+
+    def _detections(self, images: Sequence[ModelInput]) -> Predictions:
+        for batch, results in self._run(self._batches(images)):
+            found = above_threshold(results, self._settings.threshold)
+            restored = with_masks_on(found, [image.geometry for image in batch])
+            for image, own in zip(batch, restored, strict=True):
+                yield image, detection_fields(own, image.geometry, image.size)
+
+    def _sliced(self, images: Sequence[ModelInput]) -> Predictions:
+        settings = self._settings
+        overlap = DEFAULT_OVERLAP if settings.overlap is None else settings.overlap
+
+        def cut(image: ModelInput) -> tuple[SlicedImage, Sequence[Geometry]]:
+            sliced = SlicedImage(image.geometry, settings.tile or 0, overlap, settings.whole_image)
+            return sliced, sliced.tiles
+
+        for tiles, places, results in self._run_tiles(images, cut):
+            unmoved = [Geometry.identity(tile.geometry.size) for tile in tiles]
+            found = with_masks_on(above_threshold(results, settings.threshold), unmoved)
+            for (image, sliced, index), own in zip(places, found, strict=True):
+                if (merged := sliced.add(index, own)) is None:
+                    continue
+                if merged.masks and image.geometry != Geometry.identity(image.size):
+                    [merged] = with_masks_on([merged], [image.geometry])
+                yield image, detection_fields(merged, image.geometry, image.size)
+
+    def _tiled(self, images: Sequence[ModelInput], tiling: Tiling) -> Iterator[Results]:
+        def cut(image: ModelInput) -> tuple[Stitcher, Sequence[Geometry]]:
+            stitcher, crop = Stitcher(tiling, image.geometry.size), image.geometry.crop
+            return stitcher, [
+                crop(y.start, x.start, (y.length, x.length)) for y, x in stitcher.tiles
+            ]
+
+        def reduced(image: ModelInput, size: Size, output: Tensor) -> Tensor:
+            # Labels take far less memory than scores, and suffice unless those get interpolated.
+            final = output.shape[1:] == size and not image.geometry.filters
+            if self._settings.output == "label_map" and final and not tiling.blend:
+                return labels_of(output, Geometry.identity(size), self._settings.threshold)
+            return output
+
+        for tiles, places, results in self._run_tiles(images, cut):
+            outputs = download(
+                reduced(image, tile.geometry.size, output)
+                for tile, (image, *_), output in zip(tiles, places, results, strict=True)
+            )
+            for (image, stitcher, index), output in zip(places, outputs, strict=True):
+                if (whole := stitcher.add(stitcher.tiles[index], output)) is not None:
+                    yield [image], [whole]
+
+    def _run_tiles(
+        self,
+        images: Sequence[ModelInput],
+        cut: Callable[[ModelInput], tuple[Any, Sequence[Geometry]]],
+    ) -> Iterator[tuple[Batch, list[tuple[ModelInput, Any, int]], list[Any]]]:
+        """Batches of tiles; the image, joiner and number of each; and their results."""
+        places: dict[ModelInput, tuple[ModelInput, Any, int]] = {}
+
+        def tiles_of(image: ModelInput) -> Iterator[ModelInput]:
+            (joiner, geometries), source = cut(image), image.image
+            if len(geometries) > 1:  # Decode it once, and not for each tile.
+                source = EncodedImage(source.decode().reshape(-1).data, "raw", *image.size)
+            for index, geometry in enumerate(geometries):
+                places[tile := ModelInput(image.key, source, geometry)] = image, joiner, index
+                yield tile
+
+        batches = (
+            batch
+            for window in _windows(images)
+            for batch in self._batches([tile for image in window for tile in tiles_of(image)])
+        )
+        for tiles, results in self._run(batches):
+            yield tiles, list(map(places.pop, tiles)), results
+
+    def _run(self, batches: Iterable[Batch]) -> Iterator[Results]:
         if self._working_on is None:
             yield from self._runner(batches)
             return
-        for piece in chain.from_iterable(batches):
-            self._working_on(f"image {piece.key!r}")
-            yield from self._runner([[piece]])
+        for image in chain.from_iterable(batches):
+            self._working_on(f"image {image.key!r}")
+            yield from self._runner([[image]])
 
-    def _batches(self, pieces: Sequence[Piece]) -> Iterator[Batch]:
+    def _batches(self, images: Sequence[ModelInput]) -> Iterator[Batch]:
         """Largest first, so that later batches fit in memory that has been used."""
-        groups = defaultdict(list)
-        for piece in sorted(pieces, key=lambda piece: -prod(piece.geometry.size)):
-            groups[None if self._settings.padding else piece.geometry.size].append(piece)
+        groups, padded = defaultdict(list), self._model.padded
+        for image in sorted(images, key=lambda image: -prod(image.geometry.size)):
+            groups[None if self._settings.padding else padded(image.geometry.size)].append(image)
         for group in groups.values():
-            sizes = np.array([piece.geometry.size for piece in group])
+            sizes = np.array([padded(image.geometry.size) for image in group])
             for batch in group_by_shape(sizes, self._settings.batch_size, self._max_pixels):
                 yield [group[index] for index in batch]
 
-    def _prove(self, image: Piece, tiling: Tiling) -> bool:
+    def _prove(self, image: ModelInput, tiling: Tiling) -> bool:
         """Compare tiles with the whole on two strips of an image. False if its map is flat too."""
         telling, short, long = False, tiling.tile // 2, 2 * tiling.tile
         size = image.geometry.size
@@ -111,7 +203,7 @@ class Predictor:
             top, left = (size[0] - height) // 2, (size[1] - width) // 2
             strip = replace(image, geometry=image.geometry.crop(top, left, (height, width)))
             tiled, whole = (
-                next(self._tiled([strip], each))[1].to("cpu", copy=True)
+                next(self._tiled([strip], each))[1][0].clone()
                 for each in (tiling, tiling._replace(tile=max(height, width)))
             )
             labels = tiled.shape == whole.shape and not whole.is_floating_point()
@@ -124,43 +216,13 @@ class Predictor:
             telling |= max(height, width) > tiling.tile and not is_flat(whole)
         return telling
 
-    def _tiled(self, images: Sequence[Piece], tiling: Tiling) -> Iterator[tuple[Piece, Any]]:
-        places: dict[Piece, tuple[Piece, Mosaic, Tile]] = {}
 
-        def cut(image: Piece) -> Iterator[Piece]:
-            mosaic, source = Mosaic(tiling, image.geometry.size), image.image
-            if len(mosaic.tiles) > 1:  # Decode it once, and not for each tile.
-                source = EncodedImage(source.decode().reshape(-1).data, "raw", *source.shape[:2])
-            for rows, columns in mosaic.tiles:
-                window = image.geometry.crop(
-                    rows.start, columns.start, (rows.length, columns.length)
-                )
-                piece = replace(image, image=source, geometry=window)
-                places[piece] = image, mosaic, (rows, columns)
-                yield piece
-
-        batches = (
-            batch
-            for window in _windows(images)
-            for batch in self._batches([piece for image in window for piece in cut(image)])
-        )
-        for piece, output in self._run(batches):
-            image, mosaic, tile = places.pop(piece)
-            # Labels take far less memory than scores, and suffice unless those get interpolated.
-            final = output.shape[1:] == piece.geometry.size and not image.geometry.filters
-            if self._settings.output == "label_map" and final and not tiling.blend:
-                unmoved = Geometry.identity(piece.geometry.size)
-                output = labels_of(output, unmoved, self._settings.threshold)
-            if (whole := mosaic.add(tile, output)) is not None:
-                yield image, whole
-
-
-def _windows(images: Sequence[Piece]) -> Iterator[list[Piece]]:
-    """RunLengthMask of images, with equal sizes next to each other."""
-    window: list[Piece] = []
+def _windows(images: Sequence[ModelInput]) -> Iterator[list[ModelInput]]:
+    """Groups of images that fit in memory together, with equal sizes next to each other."""
+    window: list[ModelInput] = []
     filled = 0
     for image in sorted(images, key=lambda image: image.geometry.size):
-        pixels = max(prod(image.geometry.size), prod(image.image.shape[:2]))
+        pixels = max(prod(image.geometry.size), prod(image.size))
         if window and filled + pixels > _WINDOW_PIXELS:
             yield window
             window, filled = [], 0

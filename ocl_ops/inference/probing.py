@@ -3,8 +3,8 @@
 NaN spreads to every output that depends on it, however small the weights are.
 """
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from math import ceil, nan
 from typing import Any
 
@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ocl_ops.errors import ModelError, SettingError
-from ocl_ops.inference.model import Model, blaming_model
-from ocl_ops.inference.outputs import agree, split_batch
-from ocl_ops.inference.tiling import Axis, Mosaic, Tiling
+from ocl_ops.inference.loading import blaming_model
+from ocl_ops.inference.model import Model
+from ocl_ops.inference.outputs import agree
+from ocl_ops.inference.tiling import Axis, Stitcher, Tiling
 
 # (3,H,W) -> (C,h,w), on the CPU.
 Forward = Callable[[Tensor], Tensor]
@@ -42,29 +43,37 @@ def measure_tiling(
     def forward(image: Tensor) -> Tensor:
         size = image.shape[1], image.shape[2]
         with blaming_model(f"The model failed on a {size[0]} x {size[1]} probe for tiling"):
-            raw = model(image[None].to(model.device, copy=True).contiguous())
-        output: Tensor = split_batch(raw, "dense", [size], None)[0]
+            output: Tensor = model(image[None].to(model.device, copy=True).contiguous(), [size])[0]
         return output.to("cpu", copy=True)
 
     def sideways(image: Tensor) -> Tensor:
         return forward(image.mT).mT
 
     try:
-        # cuDNN's Fourier convolutions would spread NaN everywhere.
-        with torch.backends.cudnn.flags(enabled=False):
+        with _without_cudnn():
             rows, columns = (_measure_axis(each, halo, stride) for each in (sideways, forward))
-        return _fitting(
+        return _large_enough(
             Tiling(tile, rows, columns, proven=halo is None or _reacts(forward, columns))
         )
     except (_Inexact, ModelError, SettingError) as reason:
         if blend:
-            return _fitting(_blended(forward, tile, halo, stride))
+            return _large_enough(_blended(forward, tile, halo, stride))
         if not isinstance(reason, _Inexact):
             raise
         raise ModelError(
             f"This model cannot be tiled exactly: {reason}{_suspect(model.module)}. Leave out "
             "tile=, or pass blend=True for approximate tiles."
         ) from None
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """Its Fourier convolutions spread NaN. `cudnn.flags` fails once `fp32_precision` is set."""
+    enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = enabled
 
 
 def is_flat(output: Tensor) -> bool:
@@ -169,11 +178,13 @@ def _compare_with_whole(forward: Forward, axis: Axis, thickness: int, halo: int 
             whole = forward(strip)
         except ModelError:
             continue  # It would not take such an image whole, either.
-        mosaic = Mosaic(Tiling(tile, axis, axis), (thickness, strip.shape[2]))
+        stitcher = Stitcher(Tiling(tile, axis, axis), (thickness, strip.shape[2]))
         stitched = None
         with suppress(RuntimeError):  # Too small a halo can leave too few cells.
-            for each in mosaic.tiles:
-                stitched = mosaic.add(each, forward(strip.narrow(2, each[1].start, each[1].length)))
+            for each in stitcher.tiles:
+                stitched = stitcher.add(
+                    each, forward(strip.narrow(2, each[1].start, each[1].length))
+                )
         if stitched is not None and agree(stitched, whole):
             continue
         if remainder:
@@ -204,7 +215,7 @@ def _blended(forward: Forward, tile: int, halo: int | None, stride: int | None) 
     return Tiling(tile, rows, columns, blend=True)
 
 
-def _fitting(tiling: Tiling) -> Tiling:
+def _large_enough(tiling: Tiling) -> Tiling:
     axis = max(tiling.rows, tiling.columns, key=lambda axis: axis.smallest_tile)
     if tiling.tile < axis.smallest_tile:
         raise SettingError(

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from itertools import chain
 from math import ceil, inf
 from typing import Any
@@ -18,59 +18,63 @@ from ocl_ops.arrays import Size
 from ocl_ops.augment.geometry import Geometry
 from ocl_ops.errors import ModelError
 from ocl_ops.fields.kinds import CANONICAL
-from ocl_ops.inference.model import Model, blaming_model
-from ocl_ops.inference.outputs import agree, split_batch
-from ocl_ops.inference.settings import MAPS, Settings
+from ocl_ops.inference.loading import blaming_model
+from ocl_ops.inference.model import Model
+from ocl_ops.inference.outputs import agree
+from ocl_ops.inference.settings import MAPS, PredictSettings
 from ocl_ops.render.canvas import Staging
-from ocl_ops.render.device import finish, to_tensors
+from ocl_ops.render.device import finish, send, to_tensors
 from ocl_ops.render.renderer import PendingBatch, Renderer
 from ocl_ops.stream.ahead import Rendering, render_ahead
 
-# In pixels: the other side of a blank that measures a map along one axis; and how much larger an
-# input is made, to see whether its map grows with it.
-_THIN, _GROWTH = 64, 64
 _STRANGENESS = 100  # Beyond any image's extremes, but not so far that float16 overflows.
 
 
 @dataclass(frozen=True, eq=False)
-class Piece:
+class ModelInput:
     """One input of the model: an image, or a tile of one. `image` is an EncodedImage."""
 
     key: str
     image: Any
     geometry: Geometry
 
+    @property
+    def size(self) -> Size:
+        """Of the image as it is stored."""
+        return self.image.shape[0], self.image.shape[1]
 
-Batch = Sequence[Piece]
+
+Batch = Sequence[ModelInput]
+Results = tuple[Batch, list[Any]]
 
 
 class Runner:
-    """Gives each piece's part of the model's result, whatever its companions in a batch."""
+    """Gives each input's part of the model's result, whatever its companions in a batch."""
 
-    def __init__(self, model: Model, settings: Settings, threads: int) -> None:
+    def __init__(self, model: Model, settings: PredictSettings, threads: int) -> None:
         self._model, self._settings, self._threads = model, settings, threads
         kinds = {"image": CANONICAL["image"]}
         self._renderer = Renderer(kinds, ["image"])
         self._pool = ThreadPoolExecutor(threads, thread_name_prefix="ocl-ops-predict")
         self._most_pixels = inf  # Falls when a batch fails, so that the next need not.
         self._known_independent = settings.padding
-        self._map_size = cache(self._measure_map)
-        self._known_resampling = False
+        self._known_strided = False
+        self.stride: Size | None = None  # By which the model's maps are placed, once it is known.
 
-    def __call__(self, batches: Iterable[Batch]) -> Iterator[tuple[Piece, Any]]:
-        """In the order given. A result may be overwritten once the next is asked for."""
-        fitting = (part for batch in batches for part in self._fitting(batch))
+    def __call__(self, batches: Iterable[Batch]) -> Iterator[Results]:
+        """In the order given. The model may overwrite one batch's results with the next's."""
+        limited = (part for batch in batches for part in self._within_limit(batch))
         pending: deque[Batch] = deque()
 
         def rendering(batch: Batch) -> Rendering:
             pending.append(batch)
             return Rendering(partial(self._lay_out, batch), len(batch))
 
-        device, renderings = self._model.device, map(rendering, fitting)
+        device, renderings = self._model.device, map(rendering, limited)
         with suppress(torch.OutOfMemoryError):
             for delivered in render_ahead(renderings, device, self._pool, self._threads):
                 yield from self._run(pending.popleft(), delivered.pop("image"))
-        for batch in chain(pending, fitting):  # Any that the device had no room to take ahead.
+        for batch in chain(pending, limited):  # Any that the device had no room to take ahead.
             yield from self._run(batch, None)
 
     def _lay_out(self, batch: Batch) -> PendingBatch:
@@ -78,15 +82,19 @@ class Runner:
         fields, tasks = self._renderer(samples, geometries, staging=_staging(self._model.device))
         return PendingBatch({"image": fields["image"]}, tasks)
 
-    def _fitting(self, batch: Batch) -> list[Batch]:
+    def _within_limit(self, batch: Batch) -> list[Batch]:
+        sizes = dict.fromkeys(each.geometry.size for each in batch)
+        if self._model.reads_mask is False and len(sizes) > 1:
+            groups = ([each for each in batch if each.geometry.size == size] for size in sizes)
+            return [part for group in groups for part in self._within_limit(group)]
         count = max(int(min(len(batch), self._most_pixels / _padded_area(batch))), 1)
         return [batch[first : first + count] for first in range(0, len(batch), count)]
 
-    def _run(self, batch: Batch, images: Tensor | None) -> Iterator[tuple[Piece, Any]]:
+    def _run(self, batch: Batch, images: Tensor | None) -> Iterator[Results]:
         results = None
         if len(batch) == 1:
             results = self._alone(batch, images)
-        elif len(self._fitting(batch)) == 1:
+        elif len(self._within_limit(batch)) == 1:
             try:
                 results = self._attempt(batch, images)
             except Exception:
@@ -94,9 +102,9 @@ class Runner:
                 self._most_pixels = len(batch) // 2 * _padded_area(batch)
         del images  # They take memory, and the model may have written to them.
         if results is not None:
-            yield from zip(batch, results, strict=True)
+            yield batch, results
             return
-        for part in self._fitting(batch):
+        for part in self._within_limit(batch):
             yield from self._run(part, None)
 
     def _alone(self, batch: Batch, images: Tensor | None) -> list[Any] | None:
@@ -115,51 +123,59 @@ class Runner:
         if images is None:
             device = self._model.device
             images = finish(to_tensors(self._lay_out(batch).finish(), device), device)["image"]
-        sizes = [piece.geometry.size for piece in batch]
+        sizes = [each.geometry.size for each in batch]
         images = self._scaled(images, sizes)
         if self._known_independent or len(batch) == 1:
-            results: list[Any] | None = self._forward(images, sizes)
+            results: list[Any] | None = self._model(images, sizes)
         else:
             results = self._forward_checked(images, sizes)
+        if len(self._within_limit(batch)) > 1:  # The model has turned out to ignore its mask.
+            return None
         return results and self._usable(batch, results)
 
     def _usable(self, batch: Batch, results: list[Any]) -> list[Any]:
         """The results, unless they are maps that would give wrong labels or be misplaced."""
-        labels = self._settings.output == "label_map"
-        if not (labels or (self._settings.output == "dense" and self._settings.augment)):
+        if self._settings.output not in MAPS:
             return results
-        for index, piece in enumerate(batch):
-            if labels and results[index].is_floating_point() and results[index].max().isnan():
+        labels = self._settings.output == "label_map"
+        if labels and results[0].is_floating_point():
+            spoilt = torch.stack([each.max() for each in results]).isnan().tolist()
+            if any(spoilt):
                 raise ModelError(
-                    f"The model's scores for {piece.key!r} hold NaN, so no class is the best. "
-                    "Check its weights and normalize=, and run it in float32."
+                    f"The model's scores for {batch[spoilt.index(True)].key!r} hold NaN, so no "
+                    "class is the best. Check its weights and normalize=, and run it in float32."
                 )
-            own, size = results[index].shape[1:], piece.geometry.size
-            if not self._known_resampling and (own[0] < size[0] or own[1] < size[1]):
-                results = [each.clone() for each in results]  # The model is about to run again.
-                if self._crops(own, size):
-                    raise ModelError(
-                        f"The model's map of {piece.key!r} is {own[0]} x {own[1]}, a part of its "
-                        f"{size[0]} x {size[1]} input, and it does not say which. Pad the input or "
-                        "the map in the model, so that the map covers the image."
-                    )
-                self._known_resampling = True
+        for index, each in enumerate(batch if labels or self._settings.augment else ()):
+            own, size = results[index].shape[1:], each.geometry.size
+            if not self._known_strided and (own[0] < size[0] or own[1] < size[1]):
+                results = _snapshot(results)  # The model is about to run again.
+                self._check_coverage(each.key, own, size)
         return results
 
-    def _crops(self, own: Size, size: Size) -> bool:
-        """Whether a map that is smaller than its input grows with it pixel for pixel."""
+    def _check_coverage(self, key: str, own: Size, size: Size) -> None:
+        """Measure the stride. A map that is smaller than its input at stride 1 is a part of it."""
+        sides = list(zip(own, size, strict=True))
         try:
-            grown = self._map_size(size[0] + _GROWTH, size[1] + _GROWTH)
+            stride = self._model.measure_stride(size)
+            crops = stride and any(
+                n < side and s == 1 for (n, side), s in zip(sides, stride, strict=True)
+            )
         except Exception:  # It takes one size only. Any stride would at least halve that.
-            return any(ceil(side / 2) < n < side for n, side in zip(own, size, strict=True))
-        sides = zip(own, size, grown, strict=True)
-        return any(n < side and more - n == _GROWTH for n, side, more in sides)
+            stride, crops = None, any(ceil(side / 2) < n < side for n, side in sides)
+        if crops:
+            raise ModelError(
+                f"The model's map of {key!r} is {own[0]} x {own[1]}, a part of its {size[0]} x "
+                f"{size[1]} input, and it does not say which. Pad the input or the map in the "
+                "model, so that the map covers the image."
+            )
+        self._known_strided, self.stride = True, None if self._settings.stretch else stride
 
     def _scaled(self, pixels: Tensor, sizes: list[Size]) -> Tensor:
         """uint8 -> float32, rounded as torchvision does: deep models amplify the last bit."""
-        images = pixels.float().div_(255)
+        # CUDA would multiply by a plain number's reciprocal, which rounds otherwise.
+        images = pixels.float().div_(send(torch.tensor(255.0), pixels.device))
         if self._settings.normalize is not None:
-            mean, std = images.new_tensor(self._settings.normalize)[..., None, None]
+            mean, std = send(torch.tensor(self._settings.normalize), pixels.device)[..., None, None]
             for image, (height, width) in zip(images, sizes, strict=True):
                 image[:, :height, :width].sub_(mean).div_(std)
         return images
@@ -170,39 +186,13 @@ class Runner:
         extreme = _STRANGENESS * max(float(images.abs().max()), 1)
         strangers = torch.empty_like(images).uniform_(-extreme, extreme)
         strangers[middle] = images[middle]
-        among_strangers = _snapshot(self._forward(strangers, sizes)[middle])
-        results = self._forward(images, sizes)
+        among_strangers = _snapshot(self._model(strangers, sizes)[middle])
+        results = self._model(images, sizes)
         if not agree(results[middle], among_strangers):
             self._most_pixels = 0
             return None
         self._known_independent = True
         return results
-
-    def _forward(self, images: Tensor, sizes: list[Size]) -> list[Any]:
-        output, padded = self._settings.output, (images.shape[2], images.shape[3])
-        mask = _pixel_mask(sizes, padded, images.device) if self._settings.padding else None
-        results = split_batch(self._model(images, mask), output, sizes, self._model.config)
-        if all(size == padded for size in sizes) or output == "value":
-            return results
-        if output in MAPS:
-            return self._unpadded_maps(results, sizes, padded)
-        for found, (height, width) in zip(results, sizes, strict=True):
-            if (masks := found.get("masks")) is not None:
-                rows = ceil(masks.shape[1] * height / padded[0])
-                columns = ceil(masks.shape[2] * width / padded[1])
-                found["masks"] = masks[:, :rows, :columns]
-        return results
-
-    def _unpadded_maps(self, maps: list[Tensor], sizes: list[Size], padded: Size) -> list[Tensor]:
-        if maps[0].shape[1:] != padded:  # Only the model knows how it rounds sizes.
-            maps = [each.clone() for each in maps]  # The model is about to run again.
-            sizes = [(self._map_size(h, _THIN)[0], self._map_size(_THIN, w)[1]) for h, w in sizes]
-        return [each[:, :h, :w] for each, (h, w) in zip(maps, sizes, strict=True)]
-
-    def _measure_map(self, height: int, width: int) -> Size:
-        blank = torch.zeros(1, 3, height, width, device=self._model.device)
-        _, rows, columns = self._forward(blank, [(height, width)])[0].shape
-        return rows, columns
 
 
 def _staging(device: torch.device) -> Staging:
@@ -210,17 +200,10 @@ def _staging(device: torch.device) -> Staging:
 
 
 def _padded_area(batch: Batch) -> int:
-    return int(np.max([piece.geometry.size for piece in batch], axis=0).prod())
-
-
-def _pixel_mask(sizes: list[Size], padded: Size, device: torch.device) -> Tensor:
-    """(B,H,W) int64: 1 on the image and 0 on padding, as DETR takes it."""
-    heights, widths = torch.tensor(sizes, device=device).T[..., None, None]
-    rows, columns = (torch.arange(length, device=device) for length in padded)
-    return torch.logical_and(rows[:, None] < heights, columns < widths).long()
+    return int(np.max([each.geometry.size for each in batch], axis=0).prod())
 
 
 def _snapshot(result: Any) -> Any:
-    if isinstance(result, Tensor):
-        return result.clone()
-    return {name: _snapshot(value) for name, value in result.items()}
+    if isinstance(result, dict):
+        return {name: _snapshot(value) for name, value in result.items()}
+    return result.clone() if isinstance(result, Tensor) else list(map(_snapshot, result))

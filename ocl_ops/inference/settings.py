@@ -12,9 +12,17 @@ from ocl_ops.render.normalization import Normalization
 Output = Literal["dense", "label_map", "value", "detections"]
 MAPS = ("dense", "label_map")
 
+# A setting -> the outputs for which it means something.
+_OUTPUTS_WITH = {
+    **dict.fromkeys(("halo", "stride", "blend", "stretch"), MAPS),
+    **dict.fromkeys(("overlap", "whole_image", "activation"), ("detections",)),
+    "threshold": ("label_map", "detections"),
+    "dtype": ("dense", "value"),
+}
+
 
 @dataclass(frozen=True)
-class Settings:
+class PredictSettings:
     """`predict` describes each of these."""
 
     output: Output
@@ -22,7 +30,13 @@ class Settings:
     halo: int | None = None
     stride: int | None = None
     blend: bool = False
+    overlap: float | None = None
+    whole_image: bool = False
     padding: bool = False
+    pad_to_multiple: int | None = None
+    stretch: bool = False
+    activation: str | None = None
+    dtype: str | None = None
     augment: Sequence[Step] = ()
     normalize: Normalization | None = None
     batch_size: int | None = None
@@ -38,19 +52,32 @@ class Settings:
 
     def __post_init__(self) -> None:
         one_of("output", self.output, *get_args(Output))
-        for name in ("tile", "halo", "stride", "batch_size", "max_pixels"):
+        for name in ("tile", "halo", "stride", "pad_to_multiple", "batch_size", "max_pixels"):
             if (value := getattr(self, name)) is not None:
                 whole_number(name, value, minimum=0 if name == "halo" else 1)
-        if self.tile is None and (self.blend or (self.halo, self.stride) != (None, None)):
-            raise SettingError("halo, stride and blend describe tiles. Pass tile= as well.")
-        if self.tile and self.padding:
+        for name, outputs in _OUTPUTS_WITH.items():
+            if not self._is_given(name):
+                continue
+            if self.output not in outputs:
+                raise SettingError(
+                    f"{name} has no meaning for output={self.output!r}, only for {outputs}. Leave "
+                    "it out."
+                )
+            if name in ("halo", "stride", "blend", "overlap", "whole_image") and not self.tile:
+                raise SettingError(f"{name} describes tiles. Pass tile= as well.")
+        if self.tile and self.padding and self.output != "detections":
             raise SettingError("Tiles are never padded. Pass tile= or padding=True, not both.")
-        if self.tile and self.output not in MAPS:
+        if self.tile and self.output == "value":
             raise SettingError(
-                f"Only {MAPS} outputs can be stitched from tiles, and {self.output!r} cannot. "
-                "Leave out tile=, and shrink large images with augment=[Resize(...)]."
+                "Maps and detections can be stitched from tiles, and a 'value' cannot. Leave out "
+                "tile=, and shrink large images with augment=[Resize(...)]."
             )
-        if self.threshold is not None and self.output not in ("label_map", "detections"):
+        if self.overlap is not None and not 0 <= self.overlap < 1:
             raise SettingError(
-                f"threshold has no meaning for output={self.output!r}. Leave it out."
+                f"overlap is a share of a tile, from 0 to below 1: {self.overlap!r}."
             )
+        one_of("activation", self.activation or "softmax", "softmax", "sigmoid")
+        one_of("dtype", self.dtype or "float32", "float16", "float32")
+
+    def _is_given(self, name: str) -> bool:
+        return all(getattr(self, name) is not default for default in (None, False))

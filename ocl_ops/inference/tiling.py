@@ -88,7 +88,7 @@ class Tiling(NamedTuple):
     proven: bool = True
 
 
-class Mosaic:
+class Stitcher:
     """One image's `tiles`, and the map that their outputs fill, on the CPU."""
 
     def __init__(self, tiling: Tiling, size: Size) -> None:

@@ -18,6 +18,7 @@ Batch = dict[str, Any]
 
 # Sums in these wrap around, whatever the bits stand for.
 _WRAPPING = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_DOWNLOAD_BYTES = 256 << 20
 
 
 def as_device(given: str | torch.device) -> torch.device:
@@ -94,6 +95,25 @@ def finish(batch: Batch, device: torch.device) -> Batch:
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy to the device. Unlike `torch.tensor(device=)`, it waits for no work queued on a GPU."""
     return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def download(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Each tensor on the CPU. A GPU is waited for once, or once for every 256 MB."""
+    copies: list[Tensor] = []
+    room, device = _DOWNLOAD_BYTES, None
+    for tensor in tensors:
+        if not tensor.is_cuda and not copies:
+            yield tensor
+            continue
+        copies.append(tensor.to("cpu", non_blocking=True))
+        room, device = room - tensor.nbytes, tensor.device if tensor.is_cuda else device
+        if room <= 0:
+            torch.cuda.current_stream(device).synchronize()
+            yield from copies
+            copies, room = [], _DOWNLOAD_BYTES
+    if copies:
+        torch.cuda.current_stream(device).synchronize()
+        yield from copies
 
 
 def _images(staged: StagedImages, device: torch.device) -> Tensor:

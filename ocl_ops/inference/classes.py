@@ -1,0 +1,47 @@
+"""From a detector's labels to the ids that a dataset gives the same classes."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from ocl_ops.arrays import Sample
+from ocl_ops.fields.kinds import PLAIN, Kinds
+
+SOURCE_CATEGORY = "instance_source_category"
+# In place of an id: the names do not tell; and the source has no such class.
+UNKNOWN, ABSENT = -1, -2
+
+
+def ids_by_name(model: Mapping[int, str], source: Mapping[int, str]) -> dict[int, int]:
+    """Label -> the source's id or ABSENT, for those labels whose names settle it."""
+    ids = {_plain(name): id_ for id_, name in source.items()}
+    matched = {label: ids[_plain(name)] for label, name in model.items() if _plain(name) in ids}
+    # A dataset may give one name to two ids.
+    matched |= {label: label for label, name in model.items() if source.get(label) == name}
+    if set(matched.values()) == source.keys():
+        return dict.fromkeys(model, ABSENT) | matched
+    # Some classes have two spellings, as "couch" and "sofa". The others show if the order is one.
+    in_order = dict(zip(sorted(model), sorted(source), strict=False))
+    if len(model) == len(source) < 2 * len(matched) and matched.items() <= in_order.items():
+        return in_order
+    return matched
+
+
+def with_source_classes(predicted: Kinds, source: Kinds) -> Callable[[Sample], Sample]:
+    """A function that adds SOURCE_CATEGORY to detections, if the source names its objects."""
+    own, theirs = (
+        kinds.get("instance_category", PLAIN).class_names for kinds in (predicted, source)
+    )
+    if not theirs or "instance_category" not in predicted:
+        return dict
+    ids = ids_by_name(dict(own), dict(theirs))
+
+    def add(fields: Sample) -> Sample:
+        found = [ids.get(label, UNKNOWN) for label in fields["instance_category"].tolist()]
+        return fields | {SOURCE_CATEGORY: np.array(found, np.int64)}
+
+    return add
+
+
+def _plain(name: str) -> str:
+    return "".join(filter(str.isalnum, name.casefold()))
