@@ -1,12 +1,24 @@
 """Mistakes that a user can mend. Each message is one line: the place, the cause and the remedy."""
 
+import re
 from importlib import import_module
 from numbers import Integral
 from types import ModuleType
 
+# Control characters, the overrides of text direction, and bytes that were not UTF-8.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """One line that a terminal shows as it is, whatever names of files or classes are in it."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
 
 class OclOpsError(Exception):
     """Base of the errors that scripts print without a traceback."""
+
+    def __str__(self) -> str:
+        return "\n".join(map(printable, super().__str__().split("\n")))
 
 
 class SettingError(OclOpsError, ValueError):
@@ -49,7 +61,7 @@ class BadSample(OclOpsError):
         self.cause, self.detail, self.file = cause, " ".join(detail.split()), file
 
     def __str__(self) -> str:
-        return ": ".join(part for part in (self.file, self.cause, self.detail) if part)
+        return printable(": ".join(part for part in (self.file, self.cause, self.detail) if part))
 
 
 def whole_number(name: str, value: object, minimum: int = 1) -> int:

@@ -1,11 +1,11 @@
 """What a reader repaired and what it set aside, and how much of that a run tolerates."""
 
-import sys
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
 from ocl_ops.errors import BadSample, SettingError, SourceError
+from ocl_ops.logs import logger
 
 _TOLERATED_COUNT, _TOLERATED_SHARE = 10, 0.01
 _FEWEST_MISFITS = 8  # Fewer may all be slips of the hand.
@@ -87,10 +87,10 @@ class Report:
             )
 
     def check_and_print(self, max_bad: float | None) -> None:
-        """For a run with no manifest to name the files, so they are all printed."""
+        """For a run with no manifest to name the files, so they are all logged."""
         self.check(max_bad)
         for line in (*map(str, self.set_aside), *self.summary()):
-            print(line, file=sys.stderr)
+            logger.warning(line)
 
     def _causes(self) -> list[str]:
         examples = {bad.cause: bad for bad in sorted(self.set_aside, key=str, reverse=True)}

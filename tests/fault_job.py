@@ -13,7 +13,7 @@ from pathlib import Path
 
 import ocl_ops
 from ocl_ops.cli.script import run_script
-from ocl_ops.engine import source as sources
+from ocl_ops.sources import base as sources
 
 JOB, SOURCE, OUT, FOLDER = *sys.argv[1:4], Path(sys.argv[4])
 TRAP_AFTER = 70
@@ -48,7 +48,9 @@ def model():
 
 def prepare():
     sources._FEWEST_TASK_BYTES = 1  # Several tasks, from few images.
-    ocl_ops.write(ocl_ops.apply(ocl_ops.read_voc(SOURCE), operator), OUT, overwrite=True)
+    ocl_ops.write(
+        ocl_ops.apply(ocl_ops.read_voc(SOURCE), operator), OUT, overwrite=True, resume=True
+    )
 
 
 def predict():

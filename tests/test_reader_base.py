@@ -1,7 +1,6 @@
 """A reader written outside the package, with public names only."""
 
 import pickle
-import sys
 
 import numpy as np
 import pytest
@@ -74,9 +73,6 @@ def test_a_subclass_is_found_by_its_format(numbers):
 
 
 def test_ray_gives_the_same_samples_and_report(cluster, numbers, tmp_path):
-    import ray.cloudpickle
-
-    ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
     samples, report = read_all(numbers)
     store = ocl_ops.write(numbers.to_dataset(), tmp_path / "store")
     assert list(by_key(store)) == list(samples)

@@ -121,7 +121,7 @@ def test_a_write_from_s3_to_s3_resumes_and_notices_a_changed_object(s3, tmp_path
     with pytest.raises(OclOpsError, match="not been committed"):
         Store.open(notes.out)
     notes.folder.write(f"{(edited := min(first))}.txt", b"edited")
-    store = ocl_ops.write(notes.dataset(), notes.out)
+    store = ocl_ops.write(notes.dataset(), notes.out, resume=True)
     assert notes.seen() == set("012345") - first | {edited}
     assert notes.texts() == ["editeda" if str(n) == edited else f"note {n}a" for n in range(6)]
     assert s3.keys("resumed") == ["_manifest.json", *(part.name for part in store.parts)]
@@ -158,9 +158,9 @@ def test_every_reader_gives_the_same_from_s3_and_can_resume(s3, tmp_path, reader
     expected = by_key(read(source))
     assert len(expected) >= 4
     assert_same(by_key(ocl_ops.write(read(address), tmp_path / "store")), expected)
-    first, second = (Resumable.of(read(address), "parquet").names for _ in range(2))
-    assert all(first)
-    assert first == second
+    first, second = (Resumable.of(read(address), "parquet") for _ in range(2))
+    assert first.names
+    assert (first.names, first.users_code) == (second.names, "")
 
 
 def test_a_server_that_goes_away_and_comes_back(s3, store, tmp_path):

@@ -76,10 +76,11 @@ def test_read_gives_the_dataset_back(store, synthetic, tmp_path):
     assert ocl_ops.write(ocl_ops.read(store), tmp_path).class_names[2] == "rectangle"
 
 
-def test_the_same_source_gives_the_same_files(real, real_store, tmp_path):
-    ocl_ops.write(ocl_ops.read_voc(real), tmp_path)
+def test_the_same_source_gives_the_same_files(real, tmp_path):
+    for name in "ab":
+        ocl_ops.write(ocl_ops.read_voc(real), tmp_path / name)
     first, second = (
-        [p.read_bytes() for p in sorted(f.glob("*.parquet"))] for f in (real_store, tmp_path)
+        [p.read_bytes() for p in sorted(f.glob("*.parquet"))] for f in tmp_path.iterdir()
     )
     assert len(first) > 1
     assert first == second

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -14,16 +15,21 @@ import pytest
 from helpers import assert_same, by_key
 
 import ocl_ops
-from ocl_ops import OclOpsError
-from ocl_ops.engine.fingerprint import fingerprint
-from ocl_ops.engine.source import read_items
-from ocl_ops.errors import BadSample
-from ocl_ops.fields.kinds import CANONICAL, KEY
+from ocl_ops import OclOpsError, ops
+from ocl_ops.fields.kinds import KEY
 from ocl_ops.io.folder import Folder
 from ocl_ops.store import lease
 from ocl_ops.store.resuming import Resumable
 
-pytestmark = pytest.mark.usefixtures("cluster")
+
+class NotesReader(ocl_ops.Reader):
+    def __init__(self, folder):
+        self.folder = folder
+        super().__init__((n, 64 << 20) for n in range(6))
+
+    def load(self, n, repairs):
+        repairs["counted"] += 1
+        return {KEY: str(n), "text": self.folder.read(f"{n}.txt").decode()}
 
 
 class Notes:
@@ -36,14 +42,8 @@ class Notes:
             self.folder.write(f"{n}.txt", f"note {n}".encode())
         (root / "table").write_text("a")
 
-    def dataset(self, suffix="", **options):
-        root, folder = self.root, self.folder
-
-        def load(n, repairs):
-            repairs["counted"] += 1
-            if not (text := folder.read(f"{n}.txt").decode()):
-                raise BadSample("empty", file=f"{n}.txt")
-            return {KEY: str(n), "text": text}
+    def dataset(self, suffix=""):
+        root = self.root
 
         def operator(sample):
             if (root / "fail").exists() and len(list(root.glob("seen-*"))) >= 4:
@@ -52,9 +52,7 @@ class Notes:
             (root / f"seen-{sample[KEY]}").touch()
             return sample | {"text": sample["text"] + (root / "table").read_text() + suffix}
 
-        items = [(n, 64 << 20) for n in range(6)]
-        ds = read_items("Notes", items, load, {KEY: CANONICAL[KEY]}, **options)
-        return ocl_ops.apply(ds, operator)
+        return ocl_ops.apply(NotesReader(self.folder).to_dataset(), operator)
 
     def seen(self):
         """The keys that the operator has seen since the last call."""
@@ -72,7 +70,7 @@ class Notes:
         return [sample["text"] for _, sample in sorted(by_key(self.out).items())]
 
 
-def test_a_second_run_does_only_the_rest_and_what_has_changed(tmp_path, capsys):
+def test_a_second_run_does_only_the_rest_and_what_has_changed(cluster, tmp_path, caplog):
     notes = Notes(tmp_path)
     first = notes.interrupt(notes.dataset())
     with pytest.raises(OclOpsError, match="not been committed"):
@@ -85,32 +83,54 @@ def test_a_second_run_does_only_the_rest_and_what_has_changed(tmp_path, capsys):
     os.utime(tmp_path / edited, ns=dates)
     next(notes.out.rglob(receipts[1]["parts"][0][0]["name"])).write_bytes(b"")
 
-    store = ocl_ops.write(notes.dataset(), notes.out)
+    store = ocl_ops.write(ds := notes.dataset(), notes.out, resume=True)
+    assert "MapBatches(operator)" in ds.stats()
     assert notes.seen() == set("012345") - first | {edited[0], damaged[0]}
-    assert f"Resuming: {len(first) - 2} of 6 tasks" in capsys.readouterr().err
+    assert f"Resuming: {len(first) - 2} of 6 tasks" in caplog.text
     assert (store.report["read"], store.report["repairs"]) == (6, {"counted": 6})
     assert sorted(os.listdir(notes.out)) == ["_manifest.json", *(p.name for p in store.parts)]
     whole = ocl_ops.write(notes.dataset(), tmp_path / "whole")
     assert_same(list(ocl_ops.samples(store)), list(ocl_ops.samples(whole)))
 
 
-@pytest.mark.parametrize("change", ["operator", "side file", "untraceable", "Ray's own step"])
-def test_other_work_is_never_answered_from_stale_parts(tmp_path, change):
-    notes = Notes(tmp_path)
+@pytest.mark.parametrize("work", ["a function", "a function, then Ray's own step"])
+def test_a_users_work_is_never_answered_from_stale_parts(cluster, tmp_path, work, caplog):
+    notes, mixed = Notes(tmp_path), "Ray" in work
 
-    def dataset(suffix=""):
-        ds = notes.dataset(suffix, resumable=change != "untraceable")
-        return ds.limit(9) if change == "Ray's own step" else ds
+    def dataset():
+        return notes.dataset().limit(9) if mixed else notes.dataset()
 
     notes.interrupt(dataset())
-    (tmp_path / "table").write_text("b") if change == "side file" else None
-    ocl_ops.write(dataset("!" * (change == "operator")), notes.out)
-    ending = {"operator": "a!", "side file": "b"}.get(change, "a")
-    assert notes.texts() == [f"note {n}{ending}" for n in range(6)]
+    (tmp_path / "table").write_text("b")
+    ocl_ops.write(dataset(), notes.out, resume=mixed or None)
+    assert notes.texts() == [f"note {n}b" for n in range(6)]
     assert len(notes.seen()) == len(pq.read_table(notes.out)) == 6
+    assert ("done anew" if mixed else "With resume=True") in caplog.text
 
 
-def test_an_overwrite_that_dies_at_any_step_leaves_one_whole_store(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("change", "resumes"), [("", True), ("resume=False", False), ("a setting", False)]
+)
+def test_our_own_work_resumes_by_itself(
+    cluster, store, tmp_path, monkeypatch, caplog, change, resumes
+):
+    def write(kept, **options):
+        ds = ocl_ops.apply(ocl_ops.read(store), ops.KeepEntries([kept]))
+        return ocl_ops.write(ds, tmp_path, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("ocl_ops.store.commit.Transaction.commit", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            write("instance_bbox")
+    next(tmp_path.rglob("part-*-0000002-*")).unlink()
+    kept = "instance_category" if change == "a setting" else "instance_bbox"
+    written = write(kept, resume=False if change == "resume=False" else None)
+    assert ("Resuming: 5 of 6 tasks" in caplog.text) == resumes
+    expected = [{name: s[name] for name in (KEY, kept)} for s in ocl_ops.samples(store)]
+    assert_same(list(ocl_ops.samples(written)), expected)
+
+
+def test_an_overwrite_that_dies_at_any_step_leaves_one_whole_store(cluster, tmp_path, monkeypatch):
     class Killed(BaseException):
         pass
 
@@ -136,7 +156,7 @@ def test_an_overwrite_that_dies_at_any_step_leaves_one_whole_store(tmp_path, mon
                 patch.setattr("pyarrow.fs.LocalFileSystem", Dying)
             notes.seen()
             with pytest.raises(Killed):
-                ocl_ops.write(notes.dataset("new"), notes.out, overwrite=True)
+                ocl_ops.write(notes.dataset("new"), notes.out, overwrite=True, resume=True)
         assert notes.texts() == [f"note {n}a{ending}" for n in range(6)]
     assert notes.seen() == set()
     store = ocl_ops.write(notes.dataset(), notes.out, overwrite=True)
@@ -149,7 +169,7 @@ def quick_leases(monkeypatch):
 
 
 @pytest.mark.usefixtures("quick_leases")
-def test_a_second_writer_is_refused_and_harms_nothing(tmp_path):
+def test_a_second_writer_is_refused_and_harms_nothing(cluster, tmp_path):
     notes = Notes(tmp_path)
 
     def wait(sample):
@@ -199,88 +219,46 @@ def test_a_silent_writer_is_replaced_and_knows_it(tmp_path, monkeypatch):
 
 
 PROGRAM = """
-import functools, os
-from dataclasses import dataclass
-import numpy as np
-import helper
+import sys
 from ocl_ops import ops
-from ocl_ops.engine.fingerprint import fingerprint
-
-KEEP, WEIGHTS, UNUSED = {"cat", "dog", "bird"}, np.arange(3), 1
-
-def double(x):
-    return x * 2
-
-def recursive(x):
-    return x and recursive(x - 1) + 3
-
-@dataclass
-class Scale:
-    by: int = 4
-
-    @property
-    def more(self):
-        return self.by + 5
-
-    def __call__(self, x, extra=6):
-        from late import LATE
-        return [double(x) + WEIGHTS + helper.f(x) + LATE for name in KEEP], os.getenv("MODE")
-
-def closure(n):
-    return lambda x: recursive(x) + n
-
-steps = [Scale(), closure(7), functools.partial(double, 8), ops.InstanceMasksToDenseMasks()]
-print(fingerprint(steps)[0])
+from ocl_ops.store.resuming import Resumable
+print(Resumable()._digest([{"cat", "dog", "bird"}, ops.DropEntries(["a", "b", "c"])]))
 """
-EDITS = [
-    *[('"bird"', '"fish"'), ("arange(3)", "arange(3.0)"), ("x * 2", "x + 2"), ("+ 3", "+ 9")],
-    *[("Scale()", "Scale(9)"), ("+ 5", "+ 9"), ("extra=6", "extra=9"), ("(7)", "(9)")],
-    *[("double, 8", "double, 9"), ("N = 1", "N = 9"), ("LATE = 1", "LATE = 9"), ("'a'", "'b'")],
-]
 
 
-def test_a_fingerprint_follows_the_code_and_not_the_process(tmp_path):
-    files = {
-        "program.py": PROGRAM,
-        "helper.py": "import os\nos.environ['MODE'] = 'a'\nN = 1\ndef f(x): return x + N",
-        "late.py": "LATE = 1",
-    }
-    folders = []
-    for index, edit in enumerate([("", ""), ("np.arange(3), 1", "np.arange(3), 2\n\n"), *EDITS]):
-        folders.append(tmp_path / str(index))
-        folders[-1].mkdir()
-        for name, text in files.items():
-            (folders[-1] / name).write_text(text.replace(*edit))
-    driver = (
-        "import runpy, sys\n"
-        "for folder in sys.argv[1:]:\n"
-        "    sys.path.insert(0, folder)\n"
-        "    runpy.run_path(folder + '/program.py', run_name='__main__')\n"
-        "    del sys.modules['helper'], sys.modules['late']"
-    )
-
-    def digests(seed, folders):
-        env = os.environ | {"PYTHONHASHSEED": seed}
-        return subprocess.check_output([sys.executable, "-c", driver, *folders], env=env).split()
-
-    found = digests("1", folders)
-    assert digests("2", folders[:1]) == found[:1] == found[1:2]
-    assert len(set(found[1:])) == 1 + len(EDITS)
+@pytest.mark.slow
+def test_equal_settings_have_one_digest_in_every_process():
+    runs = (os.environ | {"PYTHONHASHSEED": seed} for seed in "12")
+    first, second = (subprocess.check_output([sys.executable, "-c", PROGRAM], env=e) for e in runs)
+    assert first == second
 
 
-def test_tasks_may_carry_megabytes(tmp_path):
-    ds = read_items("Large", [("x" * 2**21, 1)], lambda text, _: {KEY: text[0]}, {})
+def test_tasks_may_carry_megabytes(cluster, tmp_path):
+    class Large(ocl_ops.Reader):
+        def load(self, text, repairs):
+            return {KEY: text[0]}
+
+    ds = Large([("x" * 2**21, 1)]).to_dataset()
     assert ds.count() == len(ocl_ops.write(ds, tmp_path)) == 1
 
 
-def test_what_cannot_be_pinned_down_has_no_fingerprint():
-    lock = threading.Lock()
-    assert fingerprint(lambda: np.zeros(1))
-    assert fingerprint(lambda: lock) is None
-    assert fingerprint(lambda cv2: cv2.imread("depth.png")) is None
+def test_a_users_function_is_found_wherever_it_is_held(cluster, synthetic, store):
+    class Outside(ops.KeepEntries):
+        pass
 
-
-def test_the_readers_and_operators_have_fingerprints(synthetic, store):
     for ds in (ocl_ops.read_voc(synthetic), ocl_ops.read(store)):
-        ds = ocl_ops.resize(ocl_ops.apply(ds, ocl_ops.ops.InstanceMasksToDenseMasks()), 32)
-        assert all(Resumable.of(ds, "parquet").names)
+        ds = ocl_ops.resize(ocl_ops.apply(ds, ops.InstanceMasksToDenseMasks()), 32)
+        assert Resumable.of(ds).names
+        assert not Resumable.of(ds).users_code
+    for operator in (
+        lambda sample: sample,
+        ops.Filter(bool_of, ["image"]),
+        ops.SimpleTransform({"image": np.load}),
+        ops.SimpleTransform({"image": partial(open, mode="rb")}),
+        Outside(["image"]),
+    ):
+        assert Resumable.of(ocl_ops.apply(ds, operator)).users_code
+
+
+def bool_of(value):
+    return True

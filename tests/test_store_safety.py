@@ -1,31 +1,23 @@
-"""Without Ray: what a write may delete, what a receipt vouches for, and what a script replaces."""
+"""Without Ray: what a write may delete, and what a script replaces."""
 
-import json
 import os
-import socket
 from dataclasses import replace
-from functools import cache, partial
-from os import getenv as setting
-from os.path import expandvars as expand
-from subprocess import check_output
 from types import SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.fs as pafs
 import pytest
-from pyarrow.parquet import read_table as load
 
 from ocl_ops import OclOpsError
 from ocl_ops.cli import script
 from ocl_ops.cli.commands import prepare, preview
 from ocl_ops.cli.main import build_parser
-from ocl_ops.engine.fingerprint import fingerprint
 from ocl_ops.io.folder import Folder
-from ocl_ops.io.trace import tracing
 from ocl_ops.sources.containers.finding import expand_braces, find_containers
 from ocl_ops.store import resuming
 from ocl_ops.store.commit import Transaction
 from ocl_ops.store.manifest import MANIFEST, Manifest
+from ocl_ops.store.results import write_tables
 from ocl_ops.store.store import Store
 
 
@@ -39,16 +31,13 @@ def transaction(tmp_path):
     begun.lease.release()
 
 
-def do_task(transaction, action=str, name="a.receipt"):
-    def read():
-        action()
-        return [pa.table({"__key__": ["a"]})]
-
-    list(resuming._work(transaction.workspace, [], {}, 0, read, name))
+def do_task(transaction):
+    result = write_tables(transaction.workspace, 0, [pa.table({"__key__": ["a"]})], {}, {})
+    resuming.save_result(transaction.workspace, "a.receipt", result, result.report, {})
 
 
 def holds(transaction):
-    return resuming._check_receipt(transaction.workspace, "a.receipt", set())[0]
+    return resuming.saved_result(transaction.workspace, "a.receipt", set())
 
 
 def publish(path, made_by=""):
@@ -56,66 +45,6 @@ def publish(path, made_by=""):
     do_task(transaction)
     [(part, kinds)] = holds(transaction).parts
     transaction.commit(Manifest(Folder.at(path), kinds, {"__key__": 1}, 0, [part], {}, made_by))
-
-
-@pytest.mark.parametrize("spell", [str, os.path.abspath])
-def test_a_relative_side_file_is_another_file_in_another_folder(
-    transaction, tmp_path, monkeypatch, spell
-):
-    for name in "ab":
-        (tmp_path / name).mkdir()
-        (tmp_path / name / "labels.json").write_text(name)
-    monkeypatch.chdir(tmp_path / "a")
-    do_task(transaction, lambda: open(spell("labels.json")).close())
-    assert holds(transaction)
-    saved = json.loads(transaction.workspace.staging.read("a.receipt"))
-    assert spell("labels.json") in saved["side_files"]
-    monkeypatch.chdir(tmp_path / "b")
-    assert not holds(transaction)
-
-
-@pytest.mark.parametrize(
-    "start",
-    [partial(check_output, "true"), lambda: os.popen("true").close(), lambda: os.system("")],
-)
-def test_one_task_that_starts_a_program_voids_every_receipt(transaction, start):
-    def start_and_fail():
-        start()
-        raise KeyError
-
-    do_task(transaction)
-    with pytest.raises(KeyError):
-        do_task(transaction, start_and_fail, "b.receipt")
-    job = resuming.Resumable(None, None, [], ["a.receipt", "b.receipt"], set())
-    assert holds(transaction)
-    assert job.finished(transaction.workspace) == {}
-
-
-def test_a_connection_counts_for_as_long_as_it_is_open():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        with tracing() as first:
-            connection = socket.create_connection(server.getsockname())
-        with connection, tracing() as second:
-            connection.send(b"?")
-    with tracing() as third:
-        pass
-    assert [each.untraceable for each in (first, second, third)] == [True, True, False]
-
-
-def test_caches_and_other_names_hide_nothing_from_a_fingerprint(monkeypatch):
-    table = cache(lambda: 1)
-    for operator in (
-        lambda: table(),
-        lambda: load("a.parquet"),
-        lambda: expand("$MODE"),
-        lambda: os.path.expandvars("$MODE"),
-    ):
-        assert fingerprint(operator) is None
-    digests = set()
-    for mode in "aab":
-        monkeypatch.setenv("MODE", mode)
-        digests.add(fingerprint(lambda: setting("MODE"))[0])
-    assert len(digests) == 2
 
 
 def test_a_users_file_is_not_taken_for_a_lease(tmp_path):

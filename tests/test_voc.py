@@ -244,7 +244,7 @@ def test_exif_rotation_follows_the_labels(tmp_path):
         )
 
 
-def test_bad_samples_are_set_aside_by_name(cluster, tmp_path, capsys):
+def test_bad_samples_are_set_aside_by_name(cluster, tmp_path, caplog):
     bad = {
         "JPEGImages/a.jpg": (JPEG[:-60], "corrupt image"),
         "Annotations/b.xml": (xml(thing())[:-9], "broken XML"),
@@ -263,12 +263,13 @@ def test_bad_samples_are_set_aside_by_name(cluster, tmp_path, capsys):
     expected = {str(root / name): cause for name, (_, cause) in bad.items()}
     expected[str(root / "JPEGImages/orphan")] = "missing image"
     assert {each["file"]: each["cause"] for each in store.report["set_aside"]} == expected
-    printed = capsys.readouterr().err
+    printed = caplog.text
     assert all(f"Set aside 1 for {cause}" in printed for cause in expected.values())
     assert "(5, 6) but its image is (20, 30)" in printed
 
+    caplog.clear()
     assert list(by_key(read_voc(root))) == ["good"]
-    assert str(root / "Annotations/b.xml") in capsys.readouterr().err
+    assert str(root / "Annotations/b.xml") in caplog.text
 
 
 def test_the_report_survives_filters_unions_and_materialising(cluster, tmp_path):

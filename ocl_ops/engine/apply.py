@@ -1,7 +1,7 @@
 """Operators as a `map_batches` stage."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
@@ -9,6 +9,7 @@ from ray.data import Dataset
 
 from ocl_ops.arrays import Sample
 from ocl_ops.engine.execution import Origin, trail
+from ocl_ops.engine.source import add_stage
 from ocl_ops.fields.arrow import Rows, recover_kinds, to_tables
 from ocl_ops.fields.kinds import KEY, Kind, Kinds, parse_kinds
 from ocl_ops.ops.chain import Chain
@@ -33,11 +34,10 @@ def apply(
         seed: With a sample's key, seeds the global generators of Python, NumPy and torch.
     """
     declared = parse_kinds(kinds)
-    chain = Chain([operators] if callable(operators) else operators, declared, seed)
-    origin = Origin.of(ds)
-    ds = replace(origin, kinds=origin.kinds | declared).attach(ds)
-    stage = Operators(chain, origin.kinds, declared)
-    return ds.map_batches(stage, batch_format="pyarrow", batch_size=None)
+    steps = [operators] if callable(operators) else list(operators)
+    chain = Chain(steps, declared, seed)
+    name = ", ".join(getattr(step, "__name__", type(step).__name__) for step in steps) or "Kinds"
+    return add_stage(ds, Operators(chain, name, Origin.of(ds).kinds, declared))
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ class Operators:
     """The stage. `known` holds the kinds of what comes in, and `declared_kinds` the user's."""
 
     chain: Chain
+    name: str
     known: Kinds
     declared_kinds: Kinds
 

@@ -3,15 +3,17 @@
 import logging
 import uuid
 from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
 from textwrap import shorten
+from threading import Event
 from typing import Any, cast
 
 import pyarrow as pa
 import ray
-from ray.data import DataContext, Dataset
+from ray.data import DataContext, Dataset, Datasink
 from ray.exceptions import (
     NodeDiedError,
     OutOfMemoryError,
@@ -24,20 +26,23 @@ from ocl_ops.engine.collector import ReportCollector
 from ocl_ops.engine.plans import (
     MOST_RETRIES,
     always_check_class_names,
-    bounded_retries,
     check_class_names,
-    check_needs,
-    poll_often,
+    needs,
+    sources_of,
+    with_own_context,
 )
-from ocl_ops.engine.startup import start_ray
+from ocl_ops.engine.resources import check_resources
+from ocl_ops.engine.startup import poll_often, start_ray
 from ocl_ops.errors import OclOpsError, SettingError, SourceError
 from ocl_ops.fields.kinds import Kinds
-from ocl_ops.io.trace import active_trace
 from ocl_ops.report import Report
 
 _ORIGIN, _RUN = "ocl_ops.origin", "ocl_ops.run"
 _CRASHES = (WorkerCrashedError, NodeDiedError, OutOfMemoryError, RayActorError)
 _LONGEST_INPUT = 300
+_MESSAGE_SECONDS = 0.1
+
+Stage = Callable[[pa.Table], pa.Table]
 
 
 @dataclass(frozen=True)
@@ -46,15 +51,7 @@ class Origin:
 
     count: int | None = None
     kinds: Kinds = field(default_factory=dict)
-    ledger: ReportCollector | None = None
-    id: str = field(default_factory=lambda: uuid.uuid4().hex)
-
-    @classmethod
-    def begin(cls, count: int | None, kinds: Kinds) -> "Origin":
-        """For a reader. This connects to Ray."""
-        start_ray()
-        poll_often()
-        return cls(count, kinds, ReportCollector.of_this_driver())
+    collector: ReportCollector | None = None
 
     @classmethod
     def of(cls, dataset: Dataset) -> "Origin":
@@ -68,58 +65,88 @@ class Origin:
 
     def attach(self, dataset: Dataset) -> Dataset:
         """A copy of the Dataset that has this origin."""
-        dataset = _with_own_context(dataset)
+        dataset = with_own_context(dataset)
         dataset.context.set_config(_ORIGIN, self)
         always_check_class_names(dataset)
         return dataset
 
-    def record(self, task: int, report: Report) -> None:
-        """In a read task: tell the driver what became of the task's samples."""
-        if trace := active_trace():  # It goes into the task's receipt instead.
-            trace.report = report
-            return
-        assert self.ledger
-        run, _ = DataContext.get_current().get_config(_RUN, (None, None))
-        self.ledger.record(self.id, task, run, report)
-        if run is None:  # Ray's own methods, such as count(), will print no summary.
-            for bad in report.set_aside:
-                logging.getLogger(__name__).warning("Set aside %s", bad)
+
+@dataclass(frozen=True)
+class RunAddress:
+    """How a task reaches the driver of its Run."""
+
+    id: str
+    collector: ReportCollector
+
+    def ask(self, method: str, *args: Any) -> Any:
+        return ray.get(getattr(self.collector.actor, method).remote(self.id, *args))
+
+
+def current_run() -> RunAddress | None:
+    """In a task: its Run, or None if one of Ray's own methods runs the Dataset."""
+    return cast(RunAddress | None, DataContext.get_current().get_config(_RUN))
 
 
 class Run:
-    """One execution of a Dataset."""
+    """One execution of a Dataset. A step that cannot be scheduled is refused at once."""
 
     def __init__(self, dataset: Dataset) -> None:
-        self._dataset, self.origin, self._id = dataset, Origin.of(dataset), uuid.uuid4().hex
+        self._dataset, self.origin = dataset, Origin.of(dataset)
+        start_ray()
+        poll_often()
+        for step in needs(dataset):
+            check_resources(**step)
+        check_class_names(dataset)
+        self._address = RunAddress(uuid.uuid4().hex, ReportCollector.of_this_driver())
 
-    def tables(
-        self, stage: Callable[[pa.Table], pa.Table] | None = None, *, ordered: bool = True
-    ) -> Generator[pa.Table, None, None]:
-        """The Dataset's blocks, or what `stage` makes of each in its task.
+    def tables(self, stage: Stage | None = None) -> Generator[pa.Table, None, None]:
+        """The Dataset's blocks in order, or what `stage` makes of each in its task."""
+        with self._running(stage) as dataset:
+            blocks = iter(dataset.iter_batches(batch_size=None, batch_format="pyarrow"))
+            with closing(cast(Any, blocks)):
+                yield from blocks
 
-        A step that cannot be scheduled is refused, and one that keeps crashing ends the run.
+    def write(
+        self, stage: Stage, sink: Datasink[Any], on_message: Callable[[Any], object]
+    ) -> Dataset:
+        """Run into a sink. A thread calls `on_message` with each that tasks post meanwhile.
+
+        Returns the Dataset that was written, for its statistics.
         """
-        dataset, ledger = _with_own_context(self._dataset), ReportCollector.of_this_driver()
+        ended = Event()
+
+        def listen() -> None:
+            while not ended.wait(_MESSAGE_SECONDS):
+                for message in self._address.ask("take_messages"):
+                    on_message(message)
+
+        with self._running(stage) as dataset, ThreadPoolExecutor(1) as pool:
+            listening = pool.submit(listen)
+            try:
+                dataset.write_datasink(sink)
+            finally:
+                ended.set()
+            listening.result()
+        return dataset
+
+    def report(self) -> Report:
+        """What the readers repaired and set aside, once the Dataset has run."""
+        collector = self.origin.collector or self._address.collector
+        return cast(Report, ray.get(collector.actor.report.remote(*sources_of(self._dataset))))
+
+    @contextmanager
+    def _running(self, stage: Stage | None) -> Iterator[Dataset]:
+        dataset = with_own_context(self._dataset)
         context = dataset.context
-        context.set_config(_RUN, (self._id, ledger))
-        context.execution_options.preserve_order = ordered
+        context.set_config(_RUN, self._address)
+        context.execution_options.preserve_order = True
         context.raise_original_map_exception = True
         context.enable_progress_bars = False
         if stage:
             dataset = dataset.map_batches(stage, batch_format="pyarrow", batch_size=None)
-        check_needs(dataset)
-        check_class_names(dataset)
-        poll_often()
-        with bounded_retries(dataset), plain_errors(lambda: ray.get(ledger.end(self._id))):
-            blocks = iter(dataset.iter_batches(batch_size=None, batch_format="pyarrow"))
-            with closing(cast(Any, blocks)):
-                yield from blocks
-        ledger.end(self._id)
-
-    def report(self) -> Report:
-        """What the readers repaired and set aside, once the tables are consumed."""
-        ledger = self.origin.ledger or ReportCollector.if_started()
-        return ledger.collect(self.origin.id, self._id) if ledger else Report()
+        with plain_errors(lambda: self._address.ask("end")):
+            yield dataset
+        self._address.collector.actor.end.remote(self._address.id)
 
 
 def trail(task: str = "") -> Callable[[object], None]:
@@ -127,44 +154,37 @@ def trail(task: str = "") -> Callable[[object], None]:
 
     It does nothing unless the task `keeps_crashing`.
     """
-    if not keeps_crashing(task):
+    run, name = current_run(), task or ray.get_runtime_context().get_task_id()
+    if not (run and keeps_crashing(task)):
         return lambda _: None
-    run, ledger, task = _this_task(task)
-    return lambda what: ledger.working_on(run, task, shorten(str(what), _LONGEST_INPUT))
+    return lambda what: run.ask("working_on", name, shorten(str(what), _LONGEST_INPUT))
 
 
 def keeps_crashing(task: str = "") -> bool:
-    """Whether this is a task of a Run, and has already lost two workers.
+    """Whether this is a task of a Run that has lost two workers. After four, this ends the Run.
 
-    An actor must name its `task`: it works in a thread that does not know Ray's id for it.
+    An actor must name its `task`, since it works in a thread that does not know Ray's id for it,
+    and must limit its own retries.
     """
-    run, ledger, task = _this_task(task)
-    return bool(task) and _attempt(ledger, run, task) >= MOST_RETRIES
-
-
-def _this_task(name: str) -> tuple[Any, Any, Any]:
-    """The Run's id, its ReportCollector and the task's name; all None outside a Run."""
-    run, ledger = DataContext.get_current().get_config(_RUN, (None, None))
-    return run, ledger, ledger and (name or ray.get_runtime_context().get_task_id())
+    run = current_run()
+    name = run and (task or ray.get_runtime_context().get_task_id())
+    attempt, last_input = _attempt(run, name) if name else (0, "")
+    if attempt > MOST_RETRIES + 1 and not task:
+        raise _crash_error(last_input)
+    return attempt >= MOST_RETRIES
 
 
 @lru_cache(1)
-def _attempt(ledger: ReportCollector, run: str, task: str) -> int:
-    return ledger.begin(run, task)
+def _attempt(run: RunAddress, task: str) -> tuple[int, str]:
+    return cast(tuple[int, str], run.ask("begin", task, ray.get_runtime_context().get_worker_id()))
 
 
-def _crash_error(error: Exception, last_input: str) -> OclOpsError:
-    cause = "ran out of memory" if isinstance(error, OutOfMemoryError) else "died"
+def _crash_error(last_input: str) -> OclOpsError:
     where = f", the last time on {last_input}" if last_input else ""
     return OclOpsError(
-        f"A task's worker {cause} again and again{where}. Look for a crash in native code or a "
+        f"A task's worker died again and again{where}. Look for a crash in native code or a "
         "lack of memory; mend or remove that input, and run again."
     )
-
-
-def _with_own_context(dataset: Dataset) -> Dataset:
-    """A Dataset shares its context with its parents, so settings must go on a copy."""
-    return Dataset.copy(dataset, _deep_copy=True)
 
 
 @contextmanager
@@ -188,6 +208,6 @@ def plain_errors(last_input: Callable[[], str] = str) -> Iterator[None]:
     except _CRASHES as error:
         if getattr(error, "actor_init_failed", False):  # An exception, which Ray quotes.
             raise
-        raise _crash_error(error, last_input()) from error
+        raise _crash_error(last_input()) from error
     finally:
         logger.setLevel(level)

@@ -1,60 +1,77 @@
-"""Ray Data's plans and scheduler. Ray has no public view of them, so only this module looks."""
+"""What we must know of a Dataset's plan, for which Ray has no public way.
 
+Nothing here changes Ray or a caller's Dataset. Each function says what it guards against.
+"""
+
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from copy import copy
 from typing import Any
 
 import pyarrow as pa
+from ray._private.state import state
 from ray.data import ActorPoolStrategy, Dataset, TaskPoolStrategy
-from ray.data._internal.execution import streaming_executor_state
 from ray.data._internal.execution.execution_callback import ExecutionCallback
 from ray.data._internal.execution.interfaces import TaskContext
-from ray.data._internal.execution.resource_manager import ResourceManager
 from ray.data._internal.logical.interfaces import LogicalPlan
-from ray.data._internal.logical.operators import AbstractMap, InputData, MapBatches, Read
+from ray.data._internal.logical.operators import AbstractMap, InputData, Read
 
-from ocl_ops.engine.resources import check_resources
 from ocl_ops.errors import FieldError
 from ocl_ops.fields.arrow import kinds_of
 from ocl_ops.fields.kinds import Kinds
 
-# Ray's default is no limit, so a task that always crashes would never end its job.
-MOST_RETRIES = 3
+MOST_RETRIES = 3  # Ray Data sets no limit, so a task that always crashes would never end its job.
 # An actor's task also uses tries up while Ray finds out that its node is dead, for up to a minute.
 MOST_ACTOR_RETRIES = 16
-_POLL_SECONDS = 0.025  # Any less, and the driver takes more time than the workers gain.
 
 
-def poll_often() -> None:
-    """Have Ray Data look at its cluster and its tasks more often, in this process.
+def with_own_context(dataset: Dataset) -> Dataset:
+    """A copy on which settings can be made, since a Dataset shares its parents' context."""
+    return Dataset.copy(dataset, _deep_copy=True)
 
-    A run's first look finds no resources, so it would do one task at a time for a second; and
-    between two tasks a core would idle for several rounds of 0.1 s.
+
+def needs(dataset: Dataset) -> Iterator[dict[str, Any]]:
+    """Each step's arguments for `check_resources`: Ray waits for ever for one that cannot fit."""
+    for step in _steps(dataset):
+        if _is_map(step):
+            asked = step.ray_remote_args
+            gpus = asked.get("num_gpus") or 0
+            yield {
+                "cpus": asked.get("num_cpus", 0 if gpus else 1) or 0,
+                "gpus": gpus,
+                "count": getattr(step.compute, "min_size", 1),
+                "others": {"memory": asked.get("memory") or 0} | (asked.get("resources") or {}),
+                "what": step.name,
+            }
+
+
+def gpus_taken(dataset: Dataset) -> float:
+    """The GPUs that a Dataset's own steps hold while it runs, which a model must leave them."""
+    return float(sum(step["gpus"] * step["count"] for step in needs(dataset)))
+
+
+def autoscaler_config() -> Any:
+    """The nodes that may be added, so that work which waits for one is not refused."""
+    return state.get_cluster_config()
+
+
+def sources_of(dataset: Dataset) -> tuple[set[str], set[str]]:
+    """The names of the sources whose reports count, and the tasks that made materialised blocks.
+
+    `materialize` forgets the plan. Sources then show in its statistics, which a union of unions
+    forgets in turn, or as the makers of its blocks.
     """
-    scheduler: Any = ResourceManager
-    scheduler.GLOBAL_LIMITS_UPDATE_INTERVAL_S = _POLL_SECONDS / 2
-    streaming_executor_state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S = _POLL_SECONDS
-
-
-def straight_line(dataset: Dataset) -> tuple[Any, list[Any]] | None:
-    """The datasource and the functions, if the plan is one read and then only `map_batches`."""
-    step, functions = dataset._logical_plan.dag, list[Any]()
-    while isinstance(step, MapBatches):
-        functions.insert(0, step.fn)
-        [step] = step.input_dependencies
-    return (step.datasource, functions) if isinstance(step, Read) else None
-
-
-def check_needs(dataset: Dataset) -> None:
-    """Refuse a plan with a step that could never be scheduled."""
-    for step in _map_steps(dataset):
-        asked = step.ray_remote_args
-        gpus = asked.get("num_gpus") or 0
-        cpus = asked.get("num_cpus", 0 if gpus else 1) or 0
-        others = {"memory": asked.get("memory") or 0} | (asked.get("resources") or {})
-        count = step.compute.min_size if isinstance(step.compute, ActorPoolStrategy) else 1
-        check_resources(cpus=cpus, gpus=gpus, count=count, others=others, what=step.name)
+    steps = _steps(dataset)
+    names = [step.name for step in steps]
+    earlier = [getattr(dataset, "_plan", dataset)._in_stats]
+    for stats in earlier:
+        names += stats.metadata
+        earlier += stats.parents
+    bundles: Any = (
+        each for step in steps if isinstance(step, InputData) for each in step.input_data
+    )
+    tasks = {block.task_id().hex() for bundle in bundles for block in bundle.block_refs}
+    return set(re.findall(r"Read(\w*#\d+)", " ".join(names))), tasks
 
 
 def check_class_names(dataset: Dataset) -> None:
@@ -85,42 +102,25 @@ class _ClassNameCheck(ExecutionCallback):
                     _common_class_names(step)
 
 
-@contextmanager
-def bounded_retries(dataset: Dataset) -> Iterator[None]:
-    """Limit the retries of each step that has no limit of its own."""
-    unbounded = []
-    for step in _map_steps(dataset):
-        option, most = "max_retries", MOST_RETRIES
-        if isinstance(step.compute, ActorPoolStrategy):
-            option, most = "max_task_retries", MOST_ACTOR_RETRIES
-        if option not in step.ray_remote_args:
-            step.ray_remote_args[option] = most
-            unbounded.append((step.ray_remote_args, option))
-    try:
-        yield
-    finally:  # The steps are shared with the caller's Datasets.
-        for options, option in unbounded:
-            options.pop(option, None)
-
-
 def without_cpus(dataset: Dataset, at_once: int) -> Dataset:
-    """The Dataset with stages that ask for no CPU, and run only so many tasks at once."""
+    """A copy whose stages ask for no CPU, for when Ray Train's workers hold them all."""
 
-    def lighten(stage: Any) -> Any:
-        if not {"compute", "ray_remote_args"} <= vars(stage).keys():
-            return stage
-        is_tasks = isinstance(stage.compute, TaskPoolStrategy | None)
-        compute = TaskPoolStrategy(at_once) if is_tasks else stage.compute
-        return replace(
-            stage, ray_remote_args=stage.ray_remote_args | {"num_cpus": 0}, compute=compute
-        )
+    def lighten(step: Any) -> Any:
+        if {"compute", "ray_remote_args"} <= vars(step).keys():
+            step = copy(step)
+            vars(step)["ray_remote_args"] = step.ray_remote_args | {"num_cpus": 0}
+            if not isinstance(step.compute, ActorPoolStrategy):
+                vars(step)["compute"] = TaskPoolStrategy(at_once)
+        return step
 
-    plan = LogicalPlan(dataset._logical_plan.dag._apply_transform(lighten), dataset.context)
-    return Dataset._from_parent(dataset, plan)
+    result = with_own_context(dataset)
+    plan = LogicalPlan(dataset._logical_plan.dag._apply_transform(lighten), result.context)
+    result._logical_plan = getattr(result, "_plan", result)._logical_plan = plan
+    return result
 
 
 def task_index() -> int:
-    """In a Ray Data task: its place among those of its step."""
+    """In a Ray Data task: its place among those of its step, so that file names sort as rows do."""
     context = TaskContext.get_current()
     return context.task_idx if context else 0
 
@@ -136,18 +136,12 @@ def source_extent(ds: Dataset, count: int | None) -> tuple[int | None, int | Non
     return (count if len(known) == 1 else None) or _total(rows), _total(sizes)
 
 
-def gpus_taken(ds: Dataset) -> float:
-    """The GPUs that a Dataset's own steps need while it runs."""
-    return sum(
-        (getattr(step, "ray_remote_args", {}).get("num_gpus") or 0)
-        * getattr(getattr(step, "compute", None), "min_size", 1)
-        for step in ds._logical_plan.dag.post_order_iter()
-    )
+def _steps(dataset: Dataset) -> list[Any]:
+    return list(dataset._logical_plan.dag.post_order_iter())
 
 
-def _map_steps(dataset: Dataset) -> list[Any]:
-    steps = dataset._logical_plan.dag.post_order_iter()
-    return [step for step in steps if isinstance(step, AbstractMap)]
+def _is_map(step: Any) -> bool:
+    return isinstance(step, AbstractMap)
 
 
 def _common_class_names(step: Any) -> set[Any]:

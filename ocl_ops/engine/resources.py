@@ -7,7 +7,6 @@ from contextlib import suppress
 from typing import Any
 
 import ray
-from ray._private.state import state
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -37,7 +36,7 @@ def check_resources(
     asked = {name: amount for name, amount in asked.items() if amount}
     if not asked:
         return
-    alive = [(node["Resources"], 1.0) for node in ray.nodes() if node["Alive"]]
+    alive = _alive_nodes()
     if (room := _room(alive, asked)) >= count:
         return
     possible = _autoscaled_nodes()
@@ -47,6 +46,11 @@ def check_resources(
     need = f"{count} workers with {_listed(asked)} each" if count > 1 else _listed(asked)
     have = f"has room for {room:g}" if room else f"has at most {_listed(largest)} on a node"
     raise SettingError(f"{what} needs {need}, but the cluster {have}. Ask for less, or add nodes.")
+
+
+def possible_nodes() -> list[tuple[Resources, float]]:
+    """Each kind of node, and the most there can be: an autoscaler's, or else those that are up."""
+    return _autoscaled_nodes() or _alive_nodes()
 
 
 def check_shared(folders: Iterable[Folder]) -> None:
@@ -76,6 +80,10 @@ def check_shared(folders: Iterable[Folder]) -> None:
                 )
 
 
+def _alive_nodes() -> list[tuple[Resources, float]]:
+    return [(node["Resources"], 1) for node in ray.nodes() if node["Alive"]]
+
+
 def _working_nodes() -> list[dict[str, Any]]:
     return [n for n in ray.nodes() if n["Alive"] and n["Resources"].keys() & {"CPU", "GPU"}]
 
@@ -92,7 +100,9 @@ def _first_unseen(folders: list[Folder]) -> str:
 
 def _autoscaled_nodes() -> list[tuple[Resources, float]] | None:
     """Each kind of node and the most there can be; None if the autoscaler does not tell."""
-    config = state.get_cluster_config()
+    from ocl_ops.engine.plans import autoscaler_config  # It loads Ray Data.
+
+    config = autoscaler_config()
     if not (config and config.node_group_configs):
         # The first autoscaler publishes nothing. KubeRay, where it is the default, sets this.
         return None if "RAY_CLUSTER_NAME" in os.environ else []
@@ -103,11 +113,11 @@ def _autoscaled_nodes() -> list[tuple[Resources, float]] | None:
 
 
 def _room(nodes: list[tuple[Resources, float]], asked: Resources) -> float:
-    fitting = (
+    counts = (
         (min(math.floor(node.get(name, 0) / asked[name] + 1e-6) for name in asked), most)
         for node, most in nodes
     )
-    return sum(each * most for each, most in fitting if each)
+    return sum(each * most for each, most in counts if each)
 
 
 def _listed(resources: Resources) -> str:

@@ -1,196 +1,197 @@
-"""From a reader's list of things to read, to a Ray Dataset that reads them in tasks."""
+"""From a list of read tasks to a Ray Dataset, and a record of how our functions built on it."""
 
 import warnings
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain, islice
-from random import Random
-from typing import Any, TypeVar
+from importlib import import_module
+from itertools import count
+from typing import Any, Protocol
+from weakref import WeakKeyDictionary
 
 import pyarrow as pa
 import ray.data
-from ray.data import Dataset, Datasource, ReadTask
+from ray.data import DataContext, Dataset, Datasource, ReadTask
 from ray.data.block import BlockMetadata
 
-from ocl_ops.arrays import Sample
-from ocl_ops.engine.execution import Origin, trail
-from ocl_ops.errors import BadSample
-from ocl_ops.fields.arrow import schema_of, to_tables
+from ocl_ops.engine.collector import ReportCollector
+from ocl_ops.engine.execution import Origin, current_run, trail
+from ocl_ops.engine.imports import Imports, WithImports
+from ocl_ops.engine.startup import poll_often, start_ray
+from ocl_ops.fields.arrow import schema_of
 from ocl_ops.fields.kinds import KEY, Kinds
-from ocl_ops.fields.layout import validate_and_encode
-from ocl_ops.io.trace import active_trace
+from ocl_ops.io.folder import recording_stamps
+from ocl_ops.logs import logger
 from ocl_ops.report import Report
 
-Item = TypeVar("Item")
-Loader = Callable[[Counter[str]], Sample]
-Task = tuple[Callable[[], Iterable[pa.Table]], int | None, int]
-
-# Tasks are cut by bytes, not by cluster size, so the same files always give the same store.
-# They are few, since a core idles between two.
-_FEWEST_TASK_BYTES, _MOST_TASK_BYTES, _TASKS_WANTED = 4 << 20, 64 << 20, 8
-_ROWS_AT_A_TIME = 128
+# Below the size at which our stages cut their tables, or Ray would join some whose kinds differ.
+_BLOCK_BYTES = 64 << 20
+_source_numbers = count(1)
 
 
-class TaskSource(Datasource):
-    """A Datasource of ready-made tasks: (function, its rows if known, its bytes).
+class Task(Protocol):
+    """Reads some samples. `bytes` is an estimate, and `rows` is exact or None."""
 
-    `resumable` promises that a task depends only on its pickle and on what it reads by a Folder.
+    bytes: int
+    rows: int | None
+
+    def __call__(
+        self, report: Report, working_on: Callable[[object], object], /
+    ) -> Iterable[pa.Table]: ...
+
+
+@dataclass
+class TaskReading:
+    """What a read task has found so far, for the stages that Ray runs in the same task."""
+
+    index: int
+    report: Report = field(default_factory=Report)
+    stamps: dict[str, str] = field(default_factory=dict)
+
+
+_readings: dict[str | None, TaskReading] = {}
+
+
+def current_reading() -> TaskReading | None:
+    return _readings.get(ray.get_runtime_context().get_task_id())
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """A Dataset that our functions alone have built: its source, and then its stages.
+
+    Attributes:
+        tasks: By their place in the source.
+        stages: Functions for `map_batches`, each with a `name` and `declared_kinds`.
     """
 
-    def __init__(
-        self,
-        name: str,
-        kinds: Kinds | None,
-        tasks: Sequence[Task],
-        *,
-        resumable: bool = False,
-    ) -> None:
+    name: str
+    tasks: dict[int, Task]
+    kinds: Kinds
+    count: int | None
+    stages: tuple[Any, ...] = ()
+
+    @staticmethod
+    def of(dataset: Dataset) -> "Lineage | None":
+        return _lineages.get(dataset)
+
+    def to_dataset(self) -> Dataset:
+        """This connects to Ray."""
+        start_ray()
+        poll_often()
+        # A task that carries its annotations is large by design.
+        warnings.filterwarnings("ignore", "The serialized size of your read function")
+        source = _TaskSource(self)
+        dataset = ray.data.read_datasource(source, override_num_blocks=len(self.tasks))
+        dataset = Origin(self.count, self.kinds, source.collector).attach(dataset)
+        context = dataset.context
+        context.target_max_block_size = min(
+            context.target_max_block_size or _BLOCK_BYTES, _BLOCK_BYTES
+        )
+        _lineages[dataset] = replace(self, stages=())
+        for stage in self.stages:
+            dataset = add_stage(dataset, stage)
+        return dataset
+
+    def rebuilt(self, context: DataContext, done: Iterable[int]) -> Dataset:
+        """The Dataset without the tasks that are done."""
+        left = sorted(self.tasks.keys() - done)
+        with DataContext.current(context):
+            return replace(self, tasks={index: self.tasks[index] for index in left}).to_dataset()
+
+
+_lineages: WeakKeyDictionary[Dataset, Lineage] = WeakKeyDictionary()
+
+
+def read_tasks(name: str, tasks: Sequence[Task], kinds: Kinds, count: int | None) -> Dataset:
+    """A Dataset of the tasks' tables, which hold `count` samples if none is set aside."""
+    return Lineage(name, dict(enumerate(tasks)), kinds, count).to_dataset()
+
+
+def add_stage(dataset: Dataset, stage: Any) -> Dataset:
+    """The Dataset with one more of `Lineage.stages`."""
+    origin, function = Origin.of(dataset), _named(stage, stage.name)
+    function.declared_kinds = stage.declared_kinds
+    result = replace(origin, kinds=origin.kinds | stage.declared_kinds).attach(dataset)
+    result = result.map_batches(function, batch_format="pyarrow", batch_size=None)
+    if lineage := Lineage.of(dataset):
+        _lineages[result] = replace(lineage, stages=(*lineage.stages, stage))
+    return result
+
+
+class _TaskSource(Datasource):
+    def __init__(self, lineage: Lineage) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        whole = kinds and KEY in kinds and all(kind.dtype for kind in kinds.values())
-        self._name, self._schema = name, schema_of(kinds) if kinds and whole else None
-        self.tasks, self.resumable, self.declared_kinds = tasks, resumable, kinds or {}
+        self._tasks, self.declared_kinds = lineage.tasks, lineage.kinds
+        # The number finds this source's report, and only the name outlives `materialize`.
+        self._name = f"{lineage.name}#{next(_source_numbers)}"
+        self.collector = ReportCollector.of_this_driver()
 
     def get_name(self) -> str:
         return self._name
 
     def estimate_inmemory_data_size(self) -> int:
-        return sum(size for _, _, size in self.tasks)
+        return sum(task.bytes for task in self._tasks.values())
 
     def get_read_tasks(
         self, parallelism: int, per_task_row_limit: int | None = None, data_context: Any = None
     ) -> list[ReadTask]:
+        kinds = self.declared_kinds
+        is_whole = KEY in kinds and all(kind.dtype for kind in kinds.values())
+        schema, imports = schema_of(kinds) if is_whole else None, Imports()
+        read = partial(_read, self.collector, self._name)
         return [
             ReadTask(
-                _named(read, self._name),
-                BlockMetadata(num_rows=rows, size_bytes=size, exec_stats=None, input_files=None),
-                self._schema,
+                _named(partial(read, index, task), self._name, imports),
+                BlockMetadata(
+                    num_rows=task.rows, size_bytes=task.bytes, exec_stats=None, input_files=None
+                ),
+                schema,
                 per_task_row_limit,
             )
-            for read, rows, size in self.tasks
+            for index, task in self._tasks.items()
         ]
 
-    def to_dataset(self, origin: Origin) -> Dataset:
-        # A task that carries its annotations is large by design.
-        warnings.filterwarnings("ignore", "The serialized size of your read function")
-        return origin.attach(ray.data.read_datasource(self, override_num_blocks=len(self.tasks)))
+
+def _named(work: Callable[..., Any], name: str, imports: Imports | None = None) -> Any:
+    """Ray shows the name of a plain function only."""
+    wrapped = WithImports(work, imports)
+
+    def function(*args: Any) -> Any:
+        yield from wrapped(*args)
+
+    function.__name__ = name
+    return function
 
 
-def read_tasks(name: str, tasks: Sequence[Any], kinds: Kinds, count: int | None) -> Dataset:
-    """A Dataset that runs each task's `task(report, working_on)`."""
-    origin = Origin.begin(count, kinds)
-    ready = [
-        (partial(_run, origin, i, task), task.rows, task.bytes) for i, task in enumerate(tasks)
-    ]
-    return TaskSource(name, kinds, ready, resumable=True).to_dataset(origin)
+def _read(collector: ReportCollector, source: str, index: int, task: Task) -> Iterator[pa.Table]:
+    task_id, reading = ray.get_runtime_context().get_task_id(), TaskReading(index)
+    _readings.clear()
+    _readings[task_id] = reading
+    with recording_stamps(reading.stamps):
+        yield from task(reading.report, trail())
+    ray.get(collector.actor.record.remote(source, index, task_id, reading.report))
+    if not current_run():  # Ray's own methods, such as count(), will log no summary.
+        for bad in reading.report.set_aside:
+            logger.warning("Set aside %s", bad)
 
 
-def _run(origin: Origin, index: int, task: Any) -> Iterator[pa.Table]:
-    report = Report()
-    yield from task(report, trail())
-    origin.record(index, report)
+Loader = Callable[..., Any]
 
 
 def read_items(
-    name: str,
-    items: Sequence[tuple[Item, int]],
-    load: Callable[[Item, Counter[str]], Sample],
-    kinds: Kinds,
-    repairs: Counter[str] | None = None,
-    *,
-    resumable: bool = True,
+    name: str, items: Any, load: Any, kinds: Kinds, repairs: Any = None, *, resumable: bool = True
 ) -> Dataset:
-    """A Dataset with one sample for each (item, its size in bytes), in a fixed shuffled order.
-
-    `load(item, repairs)` runs in tasks. It counts what it mends in `repairs`, and raises
-    BadSample to set the item aside. The argument `repairs` is what the driver has mended.
-    Unless `load` reads only through a Folder, pass `resumable=False`: a change would go unseen.
-    """
-    scan = partial(_alone, load)
-    return read_containers(name, items, scan, kinds, repairs, count=len(items), resumable=resumable)
+    return read_containers(name, items, partial(_alone, load), kinds, repairs, count=len(items))
 
 
 def read_containers(
-    name: str,
-    items: Sequence[tuple[Item, int]],
-    scan: Callable[[Item], Iterable[Loader]],
-    kinds: Kinds,
-    repairs: Counter[str] | None = None,
-    *,
-    count: int | None = None,
-    resumable: bool = True,
+    name: str, items: Any, scan: Any, kinds: Kinds, repairs: Any = None, *, count: int | None = None
 ) -> Dataset:
-    """As `read_items`, for items such as archives, which hold `count` samples between them.
-
-    `scan(item)` runs in tasks, and yields a `load(repairs)` for each sample. Each is called
-    before the next is asked for. A BadSample from `scan` itself sets the rest of the item aside.
-    """
-    origin = Origin.begin(count, kinds)
-    shuffled = Random(0).sample(items, len(items))  # A source sorted by class must still mix.
-    tasks = [
-        (partial(_read_chunk, origin, i, chunk, scan, None if i else repairs), None, size)
-        for i, (chunk, size) in enumerate(_chunks(shuffled))
-    ]
-    return TaskSource(name, kinds, tasks, resumable=resumable).to_dataset(origin)
+    reader = import_module("ocl_ops.sources.base").Reader(items, kinds, repairs=repairs)
+    reader.scan = scan
+    return read_tasks(name, reader.tasks(), kinds, count)
 
 
-def _named(function: Callable[[], Iterable[pa.Table]], name: str) -> Any:
-    """Ray asks for the name of a large task's function, and a partial has none."""
-    named: Any = partial(function)
-    named.__name__ = name
-    return named
-
-
-def _alone(load: Callable[[Item, Counter[str]], Sample], item: Item) -> list[Loader]:
+def _alone(load: Any, item: Any) -> list[Loader]:
     return [partial(load, item)]
-
-
-def _chunks(items: Sequence[tuple[Item, int]]) -> Iterable[tuple[list[Item], int]]:
-    total = sum(size for _, size in items)
-    target = min(max(total / _TASKS_WANTED, _FEWEST_TASK_BYTES), _MOST_TASK_BYTES)
-    chunk: list[Item] = []
-    filled = 0
-    for item, size in items:
-        chunk.append(item)
-        filled += size
-        if filled >= target:
-            yield chunk, filled
-            chunk, filled = [], 0
-    if chunk:
-        yield chunk, filled
-
-
-def _read_chunk(
-    origin: Origin,
-    index: int,
-    items: Sequence[Item],
-    scan: Callable[[Item], Iterable[Loader]],
-    repairs: Counter[str] | None,
-) -> Iterator[pa.Table]:
-    report, working_on = Report(repairs=Counter(repairs)), trail()
-
-    def samples() -> Iterator[tuple[Sample, Kinds]]:
-        for item in items:
-            working_on(item)
-            with _setting_aside(report):
-                for load in scan(item):
-                    with _setting_aside(report):
-                        mended: Counter[str] = Counter()
-                        sample = validate_and_encode(load(mended), origin.kinds)
-                        report.add(Report(1, mended))
-                        yield sample
-        origin.record(index, report)
-
-    # Ray would join small tables again, but a task that writes its own can let go of each.
-    rest, more = samples(), _ROWS_AT_A_TIME - 1 if active_trace() else None
-    for first in rest:
-        yield from to_tables(chain([first], islice(rest, more)), origin.kinds)
-
-
-@contextmanager
-def _setting_aside(report: Report) -> Iterator[None]:
-    try:
-        yield
-    except BadSample as bad:
-        report.set_aside.append(BadSample(*bad.args))  # Without the frames that hold its bytes.

@@ -1,6 +1,6 @@
 """Join a Ray cluster, or start one that listens on loopback only and contacts nothing outside.
 
-Ray has no public switch for either promise, so this is the one module that reaches into it.
+Ray has no public switch for either promise, so this is the one module that changes its internals.
 """
 
 import logging
@@ -29,6 +29,7 @@ _PRIVATE_ENVIRONMENT = {
     # Otherwise Ray Train's ranks would listen at the address of the machine's name.
     **({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}),
 }
+_POLL_SECONDS = 0.025  # Any less, and the driver takes more time than the workers gain.
 # Ray Train prints the first every second where there is no dashboard, and actor pools the second.
 _HARMLESS_LINES = re.compile(
     "Failed to query Ray Train Controller actor state|has constructor arguments in the object store"
@@ -93,6 +94,24 @@ def _on_loopback() -> Iterator[None]:
         patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
     ):
         yield
+
+
+def poll_often() -> None:
+    """Have Ray Data look at its cluster and its tasks more often, in this process.
+
+    A run's first look finds no resources, so it would do one task at a time for a second; and
+    between two tasks a core would idle for several rounds of 0.1 s.
+    """
+    from ray.data._internal.execution import resource_manager, streaming_executor_state
+
+    scheduler: Any = resource_manager.ResourceManager
+    scheduler.GLOBAL_LIMITS_UPDATE_INTERVAL_S = _POLL_SECONDS / 2
+    streaming_executor_state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S = _POLL_SECONDS
+
+
+def share_stats(dataset: Any, written: Any) -> None:
+    """Have `dataset.stats()` show the write of a Dataset that was made from it."""
+    dataset._write_ds = written._write_ds
 
 
 def address_file() -> Path:

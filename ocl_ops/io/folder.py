@@ -4,9 +4,9 @@ import errno
 import os
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
@@ -17,7 +17,6 @@ import pyarrow.fs as pafs
 
 from ocl_ops.errors import SettingError, SourceError
 from ocl_ops.io import s3
-from ocl_ops.io.trace import active_trace, local_stamp
 from ocl_ops.limits import check_bytes
 
 T = TypeVar("T")
@@ -29,6 +28,22 @@ _READ_PAUSES = (0.1, 0.5)
 _DELETING_THREADS = 16
 # Scheme, keys, place and query. A secret key may hold "/", and an object's name "@".
 _ADDRESS = re.compile(r"(\w+://)([^/:@]*:[^@?]*@)?([^?]*)(\?.*)?", re.DOTALL)
+_recordings: list[dict[str, str]] = []  # A worker runs one task at a time, with any threads.
+
+
+@contextmanager
+def recording_stamps(stamps: dict[str, str]) -> Iterator[None]:
+    """Note the address and the stamp of each file that a Folder opens in this process."""
+    _recordings[:] = [stamps]
+    try:
+        yield
+    finally:
+        _recordings[:] = [each for each in _recordings if each is not stamps]
+
+
+def in_job_cache(path: Path) -> bool:
+    """Whether a path lies in Ray's copy of a job's working directory."""
+    return "runtime_resources" in path.parts and "working_dir_files" in path.parts
 
 
 def local_path(path: PathLike, *, reading: bool = False) -> Path:
@@ -39,7 +54,7 @@ def local_path(path: PathLike, *, reading: bool = False) -> Path:
     """
     given, cwd = Path(path).expanduser(), Path.cwd()
     found = cwd / given
-    if "runtime_resources" in cwd.parts and "working_dir_files" in cwd.parts:
+    if in_job_cache(cwd):
         lasting = Path(os.environ.get(BASE_VARIABLE, Path.home())) / given
         if not reading or lasting.exists() or not found.exists():
             found = lasting
@@ -126,12 +141,12 @@ class Folder:
 
     def open(self, name: str) -> pa.NativeFile:
         """A seekable file, for those that are too large to `read`."""
-        if not (trace := active_trace()):
-            return self.fs.open_input_file(self.join(name))
-        address = str(self / name)
-        trace.sources.setdefault(address, "" if self.is_remote else self.stamp(name))
+        stamp = self.stamp(name) if _recordings and not self.is_remote else ""
+        for stamps in _recordings:  # Before opening it, since a missing file may appear later.
+            stamps.setdefault(str(self / name), stamp)
         file = self.fs.open_input_file(self.join(name))
-        trace.sources[address] = trace.sources[address] or _remote_stamp(file)
+        for stamps in _recordings if self.is_remote else ():
+            stamps[str(self / name)] = stamps.get(str(self / name)) or _remote_stamp(file)
         return file
 
     def stamp(self, name: str) -> str:
@@ -192,6 +207,15 @@ class Folder:
             return [(info.path[skipped:], info) for info in self.fs.get_file_info(selector)]
         except UnicodeDecodeError as error:
             raise SourceError(f"The name {error.object!r} is not UTF-8. Rename the file.") from None
+
+
+def local_stamp(path: str) -> str:
+    """Changes when the file does, even if its size and date are put back; "" for no file."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return ""
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def _remote_stamp(file: pa.NativeFile) -> str:

@@ -1,12 +1,11 @@
 """The base of every reader: a list of items on the driver, and how a task loads each."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import entry_points
-from itertools import chain, islice
 from random import Random
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
@@ -30,7 +29,6 @@ Loader = Callable[[Counter[str]], Sample]
 # Tasks are cut by bytes, not by cluster size, so the same files always give the same store.
 # They are few, since a core idles between two.
 _FEWEST_TASK_BYTES, _MOST_TASK_BYTES, _TASKS_WANTED = 4 << 20, 64 << 20, 8
-_ROWS_AT_A_TIME = 128
 _FORMATS: dict[str, type["Reader[Any]"]] = {}
 
 
@@ -144,15 +142,12 @@ class Chunk(Generic[Item]):
         report.repairs += self.repairs
         # A kind that names its dtype is a column even where no sample has the field.
         columns = {name: kind for name, kind in self.reader.kinds.items() if kind.dtype}
-        rest = self._samples(self.items, report, working_on)
-        for first in rest:
-            batch = chain([first], islice(rest, _ROWS_AT_A_TIME - 1))
-            yield from to_tables(batch, columns)
+        yield from to_tables(self._samples(report, working_on), columns)
 
     def _samples(
-        self, items: Sequence[Item], report: Report, working_on: Callable[[object], object]
+        self, report: Report, working_on: Callable[[object], object]
     ) -> Iterator[tuple[Sample, Kinds]]:
-        for item in items:
+        for item in self.items:
             working_on(item)
             with _setting_aside(report):
                 for load in self.reader.scan(item):

@@ -4,42 +4,60 @@ from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from hashlib import blake2b
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ocl_ops.fields.arrow import Rows, kinds_of, normalize_table, schema_of, to_table
-from ocl_ops.fields.kinds import Kind, Kinds, merge_kinds
+from ocl_ops.fields.kinds import KEY, Kind, Kinds, merge_kinds
 from ocl_ops.report import Report
 from ocl_ops.store.commit import Transaction, Workspace, writing_to
 from ocl_ops.store.manifest import Manifest
 from ocl_ops.store.parts import Part, PartWriter
 from ocl_ops.store.store import Store
 
+DUPLICATE_KEYS = "duplicate keys; all of their samples are kept"
 _PART_BYTES = 128 << 20
 
 
 @dataclass
 class WriteResult:
-    """What one task wrote: its parts, each with its own kinds, and their totals."""
+    """What one task wrote: its parts, each with its own kinds, and their totals.
+
+    Attributes:
+        key_hashes: Eight bytes for each sample's key.
+    """
 
     task: int
     parts: list[tuple[Part, Kinds]] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
     instances: int = 0
+    key_hashes: bytes = b""
     report: Report = field(default_factory=Report)
 
     @property
     def rows(self) -> int:
         return sum(part.rows for part, _ in self.parts)
 
+    def add(self, other: "WriteResult") -> None:
+        self.parts += other.parts
+        self.counts.update(other.counts)
+        self.instances += other.instances
+        self.key_hashes += other.key_hashes
+
     def to_json(self) -> dict[str, Any]:
         parts = [
             (asdict(part), {name: kind.to_json() for name, kind in kinds.items()})
             for part, kinds in self.parts
         ]
-        return vars(self) | {"parts": parts, "report": self.report.to_json()}
+        return vars(self) | {
+            "parts": parts,
+            "key_hashes": self.key_hashes.hex(),
+            "report": self.report.to_json(unchecked=True),
+        }
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "WriteResult":
@@ -48,7 +66,8 @@ class WriteResult:
             for part, kinds in saved["parts"]
         ]
         report = Report.from_json(saved["report"])
-        return cls(saved["task"], parts, Counter(saved["counts"]), saved["instances"], report)
+        counts, key_hashes = Counter(saved["counts"]), bytes.fromhex(saved["key_hashes"])
+        return cls(saved["task"], parts, counts, saved["instances"], key_hashes, report)
 
 
 def write_tables(
@@ -58,7 +77,7 @@ def write_tables(
 
     A new part begins when one is full, or when a table has a column that it lacks.
     """
-    receipt, kinds = WriteResult(task), least
+    result, kinds = WriteResult(task), least
     writer: PartWriter | None = None
     try:
         for table in tables:
@@ -66,15 +85,16 @@ def write_tables(
                 continue
             table = normalize_table(table, known)
             own = kinds_of(table.schema)
-            receipt.counts.update({name: len(table) - table[name].null_count for name in own})
+            result.counts.update({name: len(table) - table[name].null_count for name in own})
             per_instance = (table[name] for name, kind in own.items() if kind.per_instance)
-            receipt.instances += max(map(_first_axes, per_instance), default=0)
+            result.instances += max(map(_first_axes, per_instance), default=0)
+            result.key_hashes += b"".join(map(_key_hash, table[KEY].to_pylist()))
             wider = merge_kinds(kinds, own)
             if list(own.items()) != list(wider.items()):
                 table = to_table((sample, wider) for sample in Rows(table))
             with writing_to(workspace.store):
                 if writer and (wider != kinds or writer.bytes >= _PART_BYTES):
-                    receipt.parts.append((writer.finish(), kinds))
+                    result.parts.append((writer.finish(), kinds))
                     writer = None
                 kinds = wider
                 if not writer:
@@ -83,13 +103,13 @@ def write_tables(
                 writer.add(table)
         if writer:
             with writing_to(workspace.store):
-                receipt.parts.append((writer.finish(), kinds))
+                result.parts.append((writer.finish(), kinds))
     except Exception:
         if writer:
             with suppress(OSError):
                 writer.discard()
         raise
-    return receipt
+    return result
 
 
 def publish(
@@ -100,10 +120,16 @@ def publish(
     kinds, parts = written[0][1], [part for part, _ in written]
     counts = {name: sum(result.counts[name] for result in results) for name in kinds}
     instances = sum(result.instances for result in results)
+    keys = np.frombuffer(b"".join(result.key_hashes for result in results), np.uint64)
+    report.repairs += Counter({DUPLICATE_KEYS: int((np.diff(np.sort(keys)) == 0).sum())})
     folder = transaction.workspace.store
     manifest = Manifest(folder, kinds, counts, instances, parts, report.to_json(), made_by)
     transaction.commit(manifest)
     return Store(manifest)
+
+
+def _key_hash(key: object) -> bytes:
+    return blake2b(str(key).encode(), digest_size=8).digest()
 
 
 def _first_axes(column: pa.ChunkedArray) -> int:
