@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from ocl_ops.sources.webdataset.reader import read_webdataset as read_webdataset
     from ocl_ops.store.reading import read as read
     from ocl_ops.store.reading import samples as samples
+    from ocl_ops.store.store import Store as Store
+    from ocl_ops.store.store import open as open
     from ocl_ops.store.writing import write as write
     from ocl_ops.stream.ray_train import load_checkpoint as load_checkpoint
     from ocl_ops.stream.ray_train import save_checkpoint as save_checkpoint
@@ -46,12 +48,14 @@ _HOMES = {
     "OclOpsError": "errors",
     "Reader": "sources.base",
     "Report": "report",
+    "Store": "store.store",
     "Stream": "stream.stream",
     "apply": "engine.apply",
     "export_coco": "inference.export",
     "export_masks": "inference.export",
     "from_torch": "sources.torch_dataset",
     "load_checkpoint": "stream.ray_train",
+    "open": "store.store",
     "plan_batches": "sampling.bucketing",
     "predict": "inference.predict",
     "read": "store.reading",

@@ -1,64 +1,29 @@
-"""A contact sheet of batches, with their boxes, masks, names and padding."""
+"""Save a contact sheet of batches."""
 
-import colorsys
 import io
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
-import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image
 
-from ocl_ops.arrays import Array
 from ocl_ops.cli.tally import Batch, BatchTally
 from ocl_ops.errors import SettingError
-from ocl_ops.fields.kinds import IGNORE
 from ocl_ops.io.folder import Folder, PathLike
-from ocl_ops.render.normalization import Normalization
-
-_WIDTH, _TILE_SIDE, _GAP, _LINE = 1240, 300, 8, 20
-_MOST_SAMPLES, _MOST_FRAMES = 16, 4
-_MASK_OPACITY, _LEAST_SCORE = 0.5, 0.3
-# The first of these that a sample has is painted over its image.
-_MAPS = (
-    "prediction",
-    "instance_mask",
-    "segmentation_mask",
-    "mask",
-    "class_map",
-    "segmentations",
-    "flow",
-)
-_FONT = ImageFont.load_default(13)
+from ocl_ops.preview.sheet import contact_sheet, samples_of_batch
 
 
 def save_preview(
     batches: Sequence[Batch], path: PathLike, class_names: Mapping[int, str], normalize: Any = None
 ) -> None:
     """Draw up to 16 samples of each batch. `normalize` is what their Stream was given."""
-    texts, tiles, y = [], [], _GAP
+    sections = []
     for number, batch in enumerate(batches, start=1):
-        shape = " x ".join(map(str, batch["image"].shape))
-        padding = BatchTally(batch).padding_share
-        texts.append(((_GAP, y), f"Batch {number}: {shape}, {padding:.1%} padding"))
-        x, y, height = _GAP, y + _LINE, 0
-        for caption, own in _stills(batch, class_names):
-            tile = _tile(own, class_names, normalize)
-            if x + tile.width + _GAP > _WIDTH:
-                x, y = _GAP, y + height
-            tiles.append((tile, (x, y)))
-            while _FONT.getlength(caption) > tile.width:
-                caption = caption[1:]
-            texts.append(((x, y + tile.height + 1), caption))
-            x, height = x + tile.width + _GAP, tile.height + _LINE
-        y += height + _GAP
-    sheet = Image.new("RGB", (_WIDTH, y), "white")
-    for tile, corner in tiles:
-        sheet.paste(tile, corner)
-    for corner, text in texts:
-        ImageDraw.Draw(sheet).text(corner, text, "black", _FONT)
+        shape, padding = " x ".join(map(str, batch["image"].shape)), BatchTally(batch).padding_share
+        title = f"Batch {number}: {shape}, {padding:.1%} padding"
+        sections.append((title, samples_of_batch(batch)))
     place, file = Folder.at(path), io.BytesIO()
-    sheet.save(file, picture_format(place))
+    contact_sheet(sections, class_names, normalize).save(file, picture_format(place))
     place.save("", file.getvalue())
 
 
@@ -68,116 +33,3 @@ def picture_format(place: Folder) -> str:
     if format_ not in ("PNG", "JPEG", "WEBP"):
         raise SettingError(f"{place} has no picture's suffix. End its name in .png.")
     return format_
-
-
-def _stills(batch: Batch, class_names: Mapping[int, str]) -> Iterator[tuple[str, dict[str, Array]]]:
-    """A caption and the arrays of each image, or of a few frames of each clip."""
-    for index, key in enumerate(batch["__key__"][:_MOST_SAMPLES]):
-        own = {n: v[index].numpy(force=True) for n, v in batch.items() if getattr(v, "ndim", 0)}
-        if "label" in own and not own["label"].ndim:
-            key = f"{key}: {_name_of(int(own['label']), class_names)}"
-        if "frame_valid" not in own:
-            yield key, own
-            continue
-        length = len(own["frame_valid"])
-        for time in np.unique(np.linspace(0, length - 1, _MOST_FRAMES).round().astype(int)):
-            frame = dict(own)
-            for name in ("image", *_MAPS):
-                if name in own and own[name].ndim > (2 if name == "class_map" else 3):
-                    frame[name] = own[name].take(time, int(name == "instance_mask"))
-            frame["image_size"] = own["image_size"] * own["frame_valid"][time]
-            yield f"{key}, frame {time}", frame
-
-
-def _tile(own: dict[str, Array], class_names: Mapping[int, str], normalize: Any) -> Image.Image:
-    shape = own["image"].shape[1:]
-    scale = _TILE_SIDE / max(shape)
-    size = max(round(shape[1] * scale), 1), max(round(shape[0] * scale), 1)
-    rows, columns = (
-        ((np.arange(n) + 0.5) * m / n).astype(int) for n, m in zip(size[::-1], shape, strict=True)
-    )
-
-    source = own["image"].transpose(1, 2, 0)
-    if normalize is not None:
-        mean, std = np.array(Normalization.of(normalize), np.float32)
-        source = ((source * std + mean) * 255).round().clip(0, 255).astype(np.uint8)
-    pixels = np.array(Image.fromarray(source).resize(size), np.float32)
-    shown = own.get("instance_valid", np.zeros(0, bool))
-    objects = np.flatnonzero(shown & (own.get("instance_score", 1) >= _LEAST_SCORE))
-    if "prediction" in own and own["prediction"].ndim == 3 and own["prediction"].shape[1:] != shape:
-        cells = _stretched(own["prediction"], own["image_size"], shape, (rows, columns))
-        _paint(pixels, "prediction", cells, objects)
-    for name in (name for name in _MAPS if name in own and own[name].shape[-2:] == shape):
-        if _paint(pixels, name, own[name][..., rows, :][..., columns], objects):
-            break
-    y, x = np.arange(len(rows))[:, None], np.arange(len(columns))
-    padding = (rows[:, None] >= own["image_size"][0]) | (columns >= own["image_size"][1])
-    pixels[padding] = np.where((x + y) // 5 % 2, 70, 120)[padding, None]
-
-    tile = Image.fromarray(pixels.round().clip(0, 255).astype(np.uint8))
-    for k in objects:
-        _outline(ImageDraw.Draw(tile), own, int(k), scale, class_names)
-    return tile
-
-
-def _stretched(values: Array, size: Array, padded: Sequence[int], at: Sequence[Array]) -> Array:
-    """A padded, strided (C,h,w) map's cells at these rows and columns of its image."""
-    filled = np.asarray(values.any(axis=0))
-    for axis, (length, most, pixels) in enumerate(zip(size, padded, at, strict=True)):
-        # A batch does not give a map's own size. Zeros beyond its image's share are padding.
-        last = np.flatnonzero(filled.any(axis=1 - axis)).max(initial=0)
-        cells = max(last + 1, filled.shape[axis] * length // most)
-        values = values.take(pixels * cells // max(length, 1), axis + 1, mode="clip")
-    return values
-
-
-def _paint(pixels: Array, name: str, values: Array, objects: Array) -> bool:
-    """Tint (h,w,3) pixels by a label map, planes, class scores or flow. False if it is blank."""
-    if name == "flow":
-        turn, length = np.arctan2(values[1], values[0]) / (2 * np.pi) % 1, np.hypot(*values)
-        hsv = np.stack([turn, length / max(length.max(), 1e-6), np.ones_like(turn)], axis=-1)
-        colours = Image.frombytes("HSV", turn.shape[::-1], (hsv * 255).astype(np.uint8).tobytes())
-        pixels += _MASK_OPACITY * (np.array(colours.convert("RGB")) - pixels)
-        return True
-    if name == "prediction" and values.ndim == 3:
-        values = values.argmax(axis=0) if len(values) > 1 else values[0] > values.mean()
-    if values.ndim == 2:
-        regions = [(int(id_), values == id_) for id_ in np.setdiff1d(values, (0, IGNORE))]
-    else:
-        planes = objects if name == "instance_mask" else range(len(values))
-        regions = [(int(k), values[k] != 0) for k in planes]
-    for number, covered in regions:
-        pixels[covered] += _MASK_OPACITY * (_colour(number) - pixels[covered])
-        around = np.pad(covered, 1, mode="edge")
-        inner = around[2:, 1:-1] & around[:-2, 1:-1] & around[1:-1, 2:] & around[1:-1, :-2]
-        pixels[covered & ~inner] = 255
-    return any(covered.any() for _, covered in regions)
-
-
-def _outline(
-    draw: ImageDraw.ImageDraw, own: dict[str, Array], k: int, scale: float, names: Mapping[int, str]
-) -> None:
-    for x, y, visibility in own["instance_keypoints"][k] if "instance_keypoints" in own else ():
-        if visibility:
-            draw.circle(((x + 0.5) * scale, (y + 0.5) * scale), 2, _colour(k), "black")
-    if "instance_bbox" not in own:
-        return
-    box = (np.sort(own["instance_bbox"][k].reshape(2, 2), axis=0) * scale).ravel().tolist()
-    draw.rectangle(box, outline=_colour(k), width=2)
-    if "instance_category" in own:
-        category, corner = int(own["instance_category"][k]), (box[0] + 2, box[1])
-        name = _name_of(category, names)
-        name += f" {own['instance_score'][k]:.2f}" if "instance_score" in own else ""
-        draw.rectangle(draw.textbbox(corner, name, _FONT, stroke_width=2), _colour(k))
-        draw.text(corner, name, "black", _FONT)
-
-
-def _name_of(id_: int, names: Mapping[int, str]) -> str:
-    """With the id where Pillow's own font lacks the letters."""
-    name = names.get(id_, str(id_))
-    return name if name.isascii() else f"{id_} {name}"
-
-
-def _colour(number: int) -> tuple[int, ...]:
-    hue = number * 0.618 % 1  # The golden ratio keeps neighbours apart.
-    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(hue, 0.75, 1))

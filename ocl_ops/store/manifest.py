@@ -20,6 +20,10 @@ FORMAT, NEWEST_VERSION = "ocl-ops store", 2
 FILE_NAME = re.compile(r"(part|_keys)-(?P<write>[0-9a-f]{12})-[\d-]+\.(parquet|arrow|bin)")
 
 
+class DamagedManifestError(StoreError):
+    """A manifest, or a saved subset, that is not as it was written."""
+
+
 class KeyIndex(NamedTuple):
     """A file that holds the CRC-32 of each row's key."""
 
@@ -145,7 +149,7 @@ def naming_bad_json(file: Folder) -> Iterator[None]:
             "that you may read it."
         ) from error
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise StoreError(
+        raise DamagedManifestError(
             f"{file} is damaged, or is not a store's manifest or a saved subset ({error!r}). "
             "Restore it, or write it again under another name."
         ) from error

@@ -1,55 +1,47 @@
-"""A store, or a subset of one, as everything that reads it sees it."""
+"""A store as its users see it: samples by key, labels, subsets and classes."""
 
-import os
-import zlib
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from numbers import Integral
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from ocl_ops.arrays import Array, edges_of
+from ocl_ops.arrays import Array, Sample
 from ocl_ops.errors import SettingError, StoreError
-from ocl_ops.fields.arrow import kinds_of
-from ocl_ops.fields.kinds import Kinds, class_names_in
+from ocl_ops.fields.arrow import Rows, kinds_of
+from ocl_ops.fields.kinds import KEY, Kinds, class_names_in
+from ocl_ops.fields.layout import expand, present
 from ocl_ops.io.folder import Folder, PathLike
-from ocl_ops.store.classes import IdMaps, compose, number_like, with_names_of
-from ocl_ops.store.converting import read_as
+from ocl_ops.preview.notebook import ViewableSample, picture_of_samples
+from ocl_ops.store.classes import number_like, rename_classes, with_names_of
+from ocl_ops.store.keys import KeyFinder
+from ocl_ops.store.labels import count_objects, count_present, label_table, rows_where, values_by
 from ocl_ops.store.manifest import MANIFEST, Manifest
-from ocl_ops.store.pages import PAGE_BYTES
-from ocl_ops.store.parts import ImageBytes, Part, read_row_groups, read_schema
+from ocl_ops.store.row_groups import RowGroup as RowGroup
+from ocl_ops.store.row_groups import RowGroupReader
+from ocl_ops.store.saved_subsets import is_saved_subset, load_subset, save_subset
+from ocl_ops.store.splitting import assign_splits, class_strata, split_sizes
 
-_REMOTE_READS = 32
+# A field's name, a function of a sample's labels, or a value for each sample.
+By = str | Callable[[Sample], Any] | Sequence[Any] | Array
 
-
-class RowGroup(NamedTuple):
-    """The unit of reading. `rows`, `bytes` in memory and `paged_bytes` count only chosen rows."""
-
-    file: str
-    index: int  # type: ignore[assignment]
-    rows: int
-    bytes: int
-    paged_bytes: int
+_SAMPLES_SHOWN = 8
 
 
-@dataclass(frozen=True, eq=False)
-class Store:
-    """The samples of a committed store, or some of them. It never changes, even after an append.
+class UnknownKeyError(StoreError, KeyError):
+    """A key that no sample has."""
 
-    Attributes:
-        chosen: (N,) ascending row numbers of a subset, or None for every row.
-        id_maps: How the stored class ids become those in `kinds`.
-    """
+    __str__ = StoreError.__str__  # A KeyError would show its message in quotes.
 
-    manifest: Manifest
-    chosen: Array | None = None
-    id_maps: IdMaps = field(default_factory=dict)
+
+class Store(RowGroupReader):
+    """The samples of a store, or a subset that shares its files. No method needs Ray."""
 
     @classmethod
     def open(cls, location: "PathLike | Folder | Store") -> "Store":
+        """Open a store's folder, or the file of a saved subset."""
         if isinstance(location, Store):
             return location
         if not isinstance(location, Folder | str) and not hasattr(location, "__fspath__"):
@@ -57,34 +49,21 @@ class Store:
                 f"Expected a store's path, not {type(location).__name__}. Make a store with "
                 "ocl_ops.write(dataset, path)."
             )
-        folder = location if isinstance(location, Folder) else Folder.at(location, reading=True)
-        return cls(Manifest.read(folder))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Store, (self.manifest, self.chosen, self.id_maps)
-
-    def __len__(self) -> int:
-        return self._stored_rows if self.chosen is None else len(self.chosen)
+        place = location if isinstance(location, Folder) else Folder.at(location, reading=True)
+        try:
+            return cls(Manifest.read(place))
+        except StoreError:
+            if not is_saved_subset(place):
+                raise
+        return cls(*load_subset(place))
 
     def __repr__(self) -> str:
-        of_all = "" if self.chosen is None else f" of {self._stored_rows}"
+        of_all = "" if self.chosen is None else f" of {self.manifest.rows}"
         return f"Store({self.path!r}, {len(self)}{of_all} samples)"
 
-    @property
-    def folder(self) -> Folder:
-        return self.manifest.folder
-
-    @property
-    def path(self) -> str:
-        return self.folder.address
-
-    @property
-    def is_remote(self) -> bool:
-        return self.folder.is_remote
-
-    @property
-    def parts(self) -> list[Part]:
-        return self.manifest.parts
+    def _repr_png_(self) -> bytes | None:
+        positions = np.linspace(0, len(self) - 1, min(len(self), _SAMPLES_SHOWN)).astype(int)
+        return picture_of_samples(self.at(positions), self.class_names, repr(self))
 
     @property
     def format(self) -> str:
@@ -95,10 +74,6 @@ class Store:
     def bytes(self) -> int:
         """The size of the files, which a subset shares with its store."""
         return sum(part.bytes for part in self.parts)
-
-    @property
-    def kinds(self) -> Kinds:
-        return self.manifest.kinds
 
     @property
     def class_names(self) -> dict[int, str]:
@@ -114,155 +89,151 @@ class Store:
     def made_by(self) -> str:
         return self.manifest.made_by
 
-    @property
+    @cached_property
     def counts(self) -> dict[str, int]:
         """Field -> the number of samples that have it."""
-        return self.manifest.counts
+        return self.manifest.counts if self.chosen is None else count_present(self)
 
-    @property
+    @cached_property
     def instances(self) -> int:
         """The number of objects in all samples."""
-        return self.manifest.instances
+        if self.chosen is None and not self.id_maps:
+            return self.manifest.instances
+        return int(count_objects(self).sum())
 
-    def identity(self) -> str:
-        """Short text that tells these samples from any others, and is the same for a copy."""
-        checksum = zlib.crc32(repr([(part.bytes, part.crc32) for part in self.parts]).encode())
-        if self.chosen is not None:
-            checksum = zlib.crc32(self.chosen.tobytes(), checksum)
-        if self.id_maps:
-            checksum = zlib.crc32(repr(self.id_maps).encode(), checksum)
-        return f"{len(self)} samples, checksum {checksum:08x}"
+    def keys(self) -> list[str]:
+        """Every sample's key, in the store's order."""
+        keys: list[str] = self._finder.keys.to_pylist()
+        return keys
 
-    @cached_property
-    def row_groups(self) -> list[RowGroup]:
-        """Those that hold a chosen row, in the store's order."""
-        groups = []
-        for part in self.parts:
-            paged_share = part.paged_bytes / sum(size for _, size in part.row_groups)
-            for index, (rows, size) in enumerate(part.row_groups):
-                chosen = self._chosen_in(part.name, index)
-                if count := rows if chosen is None else len(chosen):
-                    size = size * count // rows
-                    groups.append(RowGroup(part.name, index, count, size, int(size * paged_share)))
-        return groups
+    def __contains__(self, key: object) -> bool:
+        return isinstance(key, str) and bool(self._with_key(key))
 
-    def read_row_group(
-        self, file: str, index: int, columns: Sequence[str] | None = None
-    ) -> pa.Table:
-        """The chosen rows of one of `row_groups`, checked against checksums. Safe in threads.
+    def __getitem__(self, key: str | int) -> Sample:
+        """The sample with this key or at this position, as `ocl_ops.samples` gives it."""
+        if isinstance(key, Integral):
+            found = [self.read_row(range(len(self))[key])]
+        elif isinstance(key, str):
+            found = self._with_key(key)
+        else:
+            raise SettingError(f"Give one key or position, not {key!r}. For several, use select.")
+        if not found:
+            raise self._unknown([key])
+        if len(found) > 1:
+            raise StoreError(
+                f"{len(found)} samples of {self.path} have the key {key!r}. Take them with "
+                f"select([{key!r}]), and then by position."
+            )
+        return next(decode_samples(found[0]))
 
-        Only `columns` are read. "image.height" gives a struct `image` with just that member.
+    def __iter__(self) -> Iterator[Sample]:
+        return (sample for table in self.tables() for sample in decode_samples(table))
+
+    def labels(self) -> pa.Table:
+        """A row for each sample: its key, `height`, `width`, and the fields that are not pixels."""
+        return label_table(self)
+
+    def select(self, which: Iterable[str] | Callable[[Sample], Any] | Any) -> "Store":
+        """A subset, in the store's order.
+
+        Args:
+            which: Keys; a function that takes a row of `labels` as a dict of NumPy arrays; a
+                pyarrow expression on `labels`; or a bool for each sample.
         """
-        return self._read(file, [index], self._chosen_in(file, index), columns)
+        if callable(which) or type(which).__name__ == "Expression":
+            return self.at(rows_where(self.labels(), which))
+        given = which.to_pylist() if hasattr(which, "to_pylist") else which
+        values = [given] if isinstance(given, str) else list(given)
+        if all(isinstance(value, str) for value in values):
+            positions, missing = self._finder.find_all(values)
+            if missing:
+                raise self._unknown(missing)
+            return self.at(positions)
+        if len(values) != len(self) or not all(
+            isinstance(v, bool | np.bool_ | None) for v in values
+        ):
+            raise SettingError(
+                f"select takes keys, a function, a pyarrow expression or {len(self):,} bools, not "
+                f"{len(values):,} values such as {values[0]!r}."
+            )
+        return self.at(np.flatnonzero(values))
 
-    def read_columns(self, columns: Sequence[str]) -> pa.Table:
-        """Some small columns of every row, in one table."""
+    def split(
+        self,
+        shares: float | Sequence[float],
+        *,
+        seed: int = 0,
+        stratify: By | bool = False,
+        group: By | None = None,
+    ) -> tuple["Store", ...]:
+        """Deal the samples out at random, into subsets of exactly these shares.
 
-        def read(file: str, groups: list[int]) -> pa.Table:
-            if self.chosen is None:
-                return self._read(file, groups, None, columns)
-            edges = self._files[file][1]
-            rows = np.concatenate([np.arange(edges[group], edges[group + 1]) for group in groups])
-            first, last = self.chosen.searchsorted(edges[[0, -1]])
-            return self._read(file, groups, rows.searchsorted(self.chosen[first:last]), columns)
+        Args:
+            shares: That of the first of two subsets, or a list that adds up to 1.
+            stratify: Give each subset its share of each value of this; True means the classes.
+                A sample with several values counts as the rarest.
+            group: Samples with the same value of this stay together. The shares are then as near
+                as the groups' sizes allow.
+        """
+        sizes = split_sizes(shares, len(self))
+        if stratify is True:
+            stratify = next((n for n in ("label", "instance_category") if n in self.kinds), "label")
+        strata = None if stratify is False or stratify is None else values_by(self, stratify)
+        groups = None if group is None else values_by(self, group)
+        homes = assign_splits(sizes, seed, strata and class_strata(strata), groups)
+        return tuple(self.at(np.flatnonzero(homes == number)) for number in range(len(sizes)))
 
-        groups: dict[str, list[int]] = {}
-        for each in self.row_groups:
-            groups.setdefault(each.file, []).append(each.index)
-        if not groups:
-            return self._read(self.parts[0].name, [0], np.zeros(0, np.int64), columns)
-        with ThreadPoolExecutor(_REMOTE_READS if self.is_remote else pa.cpu_count()) as pool:
-            return pa.concat_tables(pool.map(read, groups, groups.values()))
+    def map_classes(self, changes: Mapping[str, str | None], *, renumber: bool = False) -> "Store":
+        """The same samples with classes renamed, merged or dropped, in every field that has them.
 
-    def tables(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
-        """Each of `row_groups` in turn."""
-        return (self.read_row_group(each.file, each.index, columns) for each in self.row_groups)
+        Args:
+            changes: Name -> new name, or None to drop the class. Classes with one name merge.
+                A dropped class loses its objects, its pixels are ignored, and a sample whose
+                label it was leaves.
+            renumber: Close the gaps between the ids that are left. By default no id moves.
+        """
+        kinds, id_maps = rename_classes(self.kinds, changes, renumber=renumber)
+        kept = np.ones(len(self), bool)
+        for name, ids in id_maps.items():
+            if not kinds[name].ndim and (dropped := [old for old in ids if ids[old] is None]):
+                kept &= ~np.isin(self.read_columns([name])[name].to_numpy(), dropped)
+        return self.at(np.flatnonzero(kept)).with_classes(kinds, id_maps)
 
-    def by_part(self) -> list["Store"]:
-        """A subset for each file that holds a chosen row, small enough to send to a task."""
-        subsets = []
-        for part, edges in self._files.values():
-            manifest = replace(self.manifest, parts=[part], report={})
-            subsets.append(Store(manifest, self._chosen_between(*edges[[0, -1]]), self.id_maps))
-        return [subset for subset in subsets if len(subset)]
-
-    @cached_property
-    def reads_by_page(self) -> bool:
-        """Whether images are best fetched one at a time, by `image_bytes`."""
-        everywhere = self.manifest.counts.get("image") == self._stored_rows
-        if self.is_remote or not everywhere or not hasattr(os, "pread"):
-            return False
-        sizes = [part.paged_bytes for part in self.parts]
-        return all(sizes) and sum(sizes) >= PAGE_BYTES * self._stored_rows
-
-    def image_bytes(self, file: str, index: int) -> Callable[[int], memoryview]:
-        """A row of `read_row_group`'s table -> the `data` of its image, fetched on demand."""
-        return ImageBytes(self.folder, self._files[file][0], index, self._chosen_in(file, index))
-
-    def with_classes(self, kinds: Kinds, id_maps: IdMaps) -> "Store":
-        """The same samples under other class names and ids."""
-        if kinds == self.kinds and not id_maps:
-            return self
-        for part in self.parts[:1]:  # A manifest without a checksum is checked while it is whole.
-            self._stored_kinds(part.name)
-        manifest = replace(self.manifest, kinds=kinds, has_checksum=True)
-        return Store(manifest, self.chosen, compose(self.id_maps, id_maps))
-
-    def _read(
-        self, file: str, groups: list[int], rows: Array | None, columns: Sequence[str] | None
-    ) -> pa.Table:
-        """These `rows` of some row groups of one part, counted through those groups alone."""
-
-        def read_stored(wanted: Sequence[str] | None) -> pa.Table:
-            table = read_row_groups(self.folder, self._files[file][0], groups, wanted)
-            return table if rows is None else table.take(rows)
-
-        stored = self._stored_kinds(file)
-        if stored is self.kinds and not self.id_maps:
-            return read_stored(columns)
-        return read_as(self.kinds, self.id_maps, columns, stored, read_stored)
+    def save(self, file: PathLike) -> None:
+        """Write the members and classes to a small file, whose path goes where a store's does."""
+        save_subset(self, Folder.at(file))
 
     @cached_property
-    def _stored_rows(self) -> int:
-        return self.manifest.rows
+    def _finder(self) -> KeyFinder:
+        return KeyFinder(self)
 
-    @cached_property
-    def _files(self) -> dict[str, tuple[Part, Array]]:
-        """Name -> the part, and the row numbers at which its row groups begin and end."""
-        files, first = {}, 0
-        for part in self.parts:
-            edges = first + edges_of([rows for rows, _ in part.row_groups])
-            files[part.name], first = (part, edges), edges[-1]
-        return files
+    def _with_key(self, key: str) -> list[pa.Table]:
+        rows = map(self.read_row, self._finder.candidates(key))
+        return [row for row in rows if row[KEY][0].as_py() == key]
 
-    def _chosen_in(self, file: str, index: int) -> Array | None:
-        if self.chosen is None:
-            return None
-        return self._chosen_between(*self._files[file][1][index : index + 2])
+    def _unknown(self, keys: Sequence[Any]) -> UnknownKeyError:
+        more = f", nor {len(keys) - 1:,} more of those keys" if len(keys) > 1 else ""
+        example = (
+            f" Its keys are such as {self.read_row(0)[KEY][0].as_py()!r}." if len(self) else ""
+        )
+        return UnknownKeyError(f"{self!r} has no sample {keys[0]!r}{more}.{example}")
 
-    def _chosen_between(self, start: int, stop: int) -> Array | None:
-        """The chosen rows of a range, counted from its start; None if all are chosen."""
-        if self.chosen is None:
-            return None
-        first, last = self.chosen.searchsorted([start, stop])
-        return None if last - first == stop - start else self.chosen[first:last] - start
 
-    @cached_property
-    def _kinds_by_file(self) -> dict[str, Kinds]:
-        return {}
+def open(location: PathLike | Store) -> Store:
+    """Open a store, or a subset that was saved. Nothing is copied, and Ray is not needed."""
+    return Store.open(location)
 
-    def _stored_kinds(self, file: str) -> Kinds:
-        """The kinds that a part was written with: `kinds` itself, if they are the same."""
-        if file not in self._kinds_by_file:
-            stored = kinds_of(read_schema(self.folder, self._files[file][0]))
-            same = list(stored.items()) == list(self.kinds.items())
-            if not same and not self.manifest.has_checksum:
-                raise StoreError(
-                    f"{self.folder / MANIFEST} is altered: its fields or class names are not "
-                    f"those in {file}. Restore it; to rename classes, use Store.map_classes."
-                )
-            self._kinds_by_file[file] = self.kinds if same else stored
-        return self._kinds_by_file[file]
+
+def is_store(place: Folder) -> bool:
+    """Whether this is a store's folder, or the file of a saved subset."""
+    return place.is_file(MANIFEST) or is_saved_subset(place)
+
+
+def decode_samples(table: pa.Table) -> Iterator[Sample]:
+    """A table's rows as dicts of fresh NumPy arrays."""
+    kinds = kinds_of(table.schema)
+    names = class_names_in(kinds)
+    return (ViewableSample.of(expand(present(row, kinds)), names) for row in Rows(table))
 
 
 def join_classes(stores: Sequence[Store]) -> list[Store]:
