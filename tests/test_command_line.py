@@ -16,7 +16,6 @@ from ocl_ops.cli.main import main
 from ocl_ops.cli.script import Job, pipeline_parser
 from ocl_ops.demo.images import generate_images
 from ocl_ops.demo.video import generate_davis
-from ocl_ops.errors import SourceError
 from ocl_ops.io.folder import Folder
 from ocl_ops.sources.recognition import recognise
 
@@ -166,16 +165,15 @@ def test_bench_tells_which_side_waits(command, store):
     assert all(taken > 0 for taken in facts["stages_ms_per_sample"].values())
 
 
-def test_labels_are_never_left_out_in_silence(tmp_path):
-    root = write_files(
-        tmp_path, {"images/a.jpg": JPEG, "README.txt": b"text", "notes.xml": b"<a/>"}
-    )
+def test_labels_are_never_left_out_in_silence(command, tmp_path):
+    files = {"images/a.jpg": JPEG, "README.txt": b"text", "notes.xml": b"<a/>"}
+    root = write_files(tmp_path / "in", files)
     assert recognise(Folder.at(root)) == "images"
-    with pytest.raises(SourceError, match=r"such as labels\.csv"):
-        recognise(Folder.at(write_files(tmp_path, {"labels.csv": b"file,class\na.jpg,cat"})))
-    write_files(root, {"labels/a.txt": b"0 0.5 0.5 0.1 0.1"})
-    with pytest.raises(SourceError, match=r"such as labels/a.txt.*--format images"):
-        recognise(Folder.at(root))
+    write_files(root, {"labels/a.txt": b"a photograph of a cat"})
+    refusal = command("prepare", root, tmp_path / "out", code=1)
+    assert "labels/a.txt" in refusal
+    assert "--labels none" in refusal
+    assert "Stored 1 " in command("prepare", root, tmp_path / "out", "--labels", "none")
 
 
 # Folder -> its samples and objects, or the cause that its one line must name.

@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from helpers import by_key, exif, file_bytes, photo, write_files
+from helpers import by_key, exif, file_bytes, photo, write_files, write_store
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -16,9 +16,8 @@ from ocl_ops import augment, read_images
 from ocl_ops.codecs.image import EncodedImage
 from ocl_ops.errors import BadSample, FieldError, OperatorError, SettingError, SourceError
 from ocl_ops.sources.images.flow import read_flow
+from ocl_ops.sources.images.reader import ImageReader
 from ocl_ops.sources.labels import find_classes
-
-pytestmark = pytest.mark.usefixtures("cluster")
 
 JPEG = file_bytes(photo(12, 16), "JPEG")
 
@@ -45,13 +44,13 @@ def test_folders_give_image_folders_labels_in_every_split(tmp_path):
         "val/emu/e.HEIC": b"\0\0\0\x18ftypheic",
     }
     root = write_files(tmp_path / "in", dict.fromkeys(names, JPEG) | strays)
-    store = ocl_ops.write(read_images(root), tmp_path / "all")
+    store = write_store(ImageReader(root), tmp_path / "all")
     reference = datasets.ImageFolder(root / "train")
     assert store.class_names == dict(enumerate(reference.classes))
     labels = {key: sample["label"] for key, sample in by_key(store).items()}
     assert labels == {"train/cat/a.1": 0, "train/dog/deep/b c": 1, "train/emu/c": 2, "val/emu/d": 2}
     assert causes(store) == {"logo.png": "no class", "e.HEIC": "image format that is not read"}
-    assert by_key(read_images(root, split="val"))["val/emu/d"]["label"] == 2
+    assert by_key(ImageReader(root, split="val"))["val/emu/d"]["label"] == 2
 
 
 @pytest.mark.parametrize(
@@ -97,14 +96,14 @@ def test_label_maps_as_people_save_them(tmp_path):
         "masks/small.png": png(ids[1:]),
         "masks/orphan.png": png(ids),
     }
-    store = ocl_ops.write(read_images(write_files(tmp_path / "in", files)), tmp_path / "store")
+    store = write_store(ImageReader(write_files(tmp_path / "in", files)), tmp_path / "store")
     samples = by_key(store)
     assert (samples.pop("none")["class_map"] == 255).all()
     assert samples.keys() == {"grey", "palette", "rgb", "turned"}
     assert all((sample["class_map"][..., 0] == ids).all() for sample in samples.values())
     assert causes(store) == {
         "small.png": "mask of another size",
-        "orphan": "missing image",
+        "orphan.png": "missing image",
         "cut.jpg": "corrupt image",
     }
     assert "(11, 16) but its image is (12, 16)" in str(store.report)
@@ -119,16 +118,16 @@ def test_white_on_black_maps_mark_an_object_and_are_not_ignored(tmp_path):
         "gt/b.png": png(defect * 0),
     }
     root = write_files(tmp_path, files)
-    samples = by_key(read_images(root, label_maps=root / "gt"))
+    samples = by_key(ImageReader(root, label_maps=root / "gt"))
     assert {key: sample["class_map"].sum() for key, sample in samples.items()} == {"a": 12, "b": 0}
 
 
 def test_masks_never_pass_for_a_class(tmp_path):
     ids = np.eye(12, 16, dtype=np.uint8)
     root = write_files(tmp_path / "a", {"images/0.jpg": JPEG, "masks/0_mask.png": png(ids)})
-    assert by_key(read_images(root))["0"]["class_map"].sum() == 12
+    assert by_key(ImageReader(root))["0"]["class_map"].sum() == 12
     with pytest.raises(SourceError, match="'masks' looks like labels for 'images'"):
-        read_images(write_files(tmp_path / "b", {"images/0.jpg": JPEG, "masks/0.jpg": JPEG}))
+        ImageReader(write_files(tmp_path / "b", {"images/0.jpg": JPEG, "masks/0.jpg": JPEG}))
 
 
 def test_flow_is_read_and_turns_with_the_image(tmp_path):
@@ -137,7 +136,7 @@ def test_flow_is_read_and_turns_with_the_image(tmp_path):
     marked[0, 0] = 1e10
     files = {"in/a.jpg": JPEG, "in/last.jpg": JPEG, "flow/a.flo": flo(marked), "flow/a.png": JPEG}
     root = write_files(tmp_path, files)
-    store = ocl_ops.write(read_images(root / "in", flow=root / "flow"), tmp_path / "store")
+    store = write_store(ImageReader(root / "in", flow=root / "flow"), tmp_path / "store")
     [batch] = ocl_ops.Stream(store, batch_size=2, augment=augment.RandomFlip(1), shuffle=False)
     a = batch["__key__"].index("a")
     flow[0, 0] = 0
@@ -145,7 +144,7 @@ def test_flow_is_read_and_turns_with_the_image(tmp_path):
     assert batch["flow_valid"].sum(dim=(1, 2))[[a, 1 - a]].tolist() == [12 * 16 - 1, 0]
 
 
-def test_real_flow_and_pixel_maps(shared):
+def test_real_flow_and_pixel_maps(cluster, shared):
     path = shared / "video_flow" / "optflow.flo"
     np.testing.assert_array_equal(read_flow(path.read_bytes())[0], cv2.readOpticalFlow(str(path)))
     raw = cv2.imread(str(path := path.with_name("sparse_flow.png")), cv2.IMREAD_UNCHANGED)
@@ -160,8 +159,11 @@ def test_real_flow_and_pixel_maps(shared):
     for key, sample in samples.items():
         values = np.array(Image.open(root / "val_label" / f"{key}.png"))
         assert (sample["segmentation_mask"].max(axis=0)[..., 0] == values + 1).all()
-    with pytest.raises(SourceError, match="looks like the label maps of"):
-        read_images(root)
+    found = by_key(ImageReader(root, split="val_img"))
+    assert found.keys() == {f"val_img/{key}" for key in samples}
+    for key, sample in found.items():
+        values = np.array(Image.open(root / f"{key.replace('_img', '_label')}.png"))
+        np.testing.assert_array_equal(sample["class_map"][..., 0], values)
 
 
 @given(st.binary(max_size=30), st.integers(-3, 2**31 - 1), st.integers(-3, 3))
@@ -177,7 +179,7 @@ def test_any_flo_file_is_read_or_refused(tail, width, height):
 def test_sides_from_one_pixel_to_ten_thousand(tmp_path):
     sizes = [(1, 1), (1, 10_000), (10_000, 3), (2, 2)]
     files = {f"{h}x{w}.png": png(photo(h, w)) for h, w in sizes}
-    store = ocl_ops.write(read_images(write_files(tmp_path / "in", files)), tmp_path / "store")
+    store = write_store(ImageReader(write_files(tmp_path / "in", files)), tmp_path / "store")
     for batch in ocl_ops.Stream(store, max_pixels=20_000):
         for image, (h, w) in zip(batch["image"], batch["image_size"].tolist(), strict=True):
             np.testing.assert_array_equal(image[:, :h, :w].permute(1, 2, 0), photo(h, w))
@@ -210,9 +212,10 @@ def test_a_hundred_megapixels_pass_and_a_bomb_is_refused_by_its_header():
 def test_a_wrong_option_gets_one_line(tmp_path, monkeypatch, options, message):
     monkeypatch.chdir(write_files(tmp_path, {"a/x.jpg": JPEG, "b/y.png": JPEG}))
     with pytest.raises((SourceError, SettingError), match=message):
-        read_images(".", **options)
+        ImageReader(".", **options)
 
 
+@pytest.mark.usefixtures("cluster")
 def test_an_image_folder_dataset_comes_over_with_its_classes(tmp_path):
     root = write_files(tmp_path / "in", {"cat/a.jpg": JPEG, "cat/0.jpg": b"", "dog/b.jpg": JPEG})
     floats = v2.Compose([v2.ToImage(), v2.ToDtype(torch.float32, scale=True)])
@@ -231,6 +234,7 @@ def test_an_image_folder_dataset_comes_over_with_its_classes(tmp_path):
         assert sample["label"] == label
 
 
+@pytest.mark.usefixtures("cluster")
 def test_detection_and_segmentation_items():
     image, masks = torch.from_numpy(photo(6, 9)).permute(2, 0, 1), torch.rand(1, 6, 9) < 0.5
     boxes = tv_tensors.BoundingBoxes([[1, 2, 3, 4]], format="XYWH", canvas_size=(6, 9))
@@ -258,6 +262,7 @@ def test_detection_and_segmentation_items():
     assert (samples["2"]["image"] == 5).all()
 
 
+@pytest.mark.usefixtures("cluster")
 def test_a_dropped_box_takes_its_row_of_a_declared_field():
     item = {"image": photo(6, 9), "instance_bbox": [[1, 1, 1, 2], [1, 1, 3, 2]], "mass": [5, 7]}
     [sample] = ocl_ops.samples(ocl_ops.from_torch([item], kinds={"mass": "per_instance"}))
@@ -273,6 +278,7 @@ def test_a_dropped_box_takes_its_row_of_a_declared_field():
         (iter([1]), SettingError, "has a length"),
     ],
 )
+@pytest.mark.usefixtures("cluster")
 def test_a_dataset_that_does_not_fit_fails_at_once(dataset, error, message):
     with pytest.raises(error, match=message):
         ocl_ops.from_torch(dataset)

@@ -2,12 +2,12 @@
 
 import argparse
 import json
+from functools import partial
 from importlib import import_module
 from typing import Any, NoReturn
 
 from ocl_ops.cli.exits import run_script
 
-FORMATS = ("voc", "coco", "images", "tfrecord", "webdataset", "video", "store")
 _EXIT_CODES = """exit codes:
   0  done                       3  a store cannot be opened or written
   1  the source cannot be read  4  --verify found damage
@@ -35,22 +35,13 @@ def build_parser() -> argparse.ArgumentParser:
     add = command("prepare", "read a dataset, and write it as a store")
     add("source", help="a folder or file; a path or an object-store URL")
     add("store", help="a new or empty folder")
-    add("--format", choices=FORMATS, help="the source's; by default it is recognised")
-    add("--split", help="such as train; default: everything")
+    add("--format", help="such as coco or images; by default it is recognised")
     add("--recipe", help="run a recipe's operators, such as voc/dinosaur/eval")
     add("--max-bad", type=float, help="unreadable samples to allow: a count, or a share below 1")
     add("--overwrite", action="store_true", help="replace an existing store")
     add("--store-format", choices=("parquet", "arrow"), default="parquet")
     add("--resize", type=int, metavar="SIDE", help="store raw pixels with this short side")
-    add("--images", help="coco: the images' folder, if it is not found")
-    add("--labels", help="images, video: folders, none, names as a,b,c, or a regular expression")
-    add("--label-maps", help="images: a folder of class maps with the same names")
-    add("--flow", help="images: a folder of flow files with the same names")
-    add("--features", type=json.loads, help="tfrecord: the layout, as JSON")
-    add("--allow-pickle", action="store_true", default=None, help="webdataset: trust its pickles")
-    add("--clip-length", type=int, help="video: cut into clips of this many frames")
-    add("--stride", type=int, help="video: keep every n-th frame")
-    add("--resolution", help="video: which of DAVIS's to read; default: 480p")
+    _add_reader_options(add)
 
     add = command("inspect", "show what a store holds")
     add("store")
@@ -71,6 +62,39 @@ def build_parser() -> argparse.ArgumentParser:
     add("--threads", type=int)
     add("--json", action="store_true", help="print the same for scripts")
     return parser
+
+
+class _ReaderOption(argparse.Action):
+    """Goes into `args.options`, for the reader's argument of the same name."""
+
+    def __call__(self, parser: Any, args: Any, value: Any, flag: str | None = None) -> None:
+        if self.dest != "options":
+            value = {self.dest: True if self.nargs == 0 else value}
+        elif not isinstance(value, dict):
+            parser.error('--options takes a JSON object, such as {"split": "val"}')
+        args.options = args.options | value
+
+
+def _add_reader_options(add_argument: Any) -> None:
+    add = partial(add_argument, action=_ReaderOption)
+    add("--options", type=json.loads, default={}, help="any of the reader's arguments, as JSON")
+    add("--split", help="such as train; default: everything")
+    add("--pixels", help="native keeps the images' own bands and bit depth; default: rgb")
+    add("--box-format", help="such as xywh or cxcywh_unit, where the files do not tell")
+    add("--flip-pairs", type=json.loads, help="each keypoint's mirror image, such as [0,2,1]")
+    add("--white", help="what white is in label maps: object or ignore")
+    add("--images", help="coco: the images' folder, if it is not found")
+    add("--labels", help="images, video: folders, none, names as a,b,c, a pattern, or a table")
+    add("--label-column", help="the column of a table that holds the classes")
+    add("--label-maps", help="images: a folder of class maps, a pattern such as '*_ids.png', none")
+    add("--instance-maps", help="images: the same, for maps of objects")
+    add("--depth", help="images: the same, for depth")
+    add("--flow", help="images: the same, for optical flow")
+    add("--features", type=json.loads, help="tfrecord: the layout, as JSON")
+    add("--allow-pickle", nargs=0, help="webdataset: trust its pickles")
+    add("--clip-length", type=int, help="video: cut into clips of this many frames")
+    add("--stride", type=int, help="video: keep every n-th frame")
+    add("--resolution", help="video: which of DAVIS's to read; default: 480p")
 
 
 def _add_stream_options(add: Any, batch_size: int) -> None:

@@ -7,26 +7,61 @@ import numpy as np
 
 from ocl_ops.arrays import Array
 from ocl_ops.codecs.run_length import RunLengthMask
-from ocl_ops.errors import BadSample
-from ocl_ops.fields.kinds import IGNORE
+from ocl_ops.errors import SourceError
 
-_MAPS_TO_JUDGE_BY = 16
+_MAPS_TO_JUDGE_BY, _ENOUGH_ID_MAPS = 16, 4
+_REMEDY = "Pass white='object' if white is class 1, or white='ignore' if it is void (--white)."
 
 
 def are_black_and_white(maps: Iterable[Array]) -> bool:
-    """From the values of a dataset's maps, of which it takes only as many as it needs."""
-    marked = 0
+    """Whether most of a dataset's (H,W,...) maps are. It takes only as many as it needs."""
+    votes: Counter[bool] = Counter()
     for values in maps:
-        if not np.isin(values, (0, IGNORE)).all():
-            return False
-        if (marked := marked + bool(values.any())) == _MAPS_TO_JUDGE_BY:
+        if values.any():
+            votes[is_black_and_white(values)] += 1
+        if votes.total() == _MAPS_TO_JUDGE_BY or votes[False] - votes[True] == _ENOUGH_ID_MAPS:
             break
-    return marked > 0
+    return votes[True] > votes[False]
 
 
-def as_two_classes(runs: RunLengthMask, file: str, repairs: Counter[str]) -> RunLengthMask:
-    if len(others := np.setdiff1d(runs.values, (0, IGNORE))):
-        detail = f"it holds {others[0]}, where the other label maps hold only 0 and 255"
-        raise BadSample("label map unlike the others", detail, file)
-    repairs["black-and-white label map, read as the classes 0 and 1"] += 1
-    return runs.relabel((runs.values > 0).astype(np.uint8))
+def is_black_and_white(values: Array) -> bool:
+    """Whether an (H,W,...) map has no grey, other than what blurring leaves along an edge."""
+    white = _white(values)
+    grey = (values > 0) & (values < white)
+    if not grey.any():
+        return True
+    corner = values[:-1, :-1]
+    flat = (corner == values[1:, :-1]) & (corner == values[:-1, 1:]) & (corner < white * 15 / 16)
+    is_edge = (flat & grey[:-1, :-1]).sum() < grey.sum() / 5 and grey.mean() < 0.4
+    return bool(is_edge and values[grey].max() > white / 8)
+
+
+def as_two_classes(
+    runs: RunLengthMask, file: str, repairs: Counter[str], *, stated: bool = False
+) -> RunLengthMask:
+    """White as class 1. Unless that was `stated`, a map with other classes ends the run."""
+    white = _white(runs.values)
+    others = runs.values[(runs.values > 0) & (runs.values < white)]
+    if not len(others):
+        repairs["black-and-white label map, read as the classes 0 and 1"] += 1
+    elif is_black_and_white(np.asarray(runs)):
+        repairs["black-and-white label map with grey edges, read as the classes 0 and 1"] += 1
+    elif stated:
+        return runs.relabel(np.where(runs.values == white, 1, runs.values))
+    else:
+        raise SourceError(
+            f"{file} holds the class {others[0]}, but most label maps are only black and white. "
+            + _REMEDY
+        )
+    return runs.relabel((runs.values > white // 2).astype(np.uint8))
+
+
+def check_white_is_void(runs: RunLengthMask, file: str) -> None:
+    """Among evenly spaced greys, such as 0, 128 and 255, white may be one more class."""
+    levels = np.unique(runs.values)
+    if 2 < len(levels) < 9 and np.allclose(levels, np.linspace(0, 255, len(levels)), atol=1):
+        raise SourceError(f"{file} holds the evenly spaced greys {levels.tolist()}. {_REMEDY}")
+
+
+def _white(values: Array) -> int:
+    return 255 if values.max() < 256 else 65535

@@ -80,7 +80,7 @@ def repair_boxes(
     clipped = inside.astype(np.float32)
     kept: Any = (clipped[:, 1] > clipped[:, 0]).all(axis=1)
     swapped = (ordered != corners).any(axis=(1, 2))
-    moved = (clipped != edges.astype(np.float32)).any(axis=(1, 2))
+    moved = (np.abs(inside - edges) > 0.01).any(axis=(1, 2))  # Less is the rounding of fractions.
     misfits = clipped[:, 1].max(axis=1) <= 1  # As fractions are, when they are taken for pixels.
     if (swapped | moved | ~kept).any():
         flat = (edges[:, 1] <= edges[:, 0]).any(axis=1)

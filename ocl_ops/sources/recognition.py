@@ -1,47 +1,57 @@
 """Tell a source's format from its files."""
 
-import re
-from posixpath import dirname, splitext
+from dataclasses import dataclass, field
 
 from ocl_ops.errors import SourceError
 from ocl_ops.io.folder import Folder
+from ocl_ops.sources.base import Reader
 from ocl_ops.sources.coco.layout import is_coco
 from ocl_ops.sources.folders import IMAGE_SUFFIXES, base_name, is_system_file
+from ocl_ops.sources.listing import stem_of, with_suffix
 from ocl_ops.sources.tfrecord.records import is_tfrecord
 from ocl_ops.sources.video.layout import VIDEO_SUFFIXES, is_davis
 from ocl_ops.sources.webdataset.tar import TAR_NAME, is_webdataset
 
 _VOC_FOLDERS = {"segmentationobject", "segmentationclass"}
-_FILES_TRIED = 20
+
+
+@dataclass(frozen=True)
+class _ListedOnce(Folder):
+    """Every reader is asked about one folder, and listing it may take minutes."""
+
+    listings: dict[tuple[str, bool], dict[str, int]] = field(default_factory=dict, compare=False)
+
+    def files(self, *, recursive: bool = False) -> dict[str, int]:
+        if (self.path, recursive) not in self.listings:
+            self.listings[self.path, recursive] = super().files(recursive=recursive)
+        return self.listings[self.path, recursive]
 
 
 def recognise(location: Folder) -> str:
-    """One of "voc", "coco", "tfrecord", "webdataset", "video" and "images".
-
-    A folder is plain images only if nothing in it looks like their labels, which would be lost.
-    """
+    """The name of the format: that of the one reader which claims the files, or "images"."""
     if not location.exists():
         return _by_name(location)
+    location = _ListedOnce(location.fs, location.path, location.query)
     if location.is_file():
         names = [base_name(location)]
     else:
         names = [name for name in location.files(recursive=True) if not is_system_file(name)]
-    images, videos = (_with_suffix(names, each) for each in (IMAGE_SUFFIXES, VIDEO_SUFFIXES))
+    images, videos = (with_suffix(names, *each) for each in (IMAGE_SUFFIXES, VIDEO_SUFFIXES))
     voc_masks = any(_VOC_FOLDERS.intersection(name.lower().split("/")[:-1]) for name in images)
-    stems = {_stem(name) for name in (*images, *videos)}
-    xml = _with_suffix(names, (".xml",))
-    voc = voc_masks or any(not stems or _stem(name) in stems for name in xml)
-    if is_coco(location):
-        if voc:
-            raise SourceError(
-                f"{location} holds both VOC and COCO labels. Name the folder or file of one, or "
-                "choose with --format."
-            )
-        return "coco"
-    if voc:
-        if xml:
-            _check_not_above(location, xml[0])
-        return "voc"
+    stems = {stem_of(name) for name in (*images, *videos)}
+    xml = with_suffix(names, ".xml")
+    voc = voc_masks or any(not stems or stem_of(name) in stems for name in xml)
+    claims = ["voc"] * voc + ["coco"] * is_coco(location)
+    claims += [name for name, reader in Reader.formats().items() if reader.recognises(location)]
+    if voc and xml and "coco" not in claims:
+        _check_not_above(location, xml[0])
+    if len(claims) > 1:
+        raise SourceError(
+            f"{location} holds both {claims[0].upper()} and {claims[1].upper()} labels. Name the "
+            "folder or file of one, or choose with --format."
+        )
+    if claims:
+        return claims[0]
     if is_tfrecord(location):
         return "tfrecord"
     if is_webdataset(location):
@@ -50,12 +60,11 @@ def recognise(location: Folder) -> str:
         return "video"
     if not images or location.is_file():
         raise SourceError(
-            f"{location} is not a dataset of a known format. Expected VOC, COCO, TFRecord, "
-            "WebDataset, videos, or a folder of images; unpack a zip file first."
+            f"{location} is not a dataset of a known format. Expected one of "
+            f"{', '.join(sorted(Reader.formats()))}; unpack a zip file first."
         )
     if videos:
         raise SourceError(f"{location} holds both images and videos. Choose with --format.")
-    _check_no_labels(location, names, stems)
     return "images"
 
 
@@ -76,36 +85,3 @@ def _check_not_above(folder: Folder, xml: str) -> None:
         raise SourceError(
             f"{folder} has datasets further down, such as that of {xml}. Name the folder of one."
         )
-
-
-def _check_no_labels(folder: Folder, names: list[str], stems: set[str]) -> None:
-    for name in _with_suffix(names, (".json",))[:_FILES_TRIED]:
-        if _stem(name) not in stems and is_coco(folder / name):
-            raise SourceError(
-                f"{folder} has a COCO dataset further down, in {dirname(name)}. Name its folder or "
-                f"its file, {folder / name}; or pass --format images to leave the labels out."
-            )
-    sidecars = [n for n in _with_suffix(names, (".txt", ".json", ".xml")) if _stem(n) in stems]
-    tables = _with_suffix(names, (".csv", ".tsv", ".xml", ".json", ".jsonl"))[:_FILES_TRIED]
-    sidecars += [name for name in tables if _names_images(folder, name, stems)]
-    if sidecars:
-        raise SourceError(
-            f"{folder} has labels in a format that is not read here, such as {sidecars[0]}. Export "
-            "them as COCO or VOC, or pass --format images to leave them out."
-        )
-
-
-def _names_images(folder: Folder, name: str, stems: set[str]) -> bool:
-    with folder.open(name) as file:
-        words = re.findall(r"[\w.-]+", file.read(1 << 16).decode(errors="ignore"))
-    # A short word without a suffix could be any number in the file.
-    telling = (word for word in words if word.lower().endswith(IMAGE_SUFFIXES) or len(word) > 5)
-    return any(word in stems or _stem(word) in stems for word in telling)
-
-
-def _with_suffix(names: list[str], suffixes: tuple[str, ...]) -> list[str]:
-    return [name for name in names if name.lower().endswith(suffixes)]
-
-
-def _stem(name: str) -> str:
-    return splitext(name.rpartition("/")[2])[0]

@@ -2,25 +2,24 @@
 
 import argparse
 import time
+from collections.abc import Callable
+from inspect import signature
 from typing import Any
 
 import ocl_ops
 from ocl_ops.cli.script import describe_store
-from ocl_ops.errors import SettingError, whole_number
+from ocl_ops.errors import SettingError, one_of, whole_number
 from ocl_ops.io.folder import Folder
 from ocl_ops.report import check_max_bad
+from ocl_ops.sources.base import Reader
 from ocl_ops.sources.recognition import recognise
-from ocl_ops.store.manifest import MANIFEST
+from ocl_ops.store.store import is_store
 
-# Format -> its reader, and the options that it takes.
-_READERS = {
-    "voc": ("read_voc", ("split",)),
-    "coco": ("read_coco", ("split", "images")),
-    "images": ("read_images", ("split", "labels", "label_maps", "flow")),
-    "tfrecord": ("read_tfrecords", ("split", "features")),
-    "webdataset": ("read_webdataset", ("split", "allow_pickle")),
-    "video": ("read_videos", ("split", "labels", "clip_length", "stride", "resolution")),
-    "store": ("read", ()),
+_FUNCTIONS = {
+    "tfrecord": "read_tfrecords",
+    "webdataset": "read_webdataset",
+    "video": "read_videos",
+    "store": "read",
 }
 
 
@@ -30,9 +29,7 @@ def run(args: argparse.Namespace) -> None:
     side = None if args.resize is None else whole_number("--resize", args.resize)
     recipe = args.recipe and ocl_ops.recipes.get(args.recipe)
     source = Folder.at(args.source, reading=True)  # It prints without an address's keys.
-    format_ = args.format or _find_format(source, args)
-    reader, options = _reader_for(format_, args)
-    ds = getattr(ocl_ops, reader)(args.source, **options)
+    format_, ds = _read(args, source)
     if recipe:
         ds = recipe.apply(ds)
     if side:
@@ -50,27 +47,38 @@ def run(args: argparse.Namespace) -> None:
     print(f"Its fields are {', '.join(store.kinds)}.")
 
 
-def _find_format(source: Folder, args: argparse.Namespace) -> str:
-    if args.label_maps or args.flow:
+def _readers() -> dict[str, Callable[..., Any]]:
+    """Format -> a Reader, or a function that gives a Dataset."""
+    for name in dir(ocl_ops):
+        if name.startswith("read_"):
+            getattr(ocl_ops, name)  # A Reader is known once its module is imported.
+    return {name: getattr(ocl_ops, own) for name, own in _FUNCTIONS.items()} | Reader.formats()
+
+
+def _find_format(source: Folder, options: dict[str, Any]) -> str:
+    if options.keys() & {"label_maps", "instance_maps", "depth", "flow"}:
         return "images"
-    return "store" if not source.is_file() and source.is_file(MANIFEST) else recognise(source)
+    return "store" if is_store(source) else recognise(source)
 
 
-def _reader_for(format_: str, args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
-    reader, own = _READERS[format_]
-    names = {name for _, names in _READERS.values() for name in names}
-    given = {name: value for name in sorted(names) if (value := getattr(args, name)) is not None}
-    if foreign := given.keys() - set(own):
+def _read(args: argparse.Namespace, source: Folder) -> tuple[str, Any]:
+    """The source's format, and its Dataset."""
+    readers, options = _readers(), dict(args.options)
+    format_ = one_of("--format", args.format or _find_format(source, options), *sorted(readers))
+    if foreign := options.keys() - signature(readers[format_]).parameters.keys():
         flag = "--" + min(foreign).replace("_", "-")
         raise SettingError(f"{flag} does not apply to the format {format_!r}. Leave it out.")
-    if "labels" in given:
-        given["labels"] = _parse_labels(given["labels"])
-    return reader, given
+    if "labels" in options:
+        options["labels"] = _parse_labels(options["labels"])
+    if options.get("label_maps") == "none":
+        options["label_maps"] = False
+    read = readers[format_](args.source, **options)
+    return format_, read.to_dataset() if isinstance(read, Reader) else read
 
 
 def _parse_labels(text: str) -> list[str] | str | None:
-    """Names from "a,b,c", and None from "none". "folders" and patterns stay as they are."""
-    is_pattern = any(sign in text for sign in "([{\\")
+    """Names from "a,b,c", and None from "none". "folders", paths and patterns stay as they are."""
+    is_pattern = any(sign in text for sign in "([{\\") or text.endswith((".csv", ".tsv", ".txt"))
     if "," in text and not is_pattern:
         return [name.strip() for name in text.split(",")]
     return None if text == "none" else text

@@ -1,149 +1,241 @@
-"""A folder of images as a Ray Dataset."""
+"""A folder of images, with their classes, maps or rows in a table."""
 
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from random import Random
-from typing import NamedTuple
+import os
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from contextlib import nullcontext, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from ray.data import Dataset
-
-from ocl_ops.arrays import Array, Sample
-from ocl_ops.codecs.image import EncodedImage
-from ocl_ops.codecs.run_length import RunLengthMask
-from ocl_ops.engine.source import read_items
-from ocl_ops.errors import BadSample, SourceError
-from ocl_ops.fields.kinds import CANONICAL, IGNORE, KEY, Kind
+from ocl_ops.arrays import Sample, Size
+from ocl_ops.codecs.image import PIXELS, EncodedImage
+from ocl_ops.errors import BadSample, SettingError, SourceError, one_of
+from ocl_ops.fields.kinds import CANONICAL, KEY
 from ocl_ops.io.folder import Folder, PathLike
-from ocl_ops.sources.black_and_white import are_black_and_white, as_two_classes
-from ocl_ops.sources.files import parse_file, parse_only_file, settle_with_masks
-from ocl_ops.sources.folders import IMAGE_SUFFIXES
-from ocl_ops.sources.images.flow import FLOW_SUFFIXES, read_flow
-from ocl_ops.sources.images.layout import Listing, images_and_label_maps
+from ocl_ops.sources.base import Reader
+from ocl_ops.sources.files import naming, parse_file, parse_only_file
+from ocl_ops.sources.images.maps import MapLoader
+from ocl_ops.sources.images.other_labels import find_tables
+from ocl_ops.sources.images.pairing import Pairing, pair_maps
+from ocl_ops.sources.images.table_labels import RowLoader, TableLabels, TableRow
+from ocl_ops.sources.images.tables import TABLE_SUFFIXES, read_table
 from ocl_ops.sources.labels import Labels, find_classes, only_label
-from ocl_ops.sources.splits import keys_in_split
-from ocl_ops.sources.voc.masks import read_class_map
+from ocl_ops.sources.listing import FileFinder, by_key, key_of, list_files
+from ocl_ops.sources.splits import in_split, is_split, keys_in_split
+from ocl_ops.sources.text import nfc
+
+if TYPE_CHECKING:
+    from ray.data import Dataset
 
 
 def read_images(
     root: PathLike,
     *,
-    labels: Labels = "auto",
-    label_maps: PathLike | None = None,
+    labels: Labels | PathLike = "auto",
+    label_maps: PathLike | Literal[False] | None = None,
+    instance_maps: PathLike | None = None,
+    depth: PathLike | None = None,
     flow: PathLike | None = None,
     split: str | None = None,
-) -> Dataset:
-    """Every image below `root`, with its `label`, `class_map` or `flow`.
+    label_column: str | None = None,
+    box_format: str | None = None,
+    white: str | None = None,
+    pixels: str = "rgb",
+) -> "Dataset":
+    """Every image below `root`, with the classes, maps and boxes that lie beside it.
 
     Args:
-        labels: "folders" takes a class from the sub-folder, and "auto" does so if there are
-            several. A list of names, or a regular expression, finds it in the file's name.
-        label_maps: A folder of class maps that have the images' names.
-        flow: A folder of .flo files, or KITTI's PNGs, that have the images' names.
-        split: A sub-folder, such as "train". Class ids are those of the whole folder.
+        labels: "folders" takes a class from the sub-folder. A list of names, or a regular
+            expression, finds it in the file's name. A path names a CSV or text table. "auto" reads
+            the tables below `root`, or else its class folders.
+        label_maps, instance_maps, depth, flow: A folder of files that are named after the images,
+            or a pattern below `root` such as "*_labelIds.png". All but flow are found unasked;
+            with `label_maps=False`, every picture is an image.
+        split: A sub-folder or a table, such as "train". Class ids are those of the whole folder.
+        label_column: The heading of a table's classes.
+        box_format: Of a table's boxes, such as "xywh", where neither headings nor numbers tell.
+        white: What white is in label maps, "object" or "ignore", where they do not tell.
+        pixels: "native" keeps the files' own bands and bit depth.
     """
-    images = Listing.of(Folder.at(root, reading=True), IMAGE_SUFFIXES, "images")
-    maps = flows = None
-    if label_maps is not None:
-        maps = Listing.of(Folder.at(label_maps, reading=True), IMAGE_SUFFIXES, "label maps")
-    elif labels == "auto" and flow is None:
-        images, maps = images_and_label_maps(images)
-    if flow is not None:
-        flows = Listing.of(Folder.at(flow, reading=True), FLOW_SUFFIXES, "flow files")
-        if any(name.lower().endswith(".flo") for name in flows.sizes):
-            flows = Listing.of(flows.folder, (".flo",), "flow files")  # PNGs there are pictures.
-    for other in filter(None, (maps, flows)):
-        images = images.without(other)
-    maps, flows = (each and each.named_as(images) for each in (maps, flows))
-    others = [listing for listing in (maps, flows) if listing]
-    for other in others:
-        _check_names_match(images, other)
-
-    classes = find_classes(images.files, None if others and labels == "auto" else labels)
-    kinds = {name: CANONICAL[name] for name in (KEY, "image")} | classes.kinds
-    if maps:
-        kinds["class_map"] = replace(CANONICAL["class_map"], dtype="uint8")
-    if flows:
-        kinds["flow"] = Kind("flow", dtype="float32", ndim=3)
-        kinds["flow_valid"] = Kind("label_map", dtype="bool", ndim=3)
-
-    choices = classes.choices()
-    every_key = sorted({key for each in (images, *others) for key in each.files})
-    items = []
-    for key in keys_in_split(every_key, split, images.folder):
-        files = (each.files.get(key, []) if each else [] for each in (images, maps, flows))
-        size = sum(each.bytes(key) for each in (images, *others))
-        items.append((_Entry(key, choices.get(key), *files), size))
-    loader = _Loader(
-        images.folder,
-        maps.folder if maps else None,
-        flows.folder if flows else None,
-        maps is not None and are_black_and_white(_some_maps(maps)),
-    )
-    return read_items("Images", items, loader, kinds)
+    return ImageReader(**locals()).to_dataset()
 
 
-class _Entry(NamedTuple):
+class ImageEntry(NamedTuple):
+    """One image, with its maps by role. `fault` is why there is none to read."""
+
     key: str
-    classes: dict[str, int] | None
     images: list[str]
-    maps: list[str]
-    flows: list[str]
+    maps: dict[str, list[str]]
+    classes: dict[str, int] | None = None
+    rows: list[TableRow] | None = None
+    fault: BadSample | None = None
 
 
-@dataclass(frozen=True)
-class _Loader:
-    images: Folder
-    maps: Folder | None
-    flows: Folder | None
-    black_and_white: bool
+class ImageReader(Reader[ImageEntry]):
+    """See `read_images`."""
 
-    def __call__(self, entry: _Entry, repairs: Counter[str]) -> Sample:
-        image = parse_only_file(self.images, entry.images, EncodedImage.from_file)
-        if image is None:
-            detail = f"{[*entry.maps, *entry.flows][0]} has its name"
-            raise BadSample("missing image", detail, str(self.images / entry.key))
-        sample: Sample = {KEY: entry.key}
-        if entry.classes is not None:
-            sample["label"] = only_label(entry.classes, str(self.images / entry.images[0]))
-        drawn = {}
-        if (
-            self.maps
-            and (runs := parse_only_file(self.maps, entry.maps, read_class_map)) is not None
-        ):
-            file = self.maps / entry.maps[0]
-            sample["class_map"] = (
-                as_two_classes(runs, str(file), repairs) if self.black_and_white else runs
+    format = "images"
+
+    def __init__(
+        self,
+        root: PathLike,
+        *,
+        labels: Labels | PathLike = "auto",
+        label_maps: PathLike | Literal[False] | None = None,
+        instance_maps: PathLike | None = None,
+        depth: PathLike | None = None,
+        flow: PathLike | None = None,
+        split: str | None = None,
+        label_column: str | None = None,
+        box_format: str | None = None,
+        white: str | None = None,
+        pixels: str = "rgb",
+    ) -> None:
+        self.root, self.pixels = Folder.at(root, reading=True), one_of("pixels", pixels, *PIXELS)
+        files = list_files(self.root, "images")
+        named = {"label_maps": label_maps, "instance_maps": instance_maps, "depth": depth}
+        given = {role: place for role, place in (named | {"flow": flow}).items() if place}
+        search, class_folders = label_maps is not False, labels == "folders"
+        pairing = pair_maps(self.root, files, given, search=search, class_folders=class_folders)
+        white = white and one_of("white", white, "object", "ignore")
+        self.maps = MapLoader(pairing.maps, self.root, files, white)
+        maps = _maps_by_key(pairing)
+        top = _image_folder(pairing, self.root)
+        images = _keyed(pairing.images, top, maps)
+
+        tables, rule = self._find_tables(labels, files, pairing)
+        classes = find_classes(images, None if pairing.maps and rule == "auto" else rule)
+        self.rows, listed = None, TableLabels()
+        if tables:
+            folders = {images[key][0]: own[0] for key, own in classes.found.items() if own}
+            find = FileFinder(pairing.images)
+            for near, file in tables.items():
+                listed.add(read_table(file, find, near), find, near, label_column)
+            listed.check_tables_agree()
+            listed.add_folder_classes(folders)
+            self.rows = RowLoader(listed, folders, box_format, self._size_of)
+        elif label_column or box_format:
+            raise SettingError(
+                f"label_column and box_format are for a table, and {self.root} has none that names "
+                "its images. Name it with labels=."
             )
-            drawn[file] = runs.shape
-        if self.flows and (flow := parse_only_file(self.flows, entry.flows, read_flow)):
-            sample["flow"], sample["flow_valid"] = flow
-            drawn[self.flows / entry.flows[0]] = flow[0].shape
 
-        image = settle_with_masks(image, drawn, None, repairs)
-        plane = image.height, image.width, 1
-        if self.maps and not entry.maps:
-            repairs["image without a label map, kept with every pixel ignored"] += 1
-            sample["class_map"] = RunLengthMask.full(plane, IGNORE)
-        if self.flows and not entry.flows:
-            repairs["image without flow, kept with no pixel valid"] += 1
-            sample["flow_valid"] = RunLengthMask.full(plane, False, bool)
-        return sample | {"image": image}
-
-
-def _check_names_match(images: Listing, other: Listing) -> None:
-    if not images.files.keys() & other.files.keys():
-        found = (
-            f"an image is named {next(iter(images.files))!r}" if images.files else "none is left"
-        )
-        raise SourceError(
-            f"No file in {other.folder} has the name of an image in {images.folder}: one is "
-            f"{next(iter(other.files))!r}, and {found}. Give each pair one name, in two folders."
+        choices = {} if tables else classes.choices()
+        entries = {
+            key: ImageEntry(
+                key, own, maps.get(key_of(own[0]), {}), choices.get(key), listed.rows.get(own[0])
+            )
+            for key, own in images.items()
+        }
+        entries |= _missing_images(self.root, files, pairing, listed)
+        chosen = [entries[key] for key in _in_split(entries, split, listed, self.root)]
+        names = {name for entry in chosen for name in entry.images}
+        unused = sum(image in names for each in pairing.unused for image in each.images.values())
+        super().__init__(
+            # An image stands for its maps too, which are smaller as a rule.
+            [(e, sum(files.get(name, 0) for name in e.images) * (1 + len(e.maps))) for e in chosen],
+            {name: CANONICAL[name] for name in (KEY, "image")}
+            | (self.rows.kinds if self.rows else classes.kinds)
+            | self.maps.kinds,
+            repairs=+Counter({"second map of an image, such as one in colours, left out": unused}),
         )
 
+    def load(self, item: ImageEntry, repairs: Counter[str]) -> Sample:
+        if item.fault:
+            raise item.fault
+        parse = partial(EncodedImage.from_file, repairs=repairs, pixels=self.pixels)
+        image = parse_only_file(self.root, item.images, parse)
+        assert image is not None
+        with naming(self.root.join(item.images[0])):
+            sample = self.maps.load(image, item.images[0], item.maps, repairs) | {KEY: item.key}
+            if item.classes is not None:
+                sample["label"] = only_label(item.classes)
+            if self.rows:
+                sample |= self.rows.load(item.rows or [], sample["image"].shape[:2], repairs)
+        return sample
 
-def _some_maps(maps: Listing) -> Iterator[Array]:
-    for names in Random(0).sample(list(maps.files.values()), len(maps.files)):
+    def _find_tables(
+        self, labels: Labels | PathLike, files: Mapping[str, int], pairing: Pairing
+    ) -> tuple[dict[str, Folder], Labels]:
+        """Each table by its path below the root; and how else images get their classes."""
+        if labels == "auto":
+            names = find_tables(self.root, files, pairing.images, has_maps=bool(pairing.maps))
+            return {name: self.root / name for name in names}, "auto"
+        is_path = isinstance(labels, str) and labels.lower().endswith(TABLE_SUFFIXES)
+        if not (is_path or isinstance(labels, os.PathLike)):
+            return {}, labels
+        file = Folder.at(str(labels), reading=True)
+        file = self.root / str(labels) if str(labels) in files and not file.exists() else file
+        if not file.is_file():
+            raise SourceError(f"{file} is not a file. Name a CSV or text table as labels=.")
+        return {file.path.removeprefix(f"{self.root.path}/"): file}, "auto"
+
+    def _size_of(self, name: str) -> Size | None:
         with suppress(BadSample):
-            yield parse_file(maps.folder, names[0], read_class_map).values
+            image = parse_file(self.root, name, partial(EncodedImage.from_file, pixels=self.pixels))
+            return image.height, image.width
+        return None
+
+
+def _maps_by_key(pairing: Pairing) -> dict[str, dict[str, list[str]]]:
+    """An image's path less its extension -> role -> its maps, which should be one."""
+    maps: dict[str, dict[str, list[str]]] = defaultdict(dict)
+    for role, chosen in pairing.maps.items():
+        for series in chosen:
+            for name, image in series.images.items():
+                maps[key_of(image)].setdefault(role, []).append(name)
+    return maps
+
+
+def _image_folder(pairing: Pairing, root: Folder) -> str:
+    """Such as "images/", if it holds all the images and the maps lie beside it; otherwise ""."""
+    top = pairing.images[0].partition("/")[0] + "/"
+    maps = (s.folder.join(min(s.images)) for chosen in pairing.maps.values() for s in chosen)
+    beside = any(m.startswith(f"{root.path}/") and not m.startswith(root.join(top)) for m in maps)
+    holds_all = beside and all(name.startswith(top) for name in pairing.images)
+    return nfc(top) if holds_all and not is_split(top[:-1]) else ""
+
+
+def _keyed(names: list[str], top: str, with_maps: Mapping[str, object]) -> dict[str, list[str]]:
+    """Key -> its file. 0.jpg and 0.png keep their extensions, unless one map could be either's."""
+    images: dict[str, list[str]] = {}
+    for key, own in by_key(names).items():
+        if len(own) == 1 or key in with_maps:
+            images[key.removeprefix(top)] = own
+            continue
+        for name in own:
+            images.setdefault(nfc(name).removeprefix(top), []).append(name)
+    return images
+
+
+def _missing_images(
+    root: Folder, files: Mapping[str, int], pairing: Pairing, listed: TableLabels
+) -> dict[str, ImageEntry]:
+    """An entry to set aside for each map, and each name in a table, that has no image."""
+    faults = {
+        name: BadSample("missing image", f"{listed.files[rows[0].table]} lists it", root.join(name))
+        for name, rows in listed.rows.items()
+        if name not in files
+    }
+    for folder, name in pairing.orphans:
+        key = name.removeprefix(name.partition("/")[0] + "/") if folder == root else name
+        faults[key] = BadSample("missing image", "this map has none", str(folder / name))
+    return {f"{key}?": ImageEntry(key, [key], {}, fault=fault) for key, fault in faults.items()}
+
+
+def _in_split(
+    entries: Mapping[str, ImageEntry], split: str | None, listed: TableLabels, root: Folder
+) -> list[str]:
+    """The keys that a table puts in the split, or else those in its sub-folder."""
+    named = [name for name in listed.splits if name]
+    has_folders = any(is_split(key.partition("/")[0]) for key in entries if "/" in key)
+    if split is not None and named:
+        with suppress(SourceError) if has_folders else nullcontext():
+            names = set().union(*(listed.splits[name] for name in in_split(split, named, root)))
+            # An image in the split's folder belongs to it, unless a table says otherwise.
+            return [
+                key
+                for key, entry in entries.items()
+                if entry.images[0] in names or (key.startswith(f"{split}/") and not entry.rows)
+            ]
+    return keys_in_split(entries, split, root)

@@ -1,0 +1,108 @@
+"""Tell a photograph from a map of ids or of depth, by its pixels."""
+
+import io
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from ocl_ops.arrays import Array
+from ocl_ops.codecs.image_files import open_picture
+from ocl_ops.errors import BadSample
+from ocl_ops.sources.voc.classes import pack_colours
+
+ARRAY_SUFFIXES = (".npy", ".pfm")  # These hold maps, and are never images.
+_FEW_VALUES, _MOST_COLOURS, _ROWS_SEEN = 32, 256, 96
+
+Holds = Literal["photo", "ids", "drawing", "depth", "ids or depth"]
+
+
+class Contents(NamedTuple):
+    """`sides` are in order of length, and `values` are those seen: 0xRRGGBB if `coloured`.
+
+    "depth" is any continuous picture of over 8 bits, so a medical scan too.
+    """
+
+    holds: Holds
+    sides: list[int]
+    coloured: bool
+    values: Array
+    blank: bool = False
+
+
+def read_values(data: bytes) -> Array:
+    """(H,W,1) numbers as they were saved, from a grey picture or a NumPy file."""
+    if data.startswith(b"\x93NUMPY"):
+        try:
+            values = np.load(io.BytesIO(data), allow_pickle=False)
+        except (ValueError, MemoryError) as error:
+            raise BadSample("corrupt map", str(error)) from error
+        values = values[0] if values.ndim == 3 and len(values) == 1 else values
+    else:
+        values = np.asarray(open_picture(data, "corrupt map", load=True))
+    if values.ndim == 3 and (values[..., :3] == values[..., :1]).all():
+        values = values[..., 0]
+    if values.ndim != 2 or not values.size or values.dtype.kind not in "biuf":
+        raise BadSample("map with several channels", f"it is {values.dtype} {values.shape}")
+    return np.asarray(values[..., None], values.dtype.newbyteorder("="))
+
+
+def look_at(data: bytes) -> Contents:
+    """Judged by some of the rows. Raises BadSample."""
+    if data.startswith(b"\x93NUMPY"):
+        values = read_values(data)[..., 0]
+        return _judge(values, sorted(values.shape))
+    picture = open_picture(data, "corrupt image")
+    sides, lossy = sorted(picture.size), picture.format in ("JPEG", "MPO")
+    if (picture.format, picture.mode) == ("PNG", "RGB") and len(data) > sides[0] * sides[1] > 1e5:
+        return Contents("photo", sides, True, np.empty(0))  # No map compresses so badly.
+    picture.draft(None, (_ROWS_SEEN, _ROWS_SEEN))
+    try:
+        one_channel = len(picture.getbands()) == 1
+        values = np.asarray(picture if one_channel else picture.convert("RGB"))
+    except (OSError, ValueError, SyntaxError) as error:
+        raise BadSample("corrupt image", str(error)) from error
+    return _judge(values, sides, lossy=lossy, indexed=picture.mode == "P")
+
+
+def _judge(
+    values: Array, sides: list[int], *, lossy: bool = False, indexed: bool = False
+) -> Contents:
+    """From (H,W) or (H,W,3) values."""
+    rows = np.arange(0, len(values), max(1, len(values) // _ROWS_SEEN))
+    seen, below = values[rows], values[(rows + 1).clip(max=len(values) - 1)]
+    coloured = seen.ndim == 3 and bool((seen != seen[..., :1]).any())
+    if seen.ndim == 3:
+        seen, below = (pack_colours(each) if coloured else each[..., 0] for each in (seen, below))
+    distinct, counts = np.unique(seen, return_counts=True)
+    commonest, deep = distinct[counts.argmax()], values.itemsize > 1
+
+    # A map's objects are solid. Its background says nothing: a product's photograph has one too.
+    foreground = (seen != commonest)[:, :-1]
+    solid = ((seen == below)[:, :-1] & (seen[:, :-1] == seen[:, 1:]))[foreground]
+    is_solid = solid.sum() >= len(solid) / 2
+    two_toned = not (coloured or deep) and ((seen < 32) | (seen > 223)).mean() > 0.85
+
+    holds: Holds = "depth" if deep else "photo"
+    if two_toned and len(distinct) > _FEW_VALUES:
+        white = seen > 127
+        edges = (white[:, 1:] != white[:, :-1]).sum() + (white != (below > 127)).sum()
+        is_blurred = 0 < ((seen >= 32) & (seen <= 223)).sum() < 8 * edges and distinct[-1] > 223
+        thin = min(white.sum(), (~white).sum()) < 1.5 * edges
+        holds = "photo" if not is_blurred else "drawing" if thin and commonest > 127 else "ids"
+    elif (lossy and not two_toned) or values.dtype.kind == "f":
+        pass
+    elif len(distinct) <= _FEW_VALUES:
+        holds = "drawing" if commonest and not is_solid and (coloured or two_toned) else "ids"
+    elif not (coloured or indexed) and (is_solid or not deep) and _is_smooth(seen):
+        holds = "ids or depth"
+    elif is_solid and (len(distinct) <= _MOST_COLOURS or not coloured):
+        holds = "ids"
+    blank = len(distinct) == 1 and bool((values == values[0, 0]).all())
+    return Contents(holds, sides, coloured, distinct, blank)
+
+
+def _is_smooth(rows: Array) -> bool:
+    """Whether the values mostly change by even steps, as a surface's distance does."""
+    steps = np.diff(rows.astype(np.int64), axis=1)
+    bends = np.abs(np.diff(steps, axis=1))[steps[:, 1:] != 0]
+    return bool((bends <= 1).sum() >= 0.8 * len(bends))

@@ -1,0 +1,327 @@
+"""What the columns of label tables mean: classes, several labels, boxes, splits or other values."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from random import Random
+from typing import Any
+
+import numpy as np
+
+from ocl_ops.arrays import Sample, Size
+from ocl_ops.errors import BadSample, SettingError, SourceError
+from ocl_ops.fields.kinds import CANONICAL, Kind, Kinds
+from ocl_ops.sources.box_guessing import IMAGES_TO_JUDGE_BY, guess_box_format
+from ocl_ops.sources.boxes import BoxFormat, repair_objects
+from ocl_ops.sources.images.tables import NUMBER, LabelTable
+from ocl_ops.sources.listing import FileFinder, stem_of
+from ocl_ops.sources.splits import is_split, purposes
+
+_CLASS_HEADING = re.compile(r"(class(es)?|labels?|category|categories|targets?|tags?)(name|id)?s?")
+_BOX_HEADINGS = {
+    "xyxy": ("xmin ymin xmax ymax", "x0 y0 x1 y1", "x1 y1 x2 y2", "left top right bottom"),
+    "cxcywh": ("xcenter ycenter w h", "centerx centery w h", "cx cy w h", "xc yc w h"),
+    "xywh": ("x y w h", "xmin ymin w h", "left top w h", "x1 y1 w h"),
+}
+_SIZE_HEADING = re.compile(r"(ima?ge?)?(w|h)")
+_FLAGS = {"1": True, "1.0": True, "true": True}
+_FLAGS |= dict.fromkeys(("0", "0.0", "-1", "-1.0", "false", ""), False)
+
+
+@dataclass(slots=True)
+class TableRow:
+    """`box` holds four texts, or none. `values` has the other columns."""
+
+    classes: list[str] | None
+    box: list[str] | None
+    values: dict[str, str]
+    table: int
+
+
+@dataclass
+class TableLabels:
+    """The rows of each image; or, for an image that is absent, of the name that was written."""
+
+    rows: dict[str, list[TableRow]] = field(default_factory=lambda: defaultdict(list))
+    splits: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    files: list[str] = field(default_factory=list)
+    box_formats: set[str] = field(default_factory=set)
+    flag_names: list[str] = field(default_factory=list)
+
+    def add(self, table: LabelTable, find: FileFinder, near: str, label_column: str | None) -> None:
+        columns = dict(table.columns)
+        is_flags = [
+            h for h, cells in columns.items() if {c.lower() for c in cells} <= _FLAGS.keys()
+        ]
+        boxes = None if len(is_flags) == len(columns) else self._take_boxes(columns, table)
+        named = next((h for h, cells in columns.items() if all(map(is_split, set(cells)))), "")
+        own_split = stem_of(str(table.file)) if purposes(stem_of(str(table.file))) else ""
+        has_splits = named and not _CLASS_HEADING.fullmatch(_plain(named)) and table.has_header
+        splits = columns.pop(named) if has_splits else [own_split] * len(table.names)
+        if boxes:
+            columns = {h: c for h, c in columns.items() if not _SIZE_HEADING.fullmatch(_plain(h))}
+        classes = self._take_classes(columns, table, label_column, is_flags)
+        for number, written in enumerate(table.names):
+            found = find(written, near)
+            if len({stem_of(name) + name.rpartition("/")[0] for name in found}) > 1:
+                raise SourceError(
+                    f"{table.file} names {written!r}, which could be {found[0]} or {found[1]}. "
+                    "Write its folder too, or name the images' own folder and pass labels=."
+                )
+            values = {heading: cells[number] for heading, cells in columns.items()}
+            own, box = (each[number] if each else None for each in (classes, boxes))
+            row = TableRow(own, box, values, len(self.files))
+            for name in found or [written]:
+                self.rows[name].append(row)
+                self.splits[splits[number]].add(name)
+        self.files.append(str(table.file))
+
+    def _take_boxes(self, columns: dict[str, list[str]], table: LabelTable) -> list[Any] | None:
+        """Each row's box. Its columns are removed, and its format is noted: "" if unknown."""
+        # "w" comes before "width", which is then the image's.
+        headings = {_plain(h): h for h in sorted(columns, key=len, reverse=True)}
+        headings |= {_plain(h)[1:].removeprefix("box"): h for h in columns if "bbox" in h.lower()}
+        headings |= {_plain(h)[3:]: h for h in columns if h.lower().startswith("box")}
+        layouts = [
+            (format_, [headings[word] for word in words.split()])
+            for format_, spellings in _BOX_HEADINGS.items()
+            for words in spellings
+            if headings.keys() >= set(words.split())
+        ]
+        numeric = [h for h, cells in columns.items() if _are_numbers(cells)]
+        if not table.has_header and len(numeric) in (4, 5) and len(columns) <= 5:
+            # Of five numbers, the class is at the end that has fewer different ones.
+            first, last = (len(set(columns[numeric[end]])) for end in (0, -1))
+            is_class_first = first < last or not all(c.isdigit() for c in columns[numeric[-1]] if c)
+            layouts.append(("", numeric[-4:] if is_class_first else numeric[:4]))
+        if layouts:
+            format_, own = layouts[0]
+            self.box_formats.add(format_)
+            return [
+                list(box) if any(box) else [] for box in zip(*map(columns.pop, own), strict=True)
+            ]
+        if packed := headings.get("") or headings.get("es"):  # A column bbox, or boxes.
+            self.box_formats.add("")
+            return [re.findall(r"[^\s,;\[\]()]+", cell) for cell in columns.pop(packed)]
+        return None
+
+    def _take_classes(
+        self, columns: dict[str, list[str]], table: LabelTable, asked: str | None, flags: list[str]
+    ) -> list[list[str]] | None:
+        """Each row's classes. Their columns are removed."""
+        if asked is not None and asked not in columns:
+            raise SettingError(
+                f"{table.file} has no column {asked!r}. Choose from {list(columns)}."
+            )
+        named = [h for h in columns if _CLASS_HEADING.fullmatch(_plain(h))]
+        named.sort(key=lambda heading: _are_numbers(columns[heading]))
+        flags = [heading for heading in flags if heading in columns]
+        if not (asked or named) and len(flags) > max(1, len(columns) / 2):
+            self.flag_names += [heading for heading in flags if heading not in self.flag_names]
+            marked = zip(*map(columns.pop, flags), strict=True)
+            return [
+                [h for h, c in zip(flags, row, strict=True) if _FLAGS[c.lower()]] for row in marked
+            ]
+        if not (asked or named) and len(columns) == 1:
+            [(heading, cells)] = columns.items()
+            is_measure = _are_numbers(cells) and not all(map(_is_whole, filter(None, cells)))
+            is_prose = sum(cell.count(" ") for cell in cells) > 4 * len(cells)
+            is_unique = len(set(cells)) == len(cells) > 20
+            if not (is_measure or is_unique or (is_prose and table.has_header)):
+                named = [heading]
+        if not (heading := asked or next(iter(named), "")):
+            return None
+        parts = _split_cells(set(cells := columns.pop(heading)), heading)
+        return [parts[cell] for cell in cells]
+
+    def class_names(self) -> set[str]:
+        return {name for rows in self.rows.values() for row in rows for name in row.classes or ()}
+
+    def add_folder_classes(self, folders: Mapping[str, str]) -> None:
+        """Give their folders' classes to images that have none, where the two are one set of names.
+
+        Tiny ImageNet has class folders for train, and a table for val.
+        """
+        names = self.class_names()
+        tops = {image.partition("/")[0] for image, name in folders.items() if name in names}
+        for image, name in folders.items():
+            if not names or image.partition("/")[0] in tops or image.count("/") == 1 <= len(tops):
+                rows = self.rows[image] = self.rows[image] or [TableRow(None, None, {}, 0)]
+                for row in rows:
+                    row.classes = [name] if row.classes is None else row.classes
+
+    def check_tables_agree(self) -> None:
+        """Keep one table's rows of an image that several list, as train.txt and all.txt do."""
+        for image, rows in self.rows.items() if self.files[1:] else ():
+            tables = defaultdict(list)
+            for row in rows:
+                tables[row.table].append(row)
+            first, *others = tables.values()
+            for own in others:
+                if [(r.classes, r.box) for r in own] != [(r.classes, r.box) for r in first]:
+                    raise SourceError(
+                        f"{self.files[first[0].table]} and {self.files[own[0].table]} give {image} "
+                        "different labels. Name the table to read with labels= (--labels)."
+                    )
+            self.rows[image] = first
+
+
+class RowLoader:
+    """Turns an image's rows into fields."""
+
+    def __init__(
+        self,
+        labels: TableLabels,
+        folders: Mapping[str, str],
+        box_format: str | None,
+        size_of: Callable[[str], Size | None],
+    ) -> None:
+        """`folders` has the class that each image's folder gives it, if any."""
+        rows = [row for own in labels.rows.values() for row in own]
+        self.ids, names = _number_classes(labels, folders)
+        self.has_boxes = any(row.box is not None for row in rows)
+        self.has_several = not self.has_boxes and any(
+            len({name for row in own for name in row.classes or ()}) > 1
+            for own in labels.rows.values()
+        )
+        one_each = all(len(own) == 1 and own[0].box != [] for own in labels.rows.values())
+        self.has_label = bool(names) and not self.has_several and (one_each or not self.has_boxes)
+        self.kinds: Kinds = {}
+        if self.has_label:
+            self.kinds["label"] = replace(CANONICAL["label"], class_names=names)
+        if self.has_several:
+            self.kinds["labels"] = Kind(fill=-1, class_names=names, dtype="int64", ndim=1)
+        if self.has_boxes:
+            self.box_format = _box_format(labels, box_format, size_of)
+            self.kinds["instance_bbox"] = CANONICAL["instance_bbox"]
+            self.kinds["instance_category"] = replace(
+                CANONICAL["instance_category"], class_names=names or ((0, "object"),)
+            )
+        self.fields = {}
+        for heading in dict.fromkeys(heading for row in rows for heading in row.values):
+            cells = {row.values.get(heading, "") for row in rows}
+            is_code = any(re.match(r"0\d|\d{16}", cell) for cell in cells)  # Such as 007.
+            dtype = "float64" if _are_numbers(cells) and not is_code else "str"
+            dtype = "int64" if all(re.fullmatch(r"0|-?[1-9]\d{0,17}", c) for c in cells) else dtype
+            name = f"instance_{heading}" if self.has_boxes else heading
+            name = (
+                f"column_{heading}" if name in (*CANONICAL, *self.kinds) or name.isdigit() else name
+            )
+            self.fields[heading] = name
+            self.kinds[name] = Kind(
+                per_instance=self.has_boxes, dtype=dtype, ndim=int(self.has_boxes)
+            )
+
+    def load(self, rows: list[TableRow], size: Size, repairs: Counter[str]) -> Sample:
+        ids = list(dict.fromkeys(self.ids[name] for row in rows for name in row.classes or ()))
+        sample: Sample = {}
+        if not rows:
+            repairs["image that no table lists, kept without labels"] += 1
+        if self.has_label and ids:
+            sample["label"] = ids[0]
+        if self.has_several and rows:
+            sample["labels"] = np.array(ids, np.int64)
+        rows = [row for row in rows if row.box] if self.has_boxes else rows[:1]
+        for heading, name in self.fields.items():
+            cells, dtype = [row.values.get(heading, "") for row in rows], self.kinds[name].dtype
+            column = cells if dtype == "str" else np.array(list(map(_number, cells)), dtype)
+            sample[name] = column if self.has_boxes else column[0] if rows else None
+        if not self.has_boxes:
+            return sample
+        sample["instance_bbox"] = np.array([_box(row) for row in rows]).reshape(-1, 4)
+        if self.ids and not all(row.classes for row in rows):
+            raise BadSample("box without a class", "its row in the table has none")
+        categories = [self.ids[row.classes[0]] if row.classes else 0 for row in rows]
+        sample["instance_category"] = np.array(categories, np.int64)
+        return repair_objects(sample, size, self.kinds, repairs, self.box_format)
+
+
+def _plain(heading: str) -> str:
+    plain = re.sub(r"[\W_]", "", heading.lower())
+    return plain.replace("width", "w").replace("height", "h").replace("centre", "center")
+
+
+def _are_numbers(cells: Collection[str]) -> bool:
+    return any(cells) and all(NUMBER.fullmatch(cell) for cell in cells if cell)
+
+
+def _number(cell: str) -> float:
+    return int(cell) if cell.isdigit() else float(cell.replace(",", ".") or "nan")
+
+
+def _is_whole(cell: str) -> bool:
+    return bool(re.fullmatch(r"-?\d{1,18}([.,]0+)?", cell))
+
+
+def _box(row: TableRow) -> list[float]:
+    if not row.box or len(row.box) != 4 or not all(map(NUMBER.fullmatch, row.box)):
+        raise BadSample("box that is not four numbers", f"its row in the table has {row.box}")
+    return list(map(_number, row.box))
+
+
+def _split_cells(cells: set[str], heading: str) -> dict[str, list[str]]:
+    """Cell -> its classes. A space or comma is part of a name, unless the parts recur alone."""
+    inner = {cell: cell[1:-1] if cell[:1] + cell[-1:] == "[]" else cell for cell in cells}
+    is_list = inner != dict(zip(cells, cells, strict=True))
+    delimiter = "[|;]"
+    for loose in (",", r"\s"):
+        parts = [
+            p.strip() for c in inner.values() if re.search(loose, c) for p in re.split(loose, c)
+        ]
+        is_plural = heading.lower() == "tags" or (heading.endswith("s") and loose == ",")
+        is_plural = is_plural and heading.lower() != "class"
+        recur = sum(part in cells or part.isdigit() for part in parts) > len(parts) / 2
+        if parts and not _are_numbers(cells) and (recur or is_plural or is_list):
+            delimiter += f"|{loose}"
+            break
+    return {
+        cell: [name for part in re.split(delimiter, text) if (name := part.strip().strip("'\""))]
+        for cell, text in inner.items()
+    }
+
+
+def _number_classes(
+    labels: TableLabels, folders: Mapping[str, str]
+) -> tuple[dict[str, int], tuple[tuple[int, str], ...]]:
+    """Name as written -> id, and the (id, name) pairs. Whole numbers are their own ids."""
+    written = labels.class_names()
+    if labels.flag_names or not all(_is_whole(name) and name[0] != "-" for name in written):
+        ordered = [*labels.flag_names, *sorted(written.difference(labels.flag_names))]
+        return {name: id_ for id_, name in enumerate(ordered)}, tuple(enumerate(ordered))
+    ids = {name: int(_number(name)) for name in written}
+    # ImageNet's lists give a number to each class folder.
+    pairs = {
+        (ids[name], folders.get(image, ""))
+        for image, rows in labels.rows.items()
+        for row in rows
+        for name in row.classes or ()
+        if image in folders
+    }
+    named = dict(pairs) if len(dict(pairs)) == len(pairs) == len({n for _, n in pairs}) else {}
+    return ids, tuple((id_, named.get(id_, str(id_))) for id_ in sorted(set(ids.values())))
+
+
+def _box_format(
+    labels: TableLabels, stated: str | None, size_of: Callable[[str], Size | None]
+) -> BoxFormat:
+    if stated:
+        return BoxFormat.of(stated, "", "")
+    if len(labels.box_formats) > 1:
+        raise SourceError(
+            f"{labels.files[0]} and the other tables write boxes in different ways. Name the one "
+            "to read with labels= (--labels)."
+        )
+    [format_], boxes, sizes = labels.box_formats, list[Sequence[float]](), list[Size]()
+    images = (n for n in Random(0).sample(sorted(labels.rows), len(labels.rows)) if labels.rows[n])
+    for image in islice(images, IMAGES_TO_JUDGE_BY):
+        own = [row.box for row in labels.rows[image] if row.box and _are_numbers(row.box)]
+        if size := (1, 1) if format_ else own and size_of(image):
+            boxes += [list(map(_number, box)) for box in own if len(box) == 4 and all(box)]
+            sizes += [size] * (len(boxes) - len(sizes))
+    if not format_:
+        format_ = guess_box_format(boxes, sizes, labels.files[0])
+    elif boxes and np.abs(boxes).max() < 1.5:
+        format_ += "_unit"
+    return BoxFormat(format_, labels.files[0])

@@ -1,0 +1,136 @@
+"""Find the rows and columns of a text file that names images."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice, zip_longest
+from typing import NamedTuple
+
+from ocl_ops.errors import SourceError
+from ocl_ops.io.folder import Folder
+from ocl_ops.sources.folders import IMAGE_SUFFIXES
+from ocl_ops.sources.listing import FileFinder
+from ocl_ops.sources.text import nfc, read_text
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
+_LINES_SEEN = 200
+_NAME_FIRST = re.compile(rf"(.*?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))}))\s(.*)", re.I)
+_NAME_HEADING = re.compile(r"im(a?ge?)|file|path|name|id$", re.I)
+_PACKED_BOX = re.compile(r"(-?[\d.]+,){4}[^,]+")
+NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)(e[-+]?\d+)?", re.I)
+
+
+class LabelTable(NamedTuple):
+    """`names` is the column that names images, and `columns` has the others by heading.
+
+    Without a header, the headings are "1", "2" and so on.
+    """
+
+    file: Folder
+    names: list[str]
+    columns: dict[str, list[str]]
+    has_header: bool
+
+
+def names_images(head: str, find: FileFinder) -> bool:
+    """Whether a text starts a table that says more of these images than their files' names."""
+    if not (layout := _find_layout(head, find, "")):
+        return False
+    delimiter, place = layout
+    rows = (r for r in islice(_rows(head, delimiter), _LINES_SEEN) if find(_cell(r, place)))
+    others = (cell for row in rows for cell in row[:place] + row[place + 1 :])
+    return any(cell and not cell.lower().endswith(IMAGE_SUFFIXES) for cell in others)
+
+
+def read_table(file: Folder, find: FileFinder, near: str) -> LabelTable:
+    """`near` is the file's path among the images."""
+    text = nfc(read_text(file, ""))
+    if not (layout := _find_layout(text, find, near)):
+        raise SourceError(f"No column of {file} holds the images' names. Check the two paths.")
+    delimiter, place = layout
+    try:
+        rows = list(_rows(text, delimiter))
+    except csv.Error as error:
+        raise SourceError(f"{file} is not a table: {error}. Look for a stray quote.") from None
+
+    first = next(i for i, row in enumerate(rows) if _is_name(_cell(row, place), find, near))
+    # The header is the fullest row above the data. Others there are titles, or absent images.
+    header = max(rows[:first], key=lambda row: sum(map(bool, row)), default=[])
+    if sum(map(bool, header)) < 2 or (delimiter == " " and len(header) > len(rows[first])):
+        header = []
+    elif any(cell and NUMBER.fullmatch(cell) for cell in header) and not _NAME_HEADING.search(
+        _cell(header, place)
+    ):
+        header, first = [], 0
+    else:
+        first = rows.index(header) + 1
+    rows = [row for row in rows[first:] if _cell(row, place) and row != header]
+    if delimiter == " " and len(header) == len(rows[0]) - 1:
+        header = ["name", *header]  # As CelebA has it.
+    if delimiter == " " and not header and place == 0:
+        rows = _regrouped(rows)
+
+    columns: dict[str, list[str]] = {}
+    for number, cells in enumerate(zip_longest(*rows, fillvalue="")):
+        heading = _cell(header, number) if header else str(len(columns) + 1)
+        if number != place and heading and not heading.startswith("Unnamed: ") and any(cells):
+            if heading in columns:
+                raise SourceError(f"{file} has two columns named {heading!r}. Rename one.")
+            columns[heading] = list(cells)
+    return LabelTable(file, [row[place] for row in rows], columns, bool(header))
+
+
+def _rows(text: str, delimiter: str) -> Iterator[list[str]]:
+    """The rows that hold anything, with their cells stripped."""
+    lines = io.StringIO(text, newline=None)
+    if delimiter == " ":  # A file's name may hold spaces too.
+        found = ((_NAME_FIRST.match(line), line) for line in map(str.strip, lines))
+        rows: Iterator[list[str]] = ([m[1], *m[2].split()] if m else s.split() for m, s in found)
+    else:
+        rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    for row in rows:
+        if any(cells := [cell.strip() for cell in row]):
+            yield cells
+
+
+def _find_layout(text: str, find: FileFinder, near: str) -> tuple[str, int] | None:
+    """The delimiter, and the column that names most images."""
+    scores = {}
+    for delimiter in ("\t", ";", ",", "|", " "):
+        try:
+            rows = list(islice(_rows(text[: 1 << 16], delimiter), _LINES_SEEN))
+        except csv.Error:
+            continue
+        width = Counter(map(len, rows)).most_common(1)[0][0] if rows else 0
+        for place in range(width):
+            cells = [_cell(row, place) for row in rows]
+            found = {cell for cell in cells if find(cell, near)}
+            named = sum(_is_name(cell, find, near) for cell in cells)
+            # A count of rows or of epochs is no image's name, even beside 0.jpg and 1.jpg.
+            is_number = all(cell.isdigit() and len(cell) < 5 for cell in found)
+            is_headed = not NUMBER.fullmatch(cells[0]) and any(map(_NAME_HEADING.search, cells[:4]))
+            is_count = is_number and not is_headed and cells[0] not in found
+            if found and named >= (len(rows) - 3) / 2 and not is_count:
+                scores[delimiter, place] = not is_number, len(found), width > 1, is_headed
+    return max(scores, key=lambda layout: scores[layout], default=None)
+
+
+def _is_name(cell: str, find: FileFinder, near: str) -> bool:
+    return cell.lower().endswith(IMAGE_SUFFIXES) or bool(find(cell, near))
+
+
+def _cell(row: list[str], place: int) -> str:
+    return row[place] if place < len(row) else ""
+
+
+def _regrouped(rows: list[list[str]]) -> list[list[str]]:
+    """Cells that were cut at spaces, as one for the classes or a row for each box."""
+    cells = [cell for row in rows for cell in row[1:]]
+    if all(map(_PACKED_BOX.fullmatch, cells)):  # a.jpg x1,y1,x2,y2,class x1,y1,x2,y2,class
+        return [[row[0], *box.split(",")] for row in rows for box in row[1:] or [""]]
+    widths = {len(row) for row in rows if row[1:]}
+    numbers = min(sum(bool(NUMBER.fullmatch(cell)) for cell in row[1:]) for row in rows if row[1:])
+    is_regular = len(widths) == 1 and (numbers >= 4 or set(cells) <= {"0", "1", "-1"})
+    return rows if is_regular else [[row[0], " ".join(row[1:])] for row in rows]

@@ -1,0 +1,75 @@
+"""The files of a dataset, and which of them its own text means by a name."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from posixpath import normpath, splitext
+
+from ocl_ops.errors import SourceError
+from ocl_ops.io.folder import Folder
+from ocl_ops.sources.folders import IMAGE_SUFFIXES, is_system_file
+from ocl_ops.sources.text import nfc
+
+
+def list_files(folder: Folder, what: str) -> dict[str, int]:
+    """Path -> bytes, for all that is below the folder which should hold `what`."""
+    if not folder.exists():
+        raise SourceError(f"{folder} does not exist. Name the folder that holds the {what}.")
+    if folder.is_file():
+        raise SourceError(f"{folder} is a file. Name the folder that holds the {what}.")
+    files = folder.files(recursive=True)
+    return {name: size for name, size in files.items() if not is_system_file(name)}
+
+
+def with_suffix(names: Iterable[str], *suffixes: str) -> list[str]:
+    return [name for name in names if name.lower().endswith(suffixes)]
+
+
+def key_of(name: str) -> str:
+    return nfc(name.rpartition(".")[0])
+
+
+def stem_of(name: str) -> str:
+    return nfc(splitext(name.rpartition("/")[2])[0])
+
+
+def by_key(names: Iterable[str]) -> dict[str, list[str]]:
+    """Files that differ only in their extension share a key."""
+    groups = defaultdict(list)
+    for name in names:
+        groups[key_of(name)].append(name)
+    return dict(groups)
+
+
+class FileFinder:
+    """Finds images by paths that were written on another machine, or without an extension."""
+
+    def __init__(self, names: Collection[str]) -> None:
+        self._by_stem = defaultdict(list)
+        for name in names:
+            self._by_stem[stem_of(name)].append(name)
+
+    def __call__(self, written: str, near: str = "") -> list[str]:
+        """The files whose paths end most like this one; of those, the nearest to a file."""
+        path = normpath(nfc(written).replace("\\", "/"))
+        base = path.rpartition("/")[2]
+        stem = splitext(base)[0] if base.lower().endswith(IMAGE_SUFFIXES) else base
+        found = self._by_stem.get(stem) or self._by_stem.get(base, [])
+        folders, home = path.split("/")[:-1][::-1], near.split("/")[:-1]
+        if len(found) == 1 and not folders:
+            return found
+        scores = {}
+        for name in found:
+            *own, last = nfc(name).split("/")
+            # Folders that contradict the path rule a file out: val/0.jpg is not train/0.jpg.
+            shared = _shared_start(own[::-1], folders)
+            if shared or not (own and folders) or len(found) == 1:
+                whole = shared == len(folders) and _shared_start(own, home) + shared == len(own)
+                nearness = _shared_start(own, [*home, stem_of(near)])
+                scores[name] = shared, last == base, nearness, whole
+        best = max(scores.values(), default=None)
+        return [name for name, score in scores.items() if score == best]
+
+
+def _shared_start(first: list[str], second: list[str]) -> int:
+    differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))

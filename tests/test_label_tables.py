@@ -1,0 +1,161 @@
+import numpy as np
+import pytest
+from helpers import by_key, file_bytes, photo, read_all, write_files
+
+from ocl_ops.errors import SettingError, SourceError
+from ocl_ops.sources.images.reader import ImageReader
+
+JPEG = file_bytes(photo(40, 60), "JPEG")
+
+
+def dataset(root, tables, names=("images/a.jpg", "images/b c.jpg", "images/d.jpg")):
+    texts = {
+        name: text.encode() if isinstance(text, str) else text for name, text in tables.items()
+    }
+    return write_files(root, dict.fromkeys(names, JPEG) | texts)
+
+
+def named(reader, field):
+    """Each sample's class names, in the order of the keys."""
+    names, samples = dict(reader.kinds[field].class_names), by_key(reader)
+    found = (np.atleast_1d(samples[key].get(field, [])).tolist() for key in sorted(samples))
+    return [" + ".join(names[id_] for id_ in ids) for ids in found]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a.jpg great dane\nb c.jpg cat\nd.jpg great dane\n",
+        "images/a.jpg\tgreat dane\r\nimages/b c.jpg\tcat\r\nimages/d.jpg\tgreat dane",
+        "id,breed\na,great dane\nb c,cat\nd,great dane",
+        "My pets;;\n\nnote;Class;File\nx;great dane;a.jpg\n;cat;b c.jpg\n;;\ny;great dane;d.jpg",
+        ',path,label\n0,C:\\pets\\a.jpg,great dane\n1,"/home/x/b c.jpg", cat\n2,./d.png,great dane',
+        "file,cat,great dane\na.jpg,0,1\nb c.jpg,1,0\nd.jpg,0,1".encode("utf-16"),
+    ],
+)
+def test_a_class_for_each_image(tmp_path, text):
+    reader = ImageReader(dataset(tmp_path, {"list.txt": text}))
+    assert named(reader, "label") == ["great dane", "cat", "great dane"]
+
+
+def test_numbers_are_ids_and_tables_are_splits(tmp_path):
+    tables = {
+        "train.txt": "a.jpg 7\nb c.jpg 10\ngone.jpg 2",
+        "val.txt": "d.jpg 7",
+        "all.txt": "d.jpg",
+    }
+    root = dataset(tmp_path, tables)
+    samples, report = read_all(ImageReader(root, split="train"))
+    assert {key: sample["label"] for key, sample in samples.items()} == {
+        "images/a": 7,
+        "images/b c": 10,
+    }
+    assert [bad.cause for bad in report.set_aside] == ["missing image"]
+    assert by_key(ImageReader(root, split="validation")).keys() == {"images/d"}
+    assert named(ImageReader(root / "images", labels=root / "val.txt"), "label") == ["", "", "7"]
+    assert "label" not in ImageReader(root, labels=None).kinds
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "image,tags\na,haze road\nb c,road\nd,",
+        "image,Finding\na.jpg,haze|road\nb c.jpg,road\nd.jpg,",
+        "image,labels\na.jpg,\"['haze', 'road']\"\nb c.jpg,['road']\nd.jpg,[]",
+        "image,label\na.jpg,haze\na.jpg,road\nb c.jpg,road\nd.jpg,",
+        "filename, haze, road\na.jpg, 1, 1\nb c.jpg, 0, 1\nd.jpg, 0, 0",
+        "3\nhaze road\na.jpg 1  1\nb c.jpg -1  1\nd.jpg -1 -1",
+    ],
+)
+def test_several_labels(tmp_path, text):
+    reader = ImageReader(dataset(tmp_path, {"labels.csv": text}))
+    assert named(reader, "labels") == ["haze + road", "road", ""]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "filename,width,height,class,xmin,ymin,xmax,ymax\na.jpg,60,40,5,30,8,54,24\na.jpg,60,40,6,6,4,12,36",
+        "Image;X;Y;Width;Height;Label\na.jpg;30,0;8;24;16;5\na.jpg;6;4;6;32;6\nd.jpg;;;;;",
+        "label_name,bbox_x,bbox_y,bbox_width,bbox_height,image_name\n5,30,8,24,16,a.jpg\n6,6,4,6,32,a.jpg",
+        "image,cx,cy,w,h,class\na.jpg,0.7,0.4,0.4,0.4,5\na.jpg,0.15,0.5,0.1,0.8,6",
+        'image_id,bbox,label\na,"[30, 8, 24, 16]",5\na,"[6, 4, 6, 32]",6',
+        "a.jpg,30,8,54,24,5\na.jpg,6,4,12,36,6\nd.jpg,,,,,",
+        "a.jpg 30,8,54,24,5 6,4,12,36,6\nd.jpg",
+    ],
+)
+def test_boxes(tmp_path, text):
+    samples = by_key(ImageReader(dataset(tmp_path, {"boxes.csv": text})))
+    expected = [[30, 8, 54, 24], [6, 4, 12, 36]]
+    np.testing.assert_allclose(samples["images/a"]["instance_bbox"], expected, atol=1e-4)
+    assert samples["images/a"]["instance_category"].tolist() == [5, 6]
+    assert samples["images/d"]["instance_bbox"].shape == (0, 4)
+
+
+def test_boxes_that_fit_two_formats_need_the_option(tmp_path):
+    root = dataset(tmp_path, {"boxes.csv": "a.jpg,10,10,15,18,cat"})
+    with pytest.raises(SourceError, match=r"boxes.csv.*as xyxy and as xywh.*box_format="):
+        ImageReader(root)
+    sample = by_key(ImageReader(root, box_format="xywh"))["images/a"]
+    assert sample["instance_bbox"].tolist() == [[10, 10, 25, 28]]
+
+
+def test_other_columns_are_kept_and_one_can_be_the_class(tmp_path):
+    text = "file,site,age,zip,set\na.jpg,arm,1.5,007,train\nb c.jpg,leg,,8,val\nd.jpg,arm,3,9,train"
+    root = dataset(tmp_path, {"meta.csv": text})
+    sample = by_key(ImageReader(root))["images/a"]
+    assert (sample["site"], sample["age"], sample["zip"]) == ("arm", 1.5, "007")
+    assert named(ImageReader(root, label_column="site", split="train"), "label") == ["arm", "arm"]
+    with pytest.raises(SettingError, match="no column 'place'"):
+        ImageReader(root, label_column="place")
+
+
+def test_tiny_imagenet_s_val_has_its_own_labels(tmp_path):
+    names = [f"train/n{c}/images/n{c}_0.JPEG" for c in range(3)] + ["test/images/test_0.JPEG"]
+    tables = {f"train/n{c}/n{c}_boxes.txt": f"n{c}_0.JPEG\t20\t2\t59\t39" for c in range(3)}
+    tables["val/val_annotations.txt"] = "val_0.JPEG\tn2\t0\t0\t9\t9\nval_1.JPEG\tn0\t0\t0\t9\t9"
+    root = dataset(tmp_path, tables, [*names, "val/images/val_0.JPEG", "val/images/val_1.JPEG"])
+    assert named(ImageReader(root), "label") == ["", "n0", "n1", "n2", "n2", "n0"]
+    assert named(ImageReader(root, split="val"), "label") == ["n2", "n0"]
+    assert named(ImageReader(root, split="train"), "label") == ["n0", "n1", "n2"]
+
+
+def test_a_list_of_numbers_takes_the_names_of_its_class_folders(tmp_path):
+    root = dataset(tmp_path, {"list.txt": "cat/0.jpg 1\ndog/0.jpg 0"}, ["cat/0.jpg", "dog/0.jpg"])
+    assert dict(ImageReader(root).kinds["label"].class_names) == {0: "dog", 1: "cat"}
+
+
+def test_text_that_labels_nothing_is_passed_over(tmp_path):
+    tables = {
+        "README.txt": "Some photos\nof pets.\n\nSee\n0.jpg first.\nAll are\nmine.\nThanks\nand bye",
+        "results.csv": "epoch,loss\n0,0.5\n1,0.4",
+        "train.txt": "0.jpg\n1.jpg",
+        "sample_submission.csv": "file,label\n0.jpg,0\n1.jpg,0",
+    }
+    reader = ImageReader(dataset(tmp_path, tables, ["0.jpg", "1.jpg"]))
+    assert list(reader.kinds) == ["__key__", "image"]
+
+
+@pytest.mark.parametrize(
+    ("tables", "message"),
+    [
+        ({"labels/a.txt": "0 0.5 0.5 0.1 0.1"}, r"labels/a.txt.*read_yolo.*labels=None"),
+        ({"a.xml": "<annotation/>"}, r"a.xml.*read_voc"),
+        ({"via.json": '{"filename": "a.jpg"}'}, r"via.json.*labels=None"),
+        ({"x.csv": "a.jpg,cat", "y.csv": "a.jpg,dog"}, r"x.csv and .*y.csv give images/a.jpg diff"),
+        ({"x.csv": "a.jpg,café".encode("cp1252")}, r"x.csv: text that is not UTF-8"),
+        ({"x.csv": "a.jpg,cat", "more/a.jpg": JPEG}, r"could be images/a.jpg or more/a.jpg"),
+    ],
+)
+def test_labels_are_never_dropped_in_silence(tmp_path, tables, message):
+    with pytest.raises(SourceError, match=message):
+        ImageReader(dataset(tmp_path, tables))
+
+
+def test_a_real_table_of_boxes(shared, tmp_path):
+    table = shared / "tfrecord_raccoon" / "test_labels.csv"
+    rows = [line.split(",") for line in table.read_text().splitlines()[1:]]
+    files = {row[0]: file_bytes(np.zeros((int(row[2]), int(row[1])), "u1"), "JPEG") for row in rows}
+    samples = by_key(ImageReader(write_files(tmp_path, files), labels=table))
+    found = sorted(box for sample in samples.values() for box in sample["instance_bbox"].tolist())
+    assert found == sorted([float(cell) for cell in row[4:]] for row in rows)

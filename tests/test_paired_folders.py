@@ -1,0 +1,311 @@
+"""Maps beside photographs are found by what they hold, whatever they are called."""
+
+import io
+import unicodedata
+
+import numpy as np
+import pytest
+from helpers import by_key, file_bytes, photo, read_all, write_files
+from PIL import Image, ImageDraw, ImageFilter
+
+from ocl_ops import Folder
+from ocl_ops.errors import SourceError
+from ocl_ops.sources.images.reader import ImageReader
+
+H, W = 48, 64
+Y, X = np.mgrid[:H, :W]
+
+
+def disc(n=0):
+    return (X - 20 - n % 20) ** 2 + (Y - 23) ** 2 < 14**2
+
+
+def ids(n=0):
+    return disc(n) * np.uint8(3)
+
+
+def drawing(n=0):
+    page = Image.new("L", (W, H), 255)
+    ImageDraw.Draw(page).line(np.random.default_rng(n).integers(0, H, 12).tolist(), fill=0)
+    return page
+
+
+def save(root, pictures):
+    def encoded(name, picture):
+        if name.endswith(".npy"):
+            np.save(buffer := io.BytesIO(), picture)
+            return buffer.getvalue()
+        return file_bytes(picture, Image.registered_extensions()["." + name.split(".")[-1].lower()])
+
+    return write_files(root, {name: encoded(name, each) for name, each in pictures.items()})
+
+
+def pairs(root, image, *maps, count=4):
+    """`maps` are pairs of a pattern for the names and a function that gives the pixels."""
+    makers = [(image, lambda n: photo(H, W, n)), *maps]
+    return save(root, {name.format(n): make(n) for name, make in makers for n in range(count)})
+
+
+@pytest.mark.parametrize(
+    ("image", "map_", "key"),
+    [
+        ("train/f{}.png", "trainannot/f{}.png", "train/f{}"),
+        ("training/street/scene_{}.jpg", "training/street/scene_{}_seg.png", None),
+        ("images/training/{}.jpg", "annotations/training/{}.png", "training/{}"),
+        ("fotos/{}.JPG", "kreise/{}.bmp", "{}"),
+        ("{}.jpg", "{}.png", None),
+        ("{}_sat.jpg", "{}_truth.tif", None),
+        ("a/2{}_training.tif", "b/2{}_manual1.gif", "2{}_training"),
+        ("x/scan{}.png", "y/drawn{}.pgm", "scan{}"),
+        ("case{}/first.png", "case{}/second.png", None),
+        ("val/in/um_{}.png", "val/out/um_road_{}.png", None),
+        ("tiles/t_{}_-1.jpg", "ids/t_{}_-1.npy", "t_{}_-1"),
+    ],
+)
+def test_each_image_gets_its_own_map(tmp_path, image, map_, key):
+    samples, report = read_all(ImageReader(pairs(tmp_path, image, (map_, ids))))
+    assert (len(samples), report.set_aside) == (4, [])
+    for n in range(4):
+        sample = samples[(key or image.rpartition(".")[0]).format(n)]
+        assert sample.keys() == {"__key__", "image", "class_map"}
+        if not map_.endswith("gif"):  # Saving one renumbers its values.
+            np.testing.assert_array_equal(sample["class_map"][..., 0], ids(n))
+
+
+def test_splits_that_repeat_their_names_keep_their_own_maps(tmp_path):
+    for shift, split in enumerate(("train", "val", "test")):
+        pairs(
+            tmp_path, split + "/f{}.png", (split + "annot/f{}.png", lambda n, s=shift: ids(n + s))
+        )
+    samples = by_key(ImageReader(tmp_path, split="val"))
+    assert samples.keys() == {f"val/f{n}" for n in range(4)}
+    np.testing.assert_array_equal(samples["val/f2"]["class_map"][..., 0], ids(3))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        (
+            "leftImg8bit/{0}_leftImg8bit",
+            *(f"gtFine/{{0}}_gtFine_{w}" for w in ("labelIds", "instanceIds", "color")),
+            "disparity/{0}_disparity",
+        ),
+        ("p/{0}", "q/{0}_one", "q/{0}_two", "q/{0}_three", "r/{0}"),
+    ],
+)
+def test_cityscapes_gives_classes_objects_and_depth(tmp_path, names):
+    def objects(n):
+        return np.where(disc(n), 26000 + (X > 20), 7).astype(np.uint16)
+
+    def depth(n):
+        return (900 + 37 * X + 91 * Y + n).astype(np.uint16)
+
+    def colours(n):
+        return np.where(disc(n)[..., None], (0, 0, 142, 255), (128, 64, 128, 255)).astype(np.uint8)
+
+    image, *maps = (name.format("train/avon/avon_00000{}_000019") + ".png" for name in names)
+    makers = (lambda n: np.where(disc(n), 26, 7).astype(np.uint8), objects, colours, depth)
+    root = pairs(tmp_path, image, *zip(maps, makers, strict=True))
+    write_files(root, {maps[0].format(0).replace(".png", "_polygons.json"): b"{}"})
+    samples, report = read_all(ImageReader(root, split="train"))
+    assert (len(samples), list(report.repairs.values())) == (4, [4])
+    for n, key in enumerate(sorted(samples)):
+        sample = samples[key]
+        np.testing.assert_array_equal(sample["class_map"][..., 0], makers[0](n))
+        np.testing.assert_array_equal(sample["depth"][..., 0], depth(n))
+        expected = [objects(n) == id_ for id_ in (26000, 26001)]
+        np.testing.assert_array_equal(sample["instance_mask"][..., 0], expected)
+        assert sample["instance_category"].tolist() == [26, 26]
+        assert sample["instance_bbox"][0].tolist() == [7 + n, 10, 21, 37]
+    named = by_key(ImageReader(root / image.split("/")[0], label_maps=root / maps[0].split("/")[0]))
+    assert {int(sample["class_map"].max()) for sample in named.values()} == {26}
+
+
+def test_mvtec_s_good_images_have_no_defect(tmp_path):
+    for thing in ("nut", "tile"):
+        for defect in ("crack", "hole"):
+            mask = (
+                f"{thing}/ground_truth/{defect}/00{{}}_mask.png",
+                lambda n: disc(n) * np.uint8(255),
+            )
+            pairs(tmp_path, f"{thing}/test/{defect}/00{{}}.png", mask, count=2)
+        pairs(tmp_path, thing + "/train/good/00{}.png", count=2)
+    sums = {key: sample["class_map"].sum() for key, sample in by_key(ImageReader(tmp_path)).items()}
+    assert len(sums) == 12
+    assert all(total == (0 if "good" in key else disc().sum()) for key, total in sums.items())
+    reader = ImageReader(tmp_path / "nut", labels="folders")
+    assert dict(reader.kinds["label"].class_names) == {0: "crack", 1: "good", 2: "hole"}
+
+
+def test_ade20k_s_colours_hold_classes_and_objects(tmp_path):
+    def coded(n):
+        return (disc(n)[..., None] * np.where(X[..., None] < 20, (30, 5, 40), (30, 5, 80))).astype(
+            "u1"
+        )
+
+    parts = "s_{}_parts_1.png", lambda n: (disc(n)[..., None] * (10, 9, 7)).astype("u1")
+    each = "s_{0}/instance_000_s_{0}.png", lambda n: disc(n) * np.uint8(255)
+    samples = by_key(ImageReader(pairs(tmp_path, "s_{}.jpg", ("s_{}_seg.png", coded), parts, each)))
+    assert len(samples) == 4
+    np.testing.assert_array_equal(samples["s_1"]["class_map"][..., 0], disc(1) * 773)
+    assert samples["s_1"]["instance_category"].tolist() == [773, 773]
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "64 9 64\tAnimal\n0 0 0 Void\n70 1 2 Sky",
+        "name,r,g,b\nAnimal,64,9,64\nVoid,0,0,0\nSky,70,1,2",
+    ],
+)
+def test_coloured_maps_need_their_table(tmp_path, table):
+    def coloured(n):
+        return (np.where(disc(n)[..., None], (64, 9, 64), (70, 1, 2)) * (Y[..., None] > 2)).astype(
+            "u1"
+        )
+
+    root = pairs(tmp_path, "raw/{}.png", ("done/{}_L.png", coloured))
+    with pytest.raises(SourceError, match=r"done/0_L.png is a label map in colours.*name R G B"):
+        ImageReader(root)
+    reader = ImageReader(write_files(root, {"colours.txt": table.encode()}))
+    assert dict(reader.kinds["class_map"].class_names) == {0: "Animal", 2: "Sky"}
+    expected = np.where(Y > 2, 2 * ~disc(1), 255)
+    np.testing.assert_array_equal(by_key(reader)["1"]["class_map"][..., 0], expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("z/{}.png", "u2"), ("z/{}.tif", "f4"), ("{}.npy", "f4"), ("depth/{}.png", "u1")],
+)
+def test_depth_keeps_its_values(tmp_path, name, dtype):
+    values = ((X + 2 * Y) * (1 if dtype == "u1" else 37.5)).astype(dtype)
+    samples = by_key(ImageReader(pairs(tmp_path, "rgb/{}.jpg", (name, lambda n: values))))
+    assert len(samples) == 4
+    for sample in samples.values():
+        np.testing.assert_array_equal(sample["depth"][..., 0], values)
+
+
+def test_instance_maps_take_their_classes_from_the_label_maps(tmp_path):
+    many = (Y // 2 * 16 + X // 4).astype(np.uint16)
+    classes = "classes/{}.png", lambda n: np.where(X < 32, 4, 9).astype(np.uint8)
+    root = pairs(tmp_path, "images/{}.jpg", classes, ("instances/{}.png", lambda n: many))
+    sample = by_key(ImageReader(root))["0"]
+    assert sample["instance_category"].tolist() == [4 if i % 16 < 8 else 9 for i in range(1, 384)]
+
+
+@pytest.mark.parametrize(
+    ("maps", "message", "options", "field"),
+    [
+        (
+            [("z/{}.png", lambda n: (X + 2 * Y).astype("u1"))],
+            "depth or its ids.*depth=",
+            {"depth": "z/*"},
+            "depth",
+        ),
+        (
+            [("m/{}_a.png", ids), ("m/{}_b.png", lambda n: ids(n + 1))],
+            "two sorts of label maps.*label_maps=",
+            {"label_maps": "*_b.png"},
+            "class_map",
+        ),
+        (
+            [("right/{}.jpg", lambda n: photo(H, W)), ("m/{}.png", ids)],
+            "left/. or right/.*label_maps=False",
+            {"label_maps": False},
+            "label",
+        ),
+    ],
+)
+def test_two_plausible_readings_name_the_option(tmp_path, maps, message, options, field):
+    root = pairs(tmp_path, "left/{}.jpg", *maps)
+    with pytest.raises(SourceError, match=message):
+        ImageReader(root)
+    assert all(field in sample for sample in by_key(ImageReader(root, **options)).values())
+
+
+@pytest.mark.parametrize(
+    "second",
+    [
+        ("dogs/{}.png", lambda n: photo(H, W, n + 9)),
+        ("grey/{}.png", lambda n: photo(H, W, n + 9)[..., 0]),
+        ("drawings/{}.png", drawing),
+        ("scans/{}.tif", lambda n: drawing(n).convert("1")),
+        ("scans/{}.jpg", drawing),
+        ("shapes/{}.png", lambda n: ids(n)[1:]),
+        ("shapes/1{}.png", ids),
+        ("blank/{}.png", lambda n: ids(n) * 0),
+    ],
+)
+def test_a_second_folder_of_ordinary_pictures_is_a_class(tmp_path, second):
+    samples = by_key(ImageReader(pairs(tmp_path, "cats/{}.jpg", second)))
+    assert sorted(sample["label"] for sample in samples.values()) == [0] * 4 + [1] * 4
+
+
+def test_pictures_of_few_values_are_samples_where_there_is_no_photograph(tmp_path):
+    makers = {"a": ids, "b": drawing, "c": disc}
+    files = {f"{name}/{n}.png": make(n) for name, make in makers.items() for n in range(3)}
+    assert len(by_key(ImageReader(save(tmp_path, files)))) == 9
+
+
+def test_only_a_few_files_are_opened_to_decide(tmp_path, monkeypatch):
+    jpeg, opened, read = file_bytes(photo(H, W), "JPEG"), [], Folder.read
+    write_files(tmp_path, {f"class{c}/{n}.jpg": jpeg for c in range(40) for n in range(10)})
+    monkeypatch.setattr(Folder, "read", lambda self, name: opened.append(name) or read(self, name))
+    assert len(ImageReader(tmp_path).items) == 400
+    assert 0 < len(opened) <= 24
+
+
+def blurred(n, radius=0.6):
+    return Image.fromarray(disc(n) * np.uint8(255)).filter(ImageFilter.GaussianBlur(radius))
+
+
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [
+        ("masks/{}_segmentation.png", blurred),
+        ("m/{}.png", lambda n: blurred(n, 1.2).convert("RGB")),
+        ("m/{}.png", lambda n: np.asarray(blurred(n)).astype(np.uint16) * 257),
+        ("m/{}.png", lambda n: blurred(n) if n == 2 else disc(n) * np.uint8(255)),
+        ("m/{}.png", lambda n: np.where((n == X) & (Y < 3), 90, disc(n) * 255).astype("u1")),
+        ("m/{}.jpg", lambda n: disc(n) * np.uint8(255)),
+    ],
+)
+def test_soft_edges_leave_two_classes(tmp_path, name, make):
+    samples, report = read_all(ImageReader(pairs(tmp_path, "images/{}.jpg", (name, make))))
+    assert (len(samples), report.repairs.total()) == (4, 4)
+    for key, sample in samples.items():
+        assert (sample["class_map"][..., 0] != disc(int(key))).sum() < 10
+
+
+def test_a_void_border_is_not_taken_for_an_object(tmp_path):
+    def bordered(n):
+        return np.where((X < 2) | (Y < 2), 255, disc(n) * (n >= 40)).astype(np.uint8)
+
+    root = pairs(tmp_path, "images/{}.jpg", ("masks/{}.png", bordered), count=42)
+    with pytest.raises(SourceError, match=r"4[01].png holds the class 1.*white='ignore'"):
+        read_all(ImageReader(root))
+    for white, value in (("ignore", 255), ("object", 1)):
+        samples = by_key(ImageReader(root, white=white))
+        for n in (0, 41):
+            expected = np.where(bordered(n) == 255, value, bordered(n))
+            np.testing.assert_array_equal(samples[str(n)]["class_map"][..., 0], expected)
+
+
+def test_white_among_evenly_spaced_greys_may_be_a_class(tmp_path):
+    trimap = "masks/{}.png", lambda n: np.where(disc(n), 255, 128 * (X > 50)).astype(np.uint8)
+    with pytest.raises(SourceError, match=r"\[0, 128, 255\].*white="):
+        ImageReader(pairs(tmp_path, "images/{}.jpg", trimap))
+
+
+def test_files_that_differ_only_in_their_extension_are_both_kept(tmp_path):
+    root = save(tmp_path, {name: photo(H, W) for name in ("0.jpg", "0.png", "1.png")})
+    assert by_key(ImageReader(root)).keys() == {"0.jpg", "0.png", "1"}
+
+
+def test_both_spellings_of_an_accent_are_one_class_and_one_pair(tmp_path):
+    composed, decomposed = (unicodedata.normalize(form, "café") for form in ("NFC", "NFD"))
+    names = (f"train/{composed}/a.jpg", "train/tea/b.jpg", f"val/{decomposed}/c.jpg")
+    reader = ImageReader(save(tmp_path / "a", dict.fromkeys(names, photo(H, W))))
+    assert dict(reader.kinds["label"].class_names) == {0: composed, 1: "tea"}
+    root = pairs(tmp_path / "b", f"x/{composed}{{}}.jpg", (f"y/{decomposed}{{}}.png", ids))
+    assert by_key(ImageReader(root))[f"{composed}0"]["class_map"].max() == 3
