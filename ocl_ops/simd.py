@@ -103,6 +103,9 @@ class Vector:
         zeros = self._new(self.builder.ctlz(self.value, cgutils.false_bit))
         return self.filled(self.element.width) - zeros
 
+    def lane_numbers(self) -> "Vector":
+        return self._new(self.value.type(list(range(len(self)))))
+
     def filled(self, number: float) -> "Vector":
         return self._new(self._alike(number))
 

@@ -67,7 +67,7 @@ class Manifest:
     def to_json(self) -> dict[str, Any]:
         return {
             "format": FORMAT,
-            "version": self.version,
+            "version": max([self.version, *(part.version for part in self.parts)]),
             "made_by": self.made_by,
             "samples": self.rows,
             "instances": self.instances,
@@ -75,7 +75,7 @@ class Manifest:
             "report": self.report,
             "fields": {name: kind.to_json() for name, kind in self.kinds.items()},
             "counts": self.counts,
-            "files": [vars(part) for part in self.parts],
+            "files": [part.to_json() for part in self.parts],
         } | ({"key_index": self.key_index._asdict()} if self.key_index else {})
 
     def encode(self) -> bytes:

@@ -3,17 +3,20 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 import pyarrow as pa
 from zlib_ng import zlib_ng
 
 from ocl_ops.arrays import Array
+from ocl_ops.codecs.fast.checksums import UnreadBytes
 from ocl_ops.errors import StoreError
 from ocl_ops.io.folder import Folder
 from ocl_ops.store.ipc import ArrowPartReader, ArrowPartWriter
+from ocl_ops.store.pages import Pages
 from ocl_ops.store.parquet import ParquetPartReader, ParquetPartWriter
+from ocl_ops.store.recoding import version_needed
 
 T = TypeVar("T")
 
@@ -34,6 +37,7 @@ class Part:
         row_groups: The rows, and the bytes in memory, of each group.
         footer: The length and CRC-32 of the file's end, which says where everything else is.
         paged_bytes: Those of the `image` field that can be read one image at a time.
+        version: The oldest version of the format that has the codecs of its images.
     """
 
     name: str
@@ -42,9 +46,14 @@ class Part:
     row_groups: list[tuple[int, int]]
     footer: tuple[int, int] | None = None
     paged_bytes: int = 0
+    version: int = 1
 
     def __hash__(self) -> int:
         return self.crc32
+
+    def to_json(self) -> dict[str, Any]:
+        """Release 0.2.0 would take a key that it does not know for damage."""
+        return {k: v for k, v in vars(self).items() if (k, v) != ("version", 1)}
 
     @property
     def rows(self) -> int:
@@ -63,13 +72,14 @@ class PartWriter:
         writer_class, _ = FORMATS[name.rpartition(".")[2]]
         self._writer = writer_class(self._sink, schema)
         self._groups: list[tuple[int, int]] = []
-        self._paged_bytes = 0
+        self._paged_bytes, self._version = 0, 1
 
     @property
     def bytes(self) -> int:
         return self._sink.tell()
 
     def add(self, table: pa.Table) -> None:
+        self._version = max(self._version, version_needed(table))
         for group in _row_groups(table):
             self._writer.add(group)
             self._groups.append((len(group), group.nbytes))
@@ -82,7 +92,13 @@ class PartWriter:
         self._sink.file.close()
         footer = (self.bytes - body, self._sink.recent_crc32)
         return Part(
-            self._name, self.bytes, self._sink.crc32, self._groups, footer, self._paged_bytes
+            self._name,
+            self.bytes,
+            self._sink.crc32,
+            self._groups,
+            footer,
+            self._paged_bytes,
+            self._version,
         )
 
     def discard(self) -> None:
@@ -133,11 +149,11 @@ class ImageBytes:
         self._folder, self._part, self._group, self._chosen = folder, part, group, chosen
         self._values: Any = None
 
-    def __call__(self, row: int) -> memoryview:
+    def __call__(self, row: int) -> memoryview | UnreadBytes:
         stored = row if self._chosen is None else int(self._chosen[row])
-        return _naming_damage(self._folder, self._part, lambda: self._read(stored))
+        return _naming_damage(self._folder, self._part, lambda: self._locate(stored))
 
-    def _read(self, row: int) -> memoryview:
+    def _locate(self, row: int) -> memoryview | UnreadBytes:
         if self._values is None:
             folder, part, group = self._folder, self._part, self._group
             pages = _reader(folder, part).pages(folder.join(part.name), group, "image")
@@ -145,6 +161,10 @@ class ImageBytes:
                 pages
                 or read_row_groups(folder, part, [group], ["image.data"]).flatten()[0].to_pylist()
             )
+        if isinstance(self._values, Pages) and self._part.version > 1:
+            read = partial(_naming_damage, self._folder, self._part, lambda: self._values[row])
+            if unread := self._values.locate(row, read):
+                return unread
         return memoryview(self._values[row])
 
 

@@ -6,7 +6,13 @@ import numpy as np
 
 from ocl_ops.arrays import Array, Size
 from ocl_ops.codecs.fast.checksums import BLOCK, Payload, with_checksums
-from ocl_ops.codecs.fast.dct_kernels import HEADER_BYTES, TILE, decode_pixels, pack_tiles
+from ocl_ops.codecs.fast.dct_kernels import (
+    HEADER_BYTES,
+    SPARE_BYTES,
+    TILE,
+    decode_pixels,
+    pack_tiles,
+)
 from ocl_ops.codecs.fast.jpeg import UnsupportedJpeg, read_coefficients
 from ocl_ops.codecs.orientation import Region
 
@@ -48,7 +54,7 @@ def decode(
             stop = min((region[2] + 1) * reduction // tall + 2, rows)
             start, end = (index_start + 4 * (first_tile + row * columns) for row in (first, stop))
             offsets = payload.fetch(start, end + 4).view("<u4")
-            payload.fetch(int(offsets.min()), int(offsets.max()) + 32)
+            payload.fetch(int(offsets.min()), int(offsets.max()) + SPARE_BYTES)
             first_tile += rows * columns
     pixels, left = decode_pixels(payload.array, bands, region, reduction)
     return pixels, (region[0], left)

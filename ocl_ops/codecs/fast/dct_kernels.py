@@ -5,7 +5,7 @@ and each lane is shifted by the same amount.
 """
 
 import math
-from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -16,11 +16,11 @@ from ocl_ops.simd import F32, I8, I16, I32, Memory, Vector, interleave, vectoris
 
 HEADER_BYTES = 20
 TILE = 32
+SPARE_BYTES = 64  # After the last tile, since vectors read past its end.
 _MARGIN = 64  # Beside a plane's rows, since vectors read past their ends.
 
 # The (row, column) of each coefficient, in zigzag order.
 _ZIGZAG = sorted(np.ndindex(8, 8), key=lambda at: (sum(at), at[0] if sum(at) % 2 else at[1]))
-_PLACES = np.array([16 * (8 * row + column) for row, column in _ZIGZAG])
 
 
 def _gains(reduction: int) -> list[float]:
@@ -37,7 +37,7 @@ _NEEDED = np.array([0, 64, 25, 0, 5, 0, 0, 0, 1])
 
 @kernel
 def pack_tiles(tiles: Array) -> tuple[Array, Array]:
-    """(N,64,16) int16 -> (N+1,) uint32 offsets, and the bytes, with 32 to spare at the end."""
+    """(N,64,16) int16 -> (N+1,) uint32 offsets, and the bytes, with the spare ones."""
     offsets, widths = np.zeros(len(tiles) + 1, np.uint32), np.zeros((len(tiles), 64), np.uint8)
     counts = np.zeros(len(tiles), np.int64)
     for tile in range(len(tiles)):
@@ -49,7 +49,7 @@ def pack_tiles(tiles: Array) -> tuple[Array, Array]:
             widths[tile, k], bits, count = width, bits + width, k + 1 if width else count
         counts[tile] = count
         offsets[tile + 1] = offsets[tile] + 1 + (count + 1) // 2 + 32 * ((bits + 15) // 16)
-    out = np.zeros(offsets[-1] + 32, np.uint8)
+    out = np.zeros(offsets[-1] + SPARE_BYTES, np.uint8)
     for tile in range(len(tiles)):
         start, count, bit = int(offsets[tile]), counts[tile], 0
         out[start] = count
@@ -162,51 +162,75 @@ def _plane(
     rows, columns = -(-bottom // side) - first_row, -(-right // side) - first_column
     stride = columns * side + _MARGIN
     plane = np.empty(rows * side * stride + 2 * _MARGIN, np.uint8)
-    scales, coefficients = np.empty(64, np.float32), np.zeros(1024 + 16, np.float32)
+    steps, scales, widths = np.empty(64, np.float32), _aligned(64), np.empty(64, np.uint8)
+    coefficients, halfway = _aligned(512).view(np.int16), _aligned(1024)
     for k in range(64):
         step = _uint32(data, HEADER_BYTES + 128 * component + 2 * k) & 0xFFFF
-        scales[k] = step * _GAINS[reduction, k]
+        steps[k] = step * _GAINS[reduction, k]
     for row in range(rows):
         entry = index + 4 * ((first_row + row) * -(-size[1] // TILE) + first_column)
         for column in range(columns):
             start, stop = _uint32(data, entry + 4 * column), _uint32(data, entry + 4 * column + 4)
-            if not start < stop <= len(data) - 32:
+            if not start < stop <= len(data) - SPARE_BYTES:
                 raise ValueError("its index is damaged")
             count, bit = np.int64(data[np.uint64(start)]), 0
             words = start + 1 + (count + 1) // 2
-            bits = (stop - words) // 32 * 16
-            if count > 64 or words > stop:
+            bits = _read_widths(widths, scales, data, start + 1, count, steps)
+            if count > 64 or words + (bits + 15) // 16 * 32 != stop:
                 raise ValueError("a tile is damaged")
             for k in range(min(count, _NEEDED[reduction])):
-                width = data[np.uint64(start + 1 + (k >> 1))] >> 4 * (k & 1) & 15
-                if bit + max(width, 1) > bits:
-                    raise ValueError("a tile is damaged")
-                # A width of 0 goes to a spare place, which is quicker than a branch.
-                to, word = _PLACES[np.uint64(k)], words + 32 * (bit >> 4)
-                to, scale = to if width else 1024, scales[np.uint64(k)]
-                _unpack(coefficients, to, data, word, bit & 15, (16 - width) & 15, scale)
+                width = np.int64(widths[np.uint64(k)])
+                _unpack(coefficients, 16 * k, data, words + 32 * (bit >> 4), bit, -width & 15)
                 bit += width
             to = _MARGIN + row * side * stride + column * side
             if reduction == 1:
-                _transform_8(plane, to, stride, coefficients)
+                _columns_8(halfway, coefficients, scales)
+                for y in range(8):
+                    _row_8(plane, to, stride, halfway, y)
             elif reduction == 2:
-                _transform_4(plane, to, stride, coefficients)
+                _columns_4(halfway, coefficients, scales)
+                for y in range(4):
+                    _row_4(plane, to, stride, halfway, y)
             elif reduction == 4:
-                _transform_2(plane, to, stride, coefficients)
+                _columns_2(halfway, coefficients, scales)
+                for y in range(2):
+                    _row_2(plane, to, stride, halfway, y)
             else:
-                _transform_1(plane, to, stride, coefficients)
+                _columns_1(halfway, coefficients, scales)
+                _row_1(plane, to, stride, halfway, 0)
     end = min(-(-size[1] // reduction) - first_column * side, columns * side)
     for start in range(_MARGIN, _MARGIN + rows * side * stride, stride):  # Repeat the edges.
         plane[start - 1], plane[start + end] = plane[start], plane[start + end - 1]
     return plane, _MARGIN + top % side * stride + left % side, stride
 
 
+@kernel
+def _aligned(count: int) -> Array:
+    """float32 zeros, none of whose vectors straddles two lines of the processor's cache."""
+    spare = np.zeros(count + 16, np.float32)
+    first = -np.int64(spare.ctypes.data) // 4 % 16
+    return spare[first : first + count]
+
+
+@vectorised
+def _read_widths(
+    widths: Memory, scales: Memory, data: Memory, at: Vector, count: Vector, steps: Memory
+) -> Vector:
+    """Returns their sum. A width of 0 gets a scale of 0, so its coefficient may hold anything."""
+    pairs = data.load(at, I8, 32)
+    every = interleave(pairs & 15, pairs.unsigned_shift_right(4))
+    own = every & (every.lane_numbers() - count) >> 7
+    widths.store(0, own)
+    scales.store(0, steps.load(0, F32, 64) * own.clip(0, 1))
+    return own.to(I16, signed=False).reduce("add")
+
+
 @vectorised
 def _unpack(
-    out: Memory, to: Vector, data: Memory, word: Vector, bit: Vector, spare: Vector, scale: Vector
+    out: Memory, to: Vector, data: Memory, word: Vector, bit: Vector, spare: Vector
 ) -> None:
     first, second = data.load(word, I16, 16), data.load(word + 32, I16, 16)
-    out.store(to, (first.funnel_shift_left(second, bit) >> spare).to(F32) * scale)
+    out.store(to, first.funnel_shift_left(second, bit) >> spare)
 
 
 def _inverse_dct(waves: list[Vector]) -> list[Vector]:
@@ -225,28 +249,37 @@ def _inverse_dct(waves: list[Vector]) -> list[Vector]:
     return starts + ends[::-1]
 
 
-def _transform(side: int) -> Callable[..., None]:
-    def transform(plane: Memory, to: Vector, stride: Vector, coefficients: Memory) -> None:
-        """Write a tile whose blocks have this side, and clear the coefficients that it read."""
-        places = [[16 * (8 * row + column) for row in range(side)] for column in range(side)]
-        waves = [[coefficients.load(at, F32, 16) for at in column] for column in places]
-        for at in np.ravel(places).tolist():
-            coefficients.store(at, waves[0][0].filled(0))
-        waves[0][0] = waves[0][0] + 128.5  # So that truncating rounds.
-        for y, row in enumerate(zip(*map(_inverse_dct, waves), strict=True)):
-            samples = [sample.clip(0, 255).to(I32) for sample in _inverse_dct(list(row))]
-            words = samples[::4]
-            for x, sample in enumerate(samples):
-                words[x // 4] = words[x // 4] | sample << 8 * (x % 4)
-            lines = interleave(*words) if side == 8 else words[0].to({4: I32, 2: I16, 1: I8}[side])
-            for block_row, length in enumerate([len(lines) // 4] * 4):
-                line = lines.take(range(block_row * length, (block_row + 1) * length))
-                plane.store(to + stride * (block_row * side + y), line)
+def _passes(side: int) -> tuple[Any, Any]:
+    """The two halves of the inverse DCT, for blocks that are decoded to this side."""
 
-    return vectorised(transform)  # type: ignore[no-any-return]
+    def columns(halfway: Memory, coefficients: Memory, scales: Memory) -> None:
+        for x in range(side):
+            places = [_ZIGZAG.index((y, x)) for y in range(side)]
+            waves = [
+                coefficients.load(16 * k, I16, 16).to(F32) * scales.load(k, F32) for k in places
+            ]
+            if x == 0:
+                waves[0] = waves[0] + 128.5  # So that truncating rounds.
+            for y, values in enumerate(_inverse_dct(waves)):
+                halfway.store(16 * (8 * y + x), values)
+
+    def row(plane: Memory, to: Vector, stride: Vector, halfway: Memory, y: Vector) -> None:
+        waves = [halfway.load(y * 128 + 16 * x, F32, 16) for x in range(side)]
+        samples = [sample.clip(0, 255).to(I32) for sample in _inverse_dct(waves)]
+        words = samples[::4]
+        for x, sample in enumerate(samples):
+            words[x // 4] = words[x // 4] | sample << 8 * (x % 4)
+        lines = interleave(*words) if side == 8 else words[0].to({4: I32, 2: I16, 1: I8}[side])
+        for block_row, lanes in enumerate(np.arange(len(lines)).reshape(4, -1).tolist()):
+            plane.store(to + stride * (y + block_row * side), lines.take(lanes))
+
+    return vectorised(columns), vectorised(row)
 
 
-_transform_8, _transform_4, _transform_2, _transform_1 = map(_transform, (8, 4, 2, 1))
+_columns_8, _row_8 = _passes(8)
+_columns_4, _row_4 = _passes(4)
+_columns_2, _row_2 = _passes(2)
+_columns_1, _row_1 = _passes(1)
 
 
 def _rgb(luma: Vector, blue: Vector, red: Vector) -> list[Vector]:
