@@ -25,7 +25,7 @@ def main() -> None:
         ds = ocl_ops.apply(
             ds, [ops.InstanceMasksToDenseMasks(), ops.AddSegmentationMaskFromInstanceMask()]
         )
-        store = ocl_ops.write(ds, job.out, **job.write_options)
+        store = ocl_ops.write(ds, job.out, codec="fast", **job.write_options)
 
     stream = ocl_ops.Stream(
         store,

@@ -17,6 +17,7 @@ from ocl_ops.report import Report
 from ocl_ops.store.commit import Transaction, Workspace, writing_to
 from ocl_ops.store.manifest import Manifest
 from ocl_ops.store.parts import Part, PartWriter
+from ocl_ops.store.recoding import with_fast_codec
 from ocl_ops.store.store import Store
 
 DUPLICATE_KEYS = "duplicate keys; all of their samples are kept"
@@ -47,6 +48,7 @@ class WriteResult:
         self.counts.update(other.counts)
         self.instances += other.instances
         self.key_hashes += other.key_hashes
+        self.report.add(other.report)
 
     def to_json(self) -> dict[str, Any]:
         parts = [
@@ -71,7 +73,12 @@ class WriteResult:
 
 
 def write_tables(
-    workspace: Workspace, task: int, tables: Iterable[pa.Table], known: Kinds, least: Kinds
+    workspace: Workspace,
+    task: int,
+    tables: Iterable[pa.Table],
+    known: Kinds,
+    least: Kinds,
+    codec: str = "source",
 ) -> WriteResult:
     """Store tables as they come, with at least the columns in `least`.
 
@@ -84,6 +91,8 @@ def write_tables(
             if not len(table):
                 continue
             table = normalize_table(table, known)
+            if codec == "fast":
+                table = with_fast_codec(table, result.report.repairs)
             own = kinds_of(table.schema)
             result.counts.update({name: len(table) - table[name].null_count for name in own})
             per_instance = (table[name] for name, kind in own.items() if kind.per_instance)

@@ -136,7 +136,10 @@ def save_result(
     workspace: Workspace, name: str, result: WriteResult, report: Report, stamps: dict[str, str]
 ) -> None:
     """In a task, once its parts are whole."""
-    saved = replace(result, report=report).to_json() | {"sources": stamps}
+    both = Report()
+    both.add(report)
+    both.add(result.report)
+    saved = replace(result, report=both).to_json() | {"sources": stamps}
     with writing_to(workspace.store):
         workspace.staging.write(name, json.dumps(saved).encode())
 

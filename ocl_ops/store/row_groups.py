@@ -2,7 +2,7 @@
 
 import os
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -159,7 +159,7 @@ class RowGroupReader:
         sizes = [part.paged_bytes for part in self.parts]
         return all(sizes) and sum(sizes) >= PAGE_BYTES * self._stored_rows
 
-    def image_bytes(self, file: str, index: int) -> Callable[[int], memoryview]:
+    def image_bytes(self, file: str, index: int) -> ImageBytes:
         """A row of `read_row_group`'s table -> the `data` of its image, fetched on demand."""
         return ImageBytes(self.folder, self._files[file][0], index, self._chosen_in(file, index))
 

@@ -28,14 +28,18 @@ class StoreSink(Datasink[WriteResult]):
         results: On the driver, once the write has ended.
     """
 
-    def __init__(self, workspace: Workspace, known: Kinds, names: dict[int, str]) -> None:
+    def __init__(
+        self, workspace: Workspace, known: Kinds, names: dict[int, str], codec: str
+    ) -> None:
         """`names` are those of `Resumable`."""
         self._workspace, self._known, self._names = workspace, known, names
+        self._codec = codec
         self.results: list[WriteResult] = []
 
     def write_parts(self, table: pa.Table) -> pa.Table:
         """The stage."""
-        result = write_tables(self._workspace, self._place(task_index()), [table], self._known, {})
+        task = self._place(task_index())
+        result = write_tables(self._workspace, task, [table], self._known, {}, self._codec)
         return pa.table({"result": [json.dumps(result.to_json())]})
 
     def write(self, blocks: Iterable[Any], ctx: Any) -> WriteResult:

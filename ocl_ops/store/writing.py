@@ -8,7 +8,7 @@ from ray.data import Dataset
 from ocl_ops.engine.execution import Run, plain_errors
 from ocl_ops.engine.resources import check_shared
 from ocl_ops.engine.startup import share_stats
-from ocl_ops.errors import OclOpsError, SettingError, StoreError
+from ocl_ops.errors import OclOpsError, SettingError, StoreError, one_of
 from ocl_ops.fields.kinds import merge_kinds
 from ocl_ops.io.folder import Folder, PathLike
 from ocl_ops.io.progress import progress_bar
@@ -17,6 +17,7 @@ from ocl_ops.report import Report, check_max_bad
 from ocl_ops.store.commit import Transaction, Workspace, writing_to
 from ocl_ops.store.manifest import MANIFEST
 from ocl_ops.store.parts import FORMATS, read_part
+from ocl_ops.store.recoding import CODECS
 from ocl_ops.store.results import WriteResult, publish, write_tables
 from ocl_ops.store.resuming import Resumable
 from ocl_ops.store.sink import StoreSink
@@ -31,6 +32,7 @@ def write(
     store: PathLike,
     *,
     format: str = "parquet",
+    codec: str = "source",
     overwrite: bool = False,
     resume: bool | None = None,
     max_bad: float | None = None,
@@ -41,6 +43,8 @@ def write(
     Args:
         store: A new or empty folder or, with `overwrite`, a store. It may be an s3:// address.
         format: "parquet", or "arrow" for larger files that are memory-mapped when local.
+        codec: "source" keeps each image's own bytes. "fast" stores forms that decode several times
+            faster, and in part, at up to 1.5 times the size of JPEGs. Neither loses anything.
         resume: Whether to keep what a killed or failed run of the same call had finished. By
             default it is kept if only our readers and operators ran. True promises that your own
             functions, and whatever they read, have not changed since.
@@ -51,12 +55,13 @@ def write(
     folder = Folder.at(store)
     if format not in FORMATS:
         raise SettingError(f"Unknown format {format!r}. Choose from {list(FORMATS)}.")
+    one_of("codec", codec, *CODECS)
     check_max_bad(max_bad)
     run = Run(ds)
     with writing_to(folder):
         transaction = Transaction(folder, format, overwrite=overwrite)
     try:
-        results, report = _write_parts(ds, run, transaction, resume)
+        results, report = _write_parts(ds, run, transaction, resume, codec)
         _check_result(results, report, max_bad, transaction)
         results = _with_one_schema(transaction.workspace, results)
         written = publish(transaction, results, report, made_by)
@@ -71,11 +76,11 @@ def write(
 
 
 def _write_parts(
-    ds: Dataset, run: Run, transaction: Transaction, resume: bool | None
+    ds: Dataset, run: Run, transaction: Transaction, resume: bool | None, codec: str
 ) -> tuple[list[WriteResult], Report]:
     """Every task's result in the Dataset's order, whichever run did the task."""
     workspace, count = transaction.workspace, run.origin.count
-    job = Resumable.of(ds, workspace.format)
+    job = Resumable.of(ds, workspace.format, codec)
     check_shared([workspace.store, workspace.store / transaction.lease.name, *job.folders])
     finished = job.finished(workspace, resume)
     results, report = list(finished.values()), Report()
@@ -88,7 +93,7 @@ def _write_parts(
     if job.lineage and results:
         run = Run(job.lineage.rebuilt(ds.context, [result.task for result in results]))
 
-    sink = StoreSink(workspace, run.origin.kinds, job.names)
+    sink = StoreSink(workspace, run.origin.kinds, job.names, codec)
     with progress_bar("Preparing", count, "samples") as bar:
         bar.update(done := sum(result.rows for result in results))
 
@@ -100,7 +105,8 @@ def _write_parts(
 
         share_stats(ds, run.write(sink.write_parts, sink, on_task_end))
         bar.update(done + sum(result.rows for result in sink.results) - bar.n)
-    report.add(run.report())
+    for more in (run.report(), *(result.report for result in sink.results)):
+        report.add(more)
     return sorted(results + sink.results, key=lambda result: result.task), report
 
 

@@ -181,7 +181,7 @@ def _plane(
             for k in range(min(count, _NEEDED[reduction])):
                 width = np.int64(widths[np.uint64(k)])
                 _unpack(coefficients, 16 * k, data, words + 32 * (bit >> 4), bit, -width & 15)
-                bit += width
+                bit += int(width)
             to = _MARGIN + row * side * stride + column * side
             if reduction == 1:
                 _columns_8(halfway, coefficients, scales)
