@@ -40,6 +40,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--max-bad", type=float, help="unreadable samples to allow: a count, or a share below 1")
     add("--overwrite", action="store_true", help="replace an existing store")
     add("--store-format", choices=("parquet", "arrow"), default="parquet")
+    add("--codec", choices=("source", "fast"), default="source", help="fast streams faster")
     add("--resize", type=int, metavar="SIDE", help="store raw pixels with this short side")
     _add_reader_options(add)
 

@@ -38,6 +38,7 @@ def run(args: argparse.Namespace) -> None:
         ds,
         args.store,
         format=args.store_format,
+        codec=args.codec,
         overwrite=args.overwrite,
         max_bad=args.max_bad,
         made_by="ocl-ops prepare",
