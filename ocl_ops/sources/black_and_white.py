@@ -33,7 +33,9 @@ def is_black_and_white(values: Array) -> bool:
     corner = values[:-1, :-1]
     flat = (corner == values[1:, :-1]) & (corner == values[:-1, 1:]) & (corner < white * 15 / 16)
     is_edge = (flat & grey[:-1, :-1]).sum() < grey.sum() / 5 and grey.mean() < 0.4
-    return bool(is_edge and values[grey].max() > white / 8)
+    # A speck that is blurred never reaches white, but has more greys than a thin class has ids.
+    has_white = values.max() > white * 15 / 16 or len(np.unique(values[grey])) > 4
+    return bool(is_edge and has_white and values[grey].max() > white / 8)
 
 
 def as_two_classes(

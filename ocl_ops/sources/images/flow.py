@@ -5,8 +5,8 @@ import struct
 import numpy as np
 
 from ocl_ops.arrays import Array
+from ocl_ops.codecs.image_files import decode_values
 from ocl_ops.errors import BadSample
-from ocl_ops.sources.files import decode_png
 
 FLOW_SUFFIXES = (".flo", ".png")
 _HEADER = struct.Struct("<4sii")
@@ -31,7 +31,7 @@ def _from_flo(data: bytes) -> tuple[Array, Array]:
 
 
 def _from_png(data: bytes) -> tuple[Array, Array]:
-    values = decode_png(data)
+    values = decode_values(data)
     if values.dtype != np.uint16 or values.shape[2] != 3:
         raise BadSample("corrupt flow", "a flow PNG is 16-bit RGB; this may be a picture of flow")
     return (values[..., :2].astype(np.float32) - 2**15) / 64, values[..., 2:] > 0

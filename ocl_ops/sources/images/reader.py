@@ -147,12 +147,12 @@ class ImageReader(Reader[ImageEntry]):
         image = parse_only_file(self.root, item.images, parse)
         assert image is not None
         with naming(self.root.join(item.images[0])):
-            sample = self.maps.load(image, item.images[0], item.maps, repairs) | {KEY: item.key}
+            sample = self.maps.load(image, item.images[0], item.maps, repairs)
             if item.classes is not None:
                 sample["label"] = only_label(item.classes)
             if self.rows:
                 sample |= self.rows.load(item.rows or [], sample["image"].shape[:2], repairs)
-        return sample
+        return {KEY: item.key} | sample
 
     def _find_tables(
         self, labels: Labels | PathLike, files: Mapping[str, int], pairing: Pairing
