@@ -49,6 +49,8 @@ def build_parser() -> argparse.ArgumentParser:
     add("--batch-size", type=int, default=16, help="for the padding to expect; default: 16")
     add("--json", action="store_true", help="print the same for scripts")
     add("--verify", action="store_true", help="also check every file against its checksum")
+    add("--duplicates", action="store_true", help="also read every image, to find exact copies")
+    add("--against", metavar="STORE", help="also find the images that this other store has too")
 
     add = command("preview", "draw a contact sheet of a store's batches")
     _add_stream_options(add, batch_size=8)
