@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-slow lint bench
+.PHONY: run test test-quick test-slow lint bench
 
 run: .venv/.installed
 	$(BIN)/python pipelines/voc.py $(ARGS)
+
+test-quick: .venv/.installed-dev
+	$(BIN)/python -m pytest -m "not slow and not ray" $(ARGS)
 
 test: .venv/.installed-dev
 	$(BIN)/python -m pytest -m "not slow" $(ARGS)

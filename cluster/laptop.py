@@ -4,7 +4,7 @@
 import argparse
 from pathlib import Path
 
-from ocl_ops.cli.script import run_script
+from ocl_ops.demo import run_script
 from ocl_ops.engine import laptop
 
 

@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ocl_ops import augment as augment
+    from ocl_ops import demo as demo
     from ocl_ops import models as models
     from ocl_ops import ops as ops
     from ocl_ops import ragged as ragged
     from ocl_ops import recipes as recipes
     from ocl_ops.engine.apply import apply as apply
+    from ocl_ops.engine.execution import known_kinds as known_kinds
     from ocl_ops.engine.resize import resize as resize
     from ocl_ops.engine.startup import start_ray as start_ray
     from ocl_ops.errors import BadSample as BadSample
@@ -54,6 +56,7 @@ _HOMES = {
     "export_coco": "inference.export",
     "export_masks": "inference.export",
     "from_torch": "sources.torch_dataset",
+    "known_kinds": "engine.execution",
     "load_checkpoint": "stream.ray_train",
     "open": "store.store",
     "plan_batches": "sampling.bucketing",
@@ -71,7 +74,7 @@ _HOMES = {
     "start_ray": "engine.startup",
     "write": "store.writing",
 }
-_MODULES = ("augment", "models", "ops", "ragged", "recipes")
+_MODULES = ("augment", "demo", "models", "ops", "ragged", "recipes")
 
 
 def __getattr__(name: str) -> Any:

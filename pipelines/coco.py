@@ -2,22 +2,19 @@
 """COCO -> operators on Ray Data -> Parquet -> padded batches."""
 
 import ocl_ops
-from ocl_ops import augment, ops
-from ocl_ops.cli.script import Job, pipeline_parser, run_script
-from ocl_ops.demo.coco import generate_coco
-from ocl_ops.engine.execution import Origin
+from ocl_ops import augment, demo, ops
 
 
 def main() -> None:
-    parser = pipeline_parser(__doc__, "a COCO JSON file, or a dataset's folder")
+    parser = demo.pipeline_parser(__doc__, "a COCO JSON file, or a dataset's folder")
     parser.add_argument("--images", help="the images' folder; default: the usual places are tried")
     parser.add_argument("--split", help="such as train or val2017; default: every image")
     args = parser.parse_args()
-    job = Job("coco", args)
+    job = demo.Job(__file__, args)
 
-    with job.source(generate_coco) as source:
+    with job.source(demo.generate_coco) as source:
         ds = ocl_ops.read_coco(source, args.images, split=args.split)
-        classes = Origin.of(ds).kinds.get("instance_category")
+        classes = ocl_ops.known_kinds(ds).get("instance_category")
         if classes and all(1 <= id_ <= 255 for id_, _ in classes.class_names):
             ds = ocl_ops.apply(
                 ds, [ops.InstanceMasksToDenseMasks(), ops.AddSegmentationMaskFromInstanceMask()]
@@ -36,4 +33,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    run_script(main)
+    demo.run_script(main)

@@ -1,24 +1,22 @@
 #!/usr/bin/env python3
 """Images -> a model on Ray's actors -> a store of predictions, COCO results or PNG masks."""
 
-from typing import get_args
+from typing import Any
 
 import ocl_ops
-from ocl_ops import augment
-from ocl_ops.cli.script import Job, pipeline_parser, run_script
-from ocl_ops.demo.images import generate_images
-from ocl_ops.inference.example import edge_finder
-from ocl_ops.inference.export import masks_folder
-from ocl_ops.inference.settings import Output
-from ocl_ops.io.folder import Folder
+from ocl_ops import augment, demo
 
 
 def main() -> None:
-    parser = pipeline_parser(__doc__, "a folder of images")
+    parser = demo.pipeline_parser(__doc__, "a folder of images")
     parser.set_defaults(batch_size=256)
     add = parser.add_argument
     add("--model", help="module:function, file.py:function or an exported program's file")
-    add("--output", choices=get_args(Output), help="default: dense, or label_map with --masks")
+    add(
+        "--output",
+        choices=("dense", "label_map", "value", "detections"),
+        help="default: dense, or label_map with --masks",
+    )
     add("--tile", type=int, help="run larger images as tiles of this many pixels a side")
     add("--halo", type=int, help="how far the model sees, in pixels; default: measured")
     add("--stride", type=int, help="the model's stride, in pixels; default: measured")
@@ -33,27 +31,27 @@ def main() -> None:
     add("--coco", help="a COCO results file to write")
     add("--masks", help="a folder to write PNG masks to")
     args = parser.parse_args()
-    job = Job("predict", args)
+    job = demo.Job(__file__, args)
     if args.masks and args.source:
-        masks, photos = Folder.at(args.masks), Folder.at(args.source, reading=True)
+        masks, photos = ocl_ops.Folder.at(args.masks), ocl_ops.Folder.at(args.source, reading=True)
         if f"{masks}/".startswith(f"{photos}/"):
             parser.error(f"--masks lies among the images in {photos}; choose a folder outside it")
-    maps: Output = "label_map" if args.masks or args.model is None else "dense"
-    output: Output = args.output or ("detections" if args.coco else maps)
+    maps = "label_map" if args.masks or args.model is None else "dense"
+    output: Any = args.output or ("detections" if args.coco else maps)
     if args.coco and output != "detections":
         parser.error(f"--coco needs --output detections, not {output}")
     if args.masks and output not in ("label_map", "detections"):
         parser.error(f"--masks needs --output label_map or detections, not {output}")
     if args.masks:
-        masks_folder(args.masks, overwrite=args.overwrite)
+        demo.masks_folder(args.masks, overwrite=args.overwrite)
     if args.model is None:
         print("No --model was given, so this run uses an EXAMPLE model, which marks edges.")
     resized = args.resize is not None or args.max_size is not None
 
-    with job.source(lambda folder: generate_images(folder) / "images") as source:
+    with job.source(lambda folder: demo.generate_images(folder) / "images") as source:
         ds = ocl_ops.predict(
             ocl_ops.read_images(source, labels=None),
-            args.model or edge_finder,
+            args.model or demo.edge_finder,
             output=output,
             tile=args.tile,
             halo=args.halo,
@@ -78,4 +76,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    run_script(main)
+    demo.run_script(main)

@@ -4,19 +4,20 @@
 import json
 
 import ocl_ops
-from ocl_ops.cli.script import Job, pipeline_parser, run_script
-from ocl_ops.demo.tfrecord import FEATURES, generate_tfrecords
+from ocl_ops import demo
 
 
 def main() -> None:
-    parser = pipeline_parser(__doc__, "TFRecord files: a file, folder, glob or brace range")
-    parser.add_argument("--features", type=json.loads, help=f"JSON, such as {json.dumps(FEATURES)}")
+    parser = demo.pipeline_parser(__doc__, "TFRecord files: a file, folder, glob or brace range")
+    parser.add_argument(
+        "--features", type=json.loads, help=f"JSON, such as {json.dumps(demo.FEATURES)}"
+    )
     parser.add_argument("--split", help="a word in the files' names, such as train; default: all")
     args = parser.parse_args()
-    job = Job("tfrecord", args)
+    job = demo.Job(__file__, args)
 
-    with job.source(generate_tfrecords) as source:
-        features = args.features or (FEATURES if args.source is None else None)
+    with job.source(demo.generate_tfrecords) as source:
+        features = args.features or (demo.FEATURES if args.source is None else None)
         ds = ocl_ops.read_tfrecords(source, features, split=args.split)
         store = ocl_ops.write(ds, job.out, **job.write_options)
 
@@ -25,4 +26,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    run_script(main)
+    demo.run_script(main)

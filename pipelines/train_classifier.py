@@ -9,10 +9,7 @@ import torch
 from torch import distributed, nn
 
 import ocl_ops
-from ocl_ops import augment, ops
-from ocl_ops.cli.script import Job, describe_store, pipeline_parser, run_script
-from ocl_ops.cli.training import add_training_options, fit
-from ocl_ops.demo.tfrecord import FEATURES, generate_tfrecords
+from ocl_ops import augment, demo, ops
 
 
 def small_network(classes: int) -> nn.Module:
@@ -55,25 +52,25 @@ def train(options: dict[str, Any]) -> None:
 
 
 def main() -> None:
-    parser = pipeline_parser(__doc__, "TFRecord files with train and val in their names")
-    add_training_options(parser, epochs=12, rate=3e-3)
-    parser.add_argument("--features", type=json.loads, help=f"default: {json.dumps(FEATURES)}")
+    parser = demo.pipeline_parser(__doc__, "TFRecord files with train and val in their names")
+    demo.add_training_options(parser, epochs=12, rate=3e-3)
+    parser.add_argument("--features", type=json.loads, help=f"default: {json.dumps(demo.FEATURES)}")
     parser.add_argument("--classes", type=int, default=3)
     args = parser.parse_args()
-    job, stores = Job("train_classifier", args), {}
+    job, stores = demo.Job(__file__, args), {}
 
-    with job.source(generate_tfrecords) as source:
+    with job.source(demo.generate_tfrecords) as source:
         for split, out in (("train", job.out), ("val", job.beside("-val"))):
-            ds = ocl_ops.read_tfrecords(source, args.features or FEATURES, split=split)
+            ds = ocl_ops.read_tfrecords(source, args.features or demo.FEATURES, split=split)
             ds = ocl_ops.apply(ds, [ops.OneHotLabel(args.classes)])
             stores[split] = ocl_ops.write(ds, out, **job.options_for(out))
-            print(describe_store(stores[split]))
+            print(demo.describe_store(stores[split]))
 
     common = {"batch_size": args.batch_size, "normalize": ocl_ops.IMAGENET}
     stream = ocl_ops.Stream(stores["train"], augment=augment.RandomFlip(), **common)
     validation = ocl_ops.Stream(stores["val"], shuffle=False, remainder="uneven", **common)
-    fit(train, job, args, train=stream, val=validation)
+    demo.fit(train, job, args, train=stream, val=validation)
 
 
 if __name__ == "__main__":
-    run_script(main)
+    demo.run_script(main)

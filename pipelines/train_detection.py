@@ -7,11 +7,7 @@ import ray.train
 import torch
 
 import ocl_ops
-from ocl_ops import augment, models
-from ocl_ops.cli.script import Job, describe_store, pipeline_parser, run_script
-from ocl_ops.cli.training import add_training_options, fit
-from ocl_ops.demo.voc import generate_voc
-from ocl_ops.errors import import_extra
+from ocl_ops import augment, demo, models
 
 
 def train(options: dict[str, Any]) -> None:
@@ -47,20 +43,20 @@ def train(options: dict[str, Any]) -> None:
 
 
 def main() -> None:
-    parser = pipeline_parser(__doc__, "a VOC dataset")
-    add_training_options(parser, epochs=3, rate=3e-4)
+    parser = demo.pipeline_parser(__doc__, "a VOC dataset")
+    demo.add_training_options(parser, epochs=3, rate=3e-4)
     parser.add_argument("--split", help="such as train; default: every image")
     parser.add_argument("--size", type=int, default=192, help="the largest short side")
     parser.add_argument("--max-pixels", type=int, help="in a batch; default: 8 x size x size")
     parser.add_argument("--checkpoint-every", type=int, default=100, metavar="STEPS")
     parser.add_argument("--pretrained", action="store_true", help="fetch the backbone's weights")
     args = parser.parse_args()
-    job = Job("train_detection", args)
-    import_extra("torchvision", "vision")
+    job = demo.Job(__file__, args)
+    demo.import_extra("torchvision", "vision")
 
-    with job.source(generate_voc) as source:
+    with job.source(demo.generate_voc) as source:
         store = ocl_ops.write(ocl_ops.read_voc(source, args.split), job.out, **job.write_options)
-    print(describe_store(store))
+    print(demo.describe_store(store))
 
     sides = [args.size * share // 6 for share in (4, 5, 6)]
     stream = ocl_ops.Stream(
@@ -70,8 +66,8 @@ def main() -> None:
         augment=[augment.RandomShortestSize(sides, 2 * args.size), augment.RandomFlip()],
         fields=["image", "instance_bbox", "instance_category"],
     )
-    fit(train, job, args, train=stream)
+    demo.fit(train, job, args, train=stream)
 
 
 if __name__ == "__main__":
-    run_script(main)
+    demo.run_script(main)

@@ -2,22 +2,20 @@
 """Videos or DAVIS -> compressed clips in Parquet -> padded batches of random windows."""
 
 import ocl_ops
-from ocl_ops import augment
-from ocl_ops.cli.script import Job, pipeline_parser, run_script
-from ocl_ops.demo.video import generate_davis
+from ocl_ops import augment, demo
 
 
 def main() -> None:
-    parser = pipeline_parser(__doc__, "a video, a folder of them, or a DAVIS dataset")
+    parser = demo.pipeline_parser(__doc__, "a video, a folder of them, or a DAVIS dataset")
     parser.add_argument("--split", help="such as train or 2016/val; default: every video")
     parser.add_argument("--frames", type=int, default=8, help="the most in a batch's clips")
     parser.add_argument("--stride", type=int, default=1, help="between those frames")
     parser.add_argument("--size", type=int, default=192, help="the short side")
     args = parser.parse_args()
-    job = Job("video", args)
+    job = demo.Job(__file__, args)
     steps = [augment.RandomClip(args.frames, args.stride), augment.Resize(args.size)]
 
-    with job.source(generate_davis) as source:
+    with job.source(demo.generate_davis) as source:
         ds = ocl_ops.read_videos(source, split=args.split)
         store = ocl_ops.write(ds, job.out, **job.write_options)
 
@@ -28,4 +26,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    run_script(main)
+    demo.run_script(main)

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import ocl_ops
-from ocl_ops.cli.script import run_script
+from ocl_ops.demo import run_script
 from ocl_ops.sources import base as sources
 
 JOB, SOURCE, OUT, FOLDER = *sys.argv[1:4], Path(sys.argv[4])

@@ -13,7 +13,7 @@ from PIL import Image
 
 import ocl_ops
 from ocl_ops.cli.main import main
-from ocl_ops.cli.script import Job, pipeline_parser
+from ocl_ops.demo import Job, pipeline_parser
 from ocl_ops.demo.images import generate_images
 from ocl_ops.demo.video import generate_davis
 from ocl_ops.io.folder import Folder

@@ -1,5 +1,6 @@
 """The pipeline and the laptop cluster, as commands in processes of their own."""
 
+import ast
 import ipaddress
 import os
 import shutil
@@ -23,6 +24,12 @@ from ocl_ops.engine.laptop import free_port
 
 CHECKOUT = Path(__file__).parents[1]
 RAY = Path(sys.executable).with_name("ray")
+HELPER = "def mark(sample): return sample | {'marked': True}"
+USES_HELPER = """
+import sys, helper, ocl_ops
+ds = ocl_ops.apply(ocl_ops.read(sys.argv[1]), helper.mark)
+print("marked:", ocl_ops.write(ds, "marked").counts["marked"])
+"""
 
 
 @pytest.fixture
@@ -86,6 +93,19 @@ def test_the_cluster_that_the_library_starts_keeps_to_loopback(cluster):
     assert_loopback_only([psutil.Process(), *psutil.Process().children(recursive=True)])
 
 
+@pytest.mark.parametrize("script", sorted(CHECKOUT.glob("pipelines/*.py")), ids=lambda p: p.name)
+def test_pipelines_use_public_names_only(script):
+    public = {"ocl_ops": dir(ocl_ops), "demo": dir(ocl_ops.demo)}
+    for node in ast.walk(ast.parse(script.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("ocl_ops"):
+            assert node.module == "ocl_ops"
+            assert all(each.name in public["ocl_ops"] for each in node.names)
+        elif isinstance(node, ast.Import):
+            assert not any(each.name.startswith("ocl_ops.") for each in node.names)
+        elif isinstance(node, ast.Attribute) and getattr(node.value, "id", "") in public:
+            assert node.attr in public[node.value.id]
+
+
 def test_importing_loads_nothing_heavy():
     program = (
         "import sys; from ocl_ops import IMAGENET, augment, ops, plan_batches, samples;"
@@ -94,6 +114,7 @@ def test_importing_loads_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
 
 
+@pytest.mark.slow
 def test_the_pipeline_without_arguments(shell):
     output = shell(sys.executable, "pipelines/voc.py").stdout
     for words in ("SYNTHETIC", "Stored 192 images", "Streamed 192 images", "images/s", "% padding"):
@@ -105,6 +126,7 @@ def test_the_pipeline_without_arguments(shell):
     assert np.array(Image.open(shell.project / "output/voc-synthetic-batch.png")).std() > 20
 
 
+@pytest.mark.slow
 def test_a_mistake_is_one_line(shell, synthetic, store, tmp_path):
     broken = shutil.copytree(synthetic, tmp_path / "broken")
     (broken / "JPEGImages/000004.jpg").write_bytes(b"")
@@ -134,6 +156,11 @@ def test_jobs_on_the_laptop_cluster(shell):
             )
             assert earlier.isdisjoint(store.glob("*.parquet"))
             assert len(list(ocl_ops.samples(store))) == 192
+
+        (shell.project / "pipelines/helper.py").write_text(HELPER)
+        (shell.project / "pipelines/mine.py").write_text(USES_HELPER)
+        submit = [RAY, "job", "submit", "--working-dir", ".", "--", "python", "pipelines/mine.py"]
+        assert "marked: 192" in shell(*submit, store).stdout
 
         with pytest.raises(urllib.error.HTTPError, match="401"):
             urllib.request.urlopen(f"http://127.0.0.1:{dashboard}/api/jobs/")

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.fs as pafs
 import pytest
 
-from ocl_ops import OclOpsError
-from ocl_ops.cli import script
+import ocl_ops
+from ocl_ops import OclOpsError, demo
 from ocl_ops.cli.commands import prepare, preview
 from ocl_ops.cli.main import build_parser
 from ocl_ops.io.folder import Folder
@@ -97,8 +97,8 @@ def test_files_reach_the_disk_before_their_manifest_and_that_before_a_deletion(
     assert sorted(os.listdir(tmp_path)) == [MANIFEST, Store.open(tmp_path).parts[0].name]
 
 
-def job_for(*arguments):
-    return script.Job("voc", script.pipeline_parser("", "").parse_args(map(str, arguments)))
+def job_for(*arguments, script="pipelines/voc.py"):
+    return demo.Job(script, demo.pipeline_parser("", "").parse_args(map(str, arguments)))
 
 
 def test_synthetic_data_does_not_replace_real_data_unasked(tmp_path):
@@ -107,6 +107,16 @@ def test_synthetic_data_does_not_replace_real_data_unasked(tmp_path):
         publish(tmp_path, earlier.write_options["made_by"])
         assert [job.write_options["overwrite"] for job in (synthetic, real)] == allowed
     assert job_for("--out", tmp_path, "--overwrite").write_options["overwrite"]
+
+
+def test_a_copy_of_a_script_does_not_replace_the_originals_store(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert job_for("--source", "VOC").write_options["made_by"] == "pipelines/voc.py"
+    publish(tmp_path / "output/voc", "pipelines/voc.py")
+    assert job_for("--source", "VOC").write_options["overwrite"]
+    for copy in ("voc.py", "mine/pipelines/voc.py", "pipelines/mine.py"):
+        job = job_for("--source", "VOC", "--out", "output/voc", script=copy)
+        assert not job.write_options["overwrite"]
 
 
 def test_a_suffix_goes_on_the_path(tmp_path):
@@ -125,8 +135,8 @@ def test_commands_do_not_show_the_keys_in_an_address(tmp_path, monkeypatch, caps
     publish(tmp_path)
     monkeypatch.setattr(pafs, "FileSystem", SimpleNamespace(from_uri=lambda _: (bucket, "b/x")))
     written = Store(replace(Store.open(tmp_path).manifest, report={"set_aside": []}))
-    library = SimpleNamespace(read_voc=str, write=lambda *_, **__: written)
-    monkeypatch.setattr(prepare, "ocl_ops", library)
+    monkeypatch.setattr(prepare, "_read", lambda *_: ("voc", None))
+    monkeypatch.setattr(ocl_ops, "write", lambda *_, **__: written, raising=False)
     monkeypatch.setattr(preview, "open_stream", lambda _: [{}])
     prepare.run(build_parser().parse_args(["prepare", address, "out", "--format", "voc"]))
     assert capsys.readouterr().out.startswith("Read mock://b/x as voc")

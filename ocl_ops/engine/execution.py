@@ -71,6 +71,11 @@ class Origin:
         return dataset
 
 
+def known_kinds(ds: Dataset) -> Kinds:
+    """The kinds, with their class names, that a Dataset's reader gave or `apply` was told."""
+    return dict(Origin.of(ds).kinds)
+
+
 @dataclass(frozen=True)
 class RunAddress:
     """How a task reaches the driver of its Run."""

@@ -17,6 +17,7 @@ import pyarrow.fs as pafs
 
 from ocl_ops.errors import SettingError, SourceError
 from ocl_ops.io import s3
+from ocl_ops.io.listing import local_files
 from ocl_ops.limits import check_bytes
 
 T = TypeVar("T")
@@ -123,6 +124,14 @@ class Folder:
 
     def files(self, *, recursive: bool = False) -> dict[str, int]:
         """Name -> size in bytes. A link that leads nowhere counts as an empty file."""
+        if recursive and not self.is_remote:
+            found = local_files(self.path)
+            try:
+                "".join(found).encode()
+            except UnicodeEncodeError:
+                name = next(each for each in found if not each.isprintable())
+                raise SourceError(f"The name {name} is not UTF-8. Rename the file.") from None
+            return found
         entries = self._entries(recursive=recursive)
         files = (entry for entry in entries if entry[1].type != pafs.FileType.Directory)
         return dict(sorted((name, info.size or 0) for name, info in files))

@@ -8,7 +8,7 @@ from typing import Any
 
 import ray
 
-from ocl_ops.cli.script import Job
+from ocl_ops.demo.job import Job
 from ocl_ops.engine.resources import check_resources
 from ocl_ops.errors import OclOpsError, whole_number
 from ocl_ops.stream.stream import Stream
