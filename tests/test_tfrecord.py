@@ -14,7 +14,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
-from helpers import assert_same, by_key, exif, file_bytes, photo
+from helpers import assert_same, by_key, exif, file_bytes, photo, read_all, write_store
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -27,11 +27,16 @@ from ocl_ops import augment, ops, recipes
 from ocl_ops.demo.tfrecord import FEATURES, generate_tfrecords
 from ocl_ops.errors import BadSample, SettingError, SourceError
 from ocl_ops.io.folder import Folder
-from ocl_ops.sources.containers.finding import containers_in, find_containers, in_split
+from ocl_ops.sources.containers.finding import containers_in, find_containers, of_split
 from ocl_ops.sources.tfrecord.example import Example
-from ocl_ops.sources.tfrecord.records import Span, cut, holds_records, is_tfrecord, read_records
-
-pytestmark = pytest.mark.usefixtures("cluster")
+from ocl_ops.sources.tfrecord.reader import TfrecordReader
+from ocl_ops.sources.tfrecord.records import (
+    RecordRange,
+    cut,
+    holds_records,
+    is_tfrecord,
+    read_records,
+)
 
 PIXELS = photo(20, 40)
 PNG = file_bytes(PIXELS, "PNG")
@@ -81,7 +86,7 @@ def detection(boxes, names=(), image=PNG, **more):
 
 def test_the_raccoon_records_equal_their_csv(shared, tmp_path):
     folder = shared / "tfrecord_raccoon"
-    store = ocl_ops.write(ocl_ops.read_tfrecords(folder), tmp_path)
+    store = write_store(TfrecordReader(folder), tmp_path)
     rows = list(csv.DictReader((folder / "test_labels.csv").read_text().splitlines()))
     records = tfrecord_loader(str(folder / "test.record"), None)
     assert (len(store), store.instances, store.class_names) == (40, len(rows), {1: "raccoon"})
@@ -94,7 +99,7 @@ def test_the_raccoon_records_equal_their_csv(shared, tmp_path):
 
 
 def test_datumaros_records_with_their_label_map(shared, tmp_path):
-    store = ocl_ops.write(ocl_ops.read_tfrecords(shared / "tfrecord_datumaro"), tmp_path)
+    store = write_store(TfrecordReader(shared / "tfrecord_datumaro"), tmp_path)
     test, train, val = in_order(store)
     assert store.class_names == {id_ + 1: f"label_{id_}" for id_ in range(10)}
     assert (test["instance_bbox"].shape, len(train["instance_bbox"])) == ((0, 4), 3)
@@ -102,7 +107,7 @@ def test_datumaros_records_with_their_label_map(shared, tmp_path):
 
 
 def test_a_real_tensorflow_dataset_streams(shared, tmp_path):
-    store = ocl_ops.write(ocl_ops.read_tfrecords(shared / "tfds_bridge", split="train"), tmp_path)
+    store = write_store(TfrecordReader(shared / "tfds_bridge", split="train"), tmp_path)
     [path] = (shared / "tfds_bridge").rglob("*.tfrecord-*")
     for sample, record in zip(in_order(store), tfrecord_loader(str(path), None), strict=True):
         assert_same(sample["steps.action"], record["steps/action"].reshape(-1, 7))
@@ -127,9 +132,7 @@ def test_detection_records_as_people_write_them(tmp_path):
     ]
     write(tmp_path / "data" / "train", records, gzip.compress)  # Nothing in its name tells.
     write(tmp_path / "data" / "val.record", [detection([box], ["0"])], zlib.compress)
-    store = ocl_ops.write(
-        ocl_ops.read_tfrecords(tmp_path / "data", split="train"), tmp_path / "out"
-    )
+    store = write_store(TfrecordReader(tmp_path / "data", split="train"), tmp_path / "out")
 
     found, box = in_order(store), [10, 10, 20, 20]
     assert store.class_names == {1: "0", 2: "9", 3: "é"}
@@ -147,15 +150,15 @@ def test_detection_records_as_people_write_them(tmp_path):
 def test_boxes_follow_masks_that_were_drawn_without_the_exif_turn(tmp_path):
     turned, mask = file_bytes(PIXELS, "JPEG", exif=exif(6)), file_bytes(PIXELS[..., 0], "PNG")
     record = detection([[0.25, 0.5, 0.5, 1]], "a", turned, object__mask=[mask])
-    [sample] = in_order(ocl_ops.read_tfrecords(write(tmp_path / "a.record", [record])))
+    [sample] = in_order(TfrecordReader(write(tmp_path / "a.record", [record])))
     assert sample["image"].shape == (20, 40, 3)
     assert sample["instance_bbox"].tolist() == [[10, 10, 20, 20]]
 
 
 def test_a_dropped_box_does_not_hide_a_missing_class(tmp_path):
     records = [detection([[0, 0, 1, 1]], "a"), detection([[0, 0, 0, 1], [0, 0, 1, 1]], "a")]
-    ds = ocl_ops.read_tfrecords(write(tmp_path / "a.record", records))
-    [bad] = ocl_ops.write(ds, tmp_path / "store").report["set_aside"]
+    ds = TfrecordReader(write(tmp_path / "a.record", records))
+    [bad] = write_store(ds, tmp_path / "store").report["set_aside"]
     assert (bad["cause"], bad["file"][-8:]) == ("fields that do not fit together", "record 1")
 
 
@@ -163,7 +166,7 @@ def test_features_that_first_appear_late_are_kept(tmp_path):
     mask, boxes = file_bytes(PIXELS[..., 0], "PNG"), [[0, 0, 0, 1], [0, 0, 1, 1]]
     late = detection(boxes, "ab", object__mask=[mask] * 2, object__area=[0.0, 8.0], note=b"x")
     path = write(tmp_path / "a.record", [{"image/encoded": PNG}] * 40 + [late])
-    store = ocl_ops.write(ocl_ops.read_tfrecords(path), tmp_path / "store")
+    store = write_store(TfrecordReader(path), tmp_path / "store")
     last = in_order(store)[-1]
     assert (last["instance_mask"].shape, *last["instance_area"]) == ((1, 20, 40, 1), 8)
     assert (last["note"], store.class_names[last["instance_category"][0]]) == (["x"], "b")
@@ -174,8 +177,7 @@ def test_label_maps(tmp_path):
 
     def names(text):
         (tmp_path / "map.pbtxt").write_text(text)
-        field = ocl_ops.read_tfrecords(tmp_path).schema().base_schema.field("instance_category")
-        return dict(json.loads(field.metadata[b"ocl_ops.kind"])["class_names"])
+        return dict(TfrecordReader(tmp_path).kinds["instance_category"].class_names)
 
     text = '\ufeffitem { name: "/m/1", id: 7, display_name: "cat" keypoints { id: 0 } } # A.\r\n'
     assert names(text + "item {id: 9 name: '猫'}") == {7: "cat", 9: "猫"}
@@ -191,9 +193,7 @@ def test_raw_floats_become_the_image(tmp_path, scale):
         {"train/image": (np.float32(image) / scale).tobytes(), "train/label": [label]}
         for label, image in enumerate(images)
     ]
-    ds = ocl_ops.read_tfrecords(
-        write(tmp_path / "a.tfrecords", records), json.loads(json.dumps(RAW))
-    )
+    ds = TfrecordReader(write(tmp_path / "a.tfrecords", records), json.loads(json.dumps(RAW)))
     expected = [
         {"__key__": f"a.tfrecords/00000{label}", "image": image, "label": label}
         for label, image in enumerate(images)
@@ -215,8 +215,8 @@ def test_features_in_every_form(tmp_path):
     features["y"] = {"dtype": "int32", "name": "label", "class_names": ["no", "yes"]}
     kind = {"role": "boxes", "box_format": "yxyx", "box_units": "unit"}
     features["where"] = ("float32", (None, 4), "instance_bbox", kind)
-    ds = ocl_ops.read_tfrecords(write(tmp_path / "a.tfrecord", [record]), features)
-    store = ocl_ops.write(ds, tmp_path / "store")
+    ds = TfrecordReader(write(tmp_path / "a.tfrecord", [record]), features)
+    store = write_store(ds, tmp_path / "store")
     expected = {"__key__": "a.tfrecord/000000", "image": PIXELS[..., [0, 0, 0]], "id": "007"}
     expected |= {"seg": PIXELS[..., 1:2], "other": PIXELS, "a.v": 1, "b.v": np.float32([1.5, 2])}
     expected |= {"label": 1, "instance_bbox": np.float32([[10, 10, 20, 20]])}
@@ -242,7 +242,7 @@ def test_features_that_do_not_fit_get_one_line(tmp_path, features, message):
     pixels = np.float32(PIXELS) - PIXELS.min() - 100
     path = write(tmp_path / "a.tfrecord", [{"train/image": pixels.tobytes(), "train/label": [300]}])
     with pytest.raises((SourceError, SettingError), match=message) as caught:
-        ocl_ops.read_tfrecords(path, features)
+        TfrecordReader(path, features)
     assert "\n" not in str(caught.value)
 
 
@@ -259,7 +259,7 @@ def test_clevrs_layout_of_one_byte_an_entry(tmp_path):
         "mask": ("uint8", mask.shape),
         "visibility": float,
     }
-    store = ocl_ops.write(ocl_ops.read_tfrecords(path, features), tmp_path / "store")
+    store = write_store(TfrecordReader(path, features), tmp_path / "store")
     [batch] = ocl_ops.Stream(store, batch_size=1, augment=augment.RandomFlip(1))
     assert_same(batch["image"][0].numpy(), PIXELS[:, ::-1].transpose(2, 0, 1))
     assert_same(batch["mask"][0].numpy(), mask[:, :, ::-1, 0])
@@ -291,7 +291,7 @@ def described(feature, era):
 
 
 @pytest.mark.parametrize("era", ["first", "between", "present"])
-def test_movi_as_tensorflow_datasets_ships_it(tmp_path, era):
+def test_movi_as_tensorflow_datasets_ships_it(cluster, tmp_path, era):
     video = np.stack([photo(32, 32, frame) for frame in range(3)])
     ids, deep = video[..., :1] // 64, video.astype(np.uint16) * 251
     boxes = np.linspace(0, 1, 12, dtype=np.float32).reshape(3, 4)
@@ -336,7 +336,7 @@ def test_movi_as_tensorflow_datasets_ships_it(tmp_path, era):
         assert_same(sliced[2]["mask"].argmax(axis=0), ids[2].astype(np.int64))
 
 
-def test_coded_flow_moves_only_once_its_meaning_is_known(tmp_path):
+def test_coded_flow_moves_only_once_its_meaning_is_known(cluster, tmp_path):
     codes = np.random.default_rng(0).integers(0, 65536, (2, 20, 40, 2), np.uint16)
     layout = {"video": ("Video", [2, 20, 40, 3], "uint8")}
     layout["backward_flow"] = [("Tensor", [20, 40, 2], "uint16")]
@@ -386,13 +386,62 @@ def test_a_tensorflow_dataset_with_objects(tmp_path):
     ]
     write(tmp_path / "voc-train.tfrecord-00000-of-00002", records)
     write(tmp_path / "voc-train_extra.tfrecord-00000-of-00001", records)
-    store = ocl_ops.write(ocl_ops.read_tfrecords(tmp_path, split="train"), tmp_path / "store")
+    store = write_store(TfrecordReader(tmp_path, split="train"), tmp_path / "store")
     assert [each["instance_bbox"].tolist() for each in in_order(store)] == [[], [[10, 10, 20, 20]]]
     assert store.class_names == {0: "cat", 1: "dog"}
     assert [cause[:5] for cause in store.report["repairs"]] == ["shard"]
 
 
-def test_a_large_file_is_shared_out_and_damage_late_in_it_is_fatal(tmp_path):
+@pytest.mark.parametrize(
+    ("declared", "written"),
+    [
+        (None, [0.5, 0.25, 1, 0.5]),
+        ("REL_YXYX", [0.5, 0.25, 1, 0.5]),
+        ("REL_XYXY", [0.25, 0.5, 0.5, 1]),
+        ("XYWH", [10.0, 10, 10, 10]),
+        ("YXYX", [10.0, 10, 20, 20]),
+    ],
+)
+def test_a_tensorflow_dataset_declares_its_box_format(tmp_path, declared, written):
+    objects = {"bbox": ("BBoxFeature", [4], "declared"), "label": ("ClassLabel", [], "")}
+    layout = {"image": ("Image", [None, None, 3], "uint8"), "objects": [objects]}
+    text = json.dumps(described(layout, "present"))
+    setting = f'"float32", "bboxFormat": "{declared}"' if declared else '"float32"'
+    (tmp_path / "features.json").write_text(text.replace('"declared"', setting))
+    write(tmp_path / "a.tfrecord", [{"image": PNG, "objects/bbox": written, "objects/label": [1]}])
+    assert in_order(TfrecordReader(tmp_path))[0]["instance_bbox"].tolist() == [[10, 10, 20, 20]]
+
+
+def test_detection_boxes_in_another_format_are_an_error_until_it_is_stated(tmp_path):
+    path = write(tmp_path / "a.record", [detection([[0.5, 0.5, 0.25, 0.25]], "a")] * 9)
+    with pytest.raises(SourceError, match=r"9 of 9 boxes in .*a\.record .*box_format="):
+        in_order(TfrecordReader(path))
+    [sample, *_] = in_order(TfrecordReader(path, box_format="xywh_unit"))
+    assert sample["instance_bbox"].tolist() == [[20, 10, 30, 15]]
+
+
+@pytest.mark.parametrize("label_map", ["", "item {id: 2 name: 'caf\u00e9'} item {id: 1 name: 'z'}"])
+def test_a_name_has_one_id_in_files_that_were_numbered_apart(tmp_path, label_map):
+    for split, names in {"train": ["z", "caf\u00e9"], "val": ["cafe\u0301", "z"]}.items():
+        record = detection([[0, 0, 1, 1]] * 2, names, object__class__label=[1, 2])
+        write(tmp_path / f"{split}.record", [record])
+    (tmp_path / "map.pbtxt").write_text(label_map)
+    train, val = (in_order(TfrecordReader(tmp_path, split=s))[0] for s in ("train", "val"))
+    expected = [1, 2] if label_map else [2, 1]
+    assert (
+        train["instance_category"].tolist() == val["instance_category"].tolist()[::-1] == expected
+    )
+
+
+def test_binary_features_stay_bytes_and_other_text_is_set_aside(tmp_path):
+    names = [b"a.jpg", "caf\u00e9.jpg".encode("latin-1")]
+    records = [detection([], filename=name, depth__encoded=PNG) for name in names]
+    found, report = read_all(TfrecordReader(write(tmp_path / "a.record", records)))
+    assert [(s["filename"], s["depth.encoded"]) for s in found.values()] == [("a.jpg", PNG)]
+    assert "record 1: text that is not UTF-8" in str(*report.set_aside)
+
+
+def test_a_large_file_is_shared_out_and_damage_late_in_it_is_fatal(cluster, tmp_path):
     path = generate_tfrecords(tmp_path, 100) / "train.tfrecords"
     assert len(cut(container(path), 4 << 20)) == 3
     found = in_order(ocl_ops.read_tfrecords(path, FEATURES))
@@ -430,19 +479,19 @@ def test_a_flipped_byte_or_a_cut_names_the_file_and_offset(stored, written, draw
     data[at] ^= draws.draw(st.integers(1, 255))
     for damaged in (data, data[:at]):
         with pytest.raises(SourceError, match=rf"a\.tfrecord, at offset {start}: .*checksum"):
-            list(read_records(Span(stored(damaged))))
+            list(read_records(RecordRange(stored(damaged))))
 
 
 def test_odd_lengths_and_cut_gzip(stored):
     like_gzip = bytes(0x8B1F)
-    assert list(read_records(Span(stored(framed(like_gzip))))) == [(0, like_gzip)]
+    assert list(read_records(RecordRange(stored(framed(like_gzip))))) == [(0, like_gzip)]
     with pytest.raises(SourceError, match=r"a\.tfrecord, at offset \d+: .*cut off"):
-        list(read_records(Span(stored(gzip.compress(framed(PNG))[:-9]))))
+        list(read_records(RecordRange(stored(gzip.compress(framed(PNG))[:-9]))))
     tracemalloc.start()
     for length, cause in [(1 << 40, "over the limit"), (1 << 29, "cut off")]:
         header = struct.pack("<Q", length)
         with pytest.raises(SourceError, match=cause):
-            list(read_records(Span(stored(header + TFRecordWriter.masked_crc(header)))))
+            list(read_records(RecordRange(stored(header + TFRecordWriter.masked_crc(header)))))
     assert tracemalloc.get_traced_memory()[1] < 1 << 20
     tracemalloc.stop()
 
@@ -480,7 +529,7 @@ def test_paths_globs_ranges_and_splits(tmp_path):
     (tmp_path / "a" / "train-08.tfrec.index").write_text("0 16\n")
 
     def found(paths, split=None):
-        files = in_split(find_containers(paths, holds_records, "TFRecord"), split)
+        files = of_split(find_containers(paths, holds_records, "TFRecord"), split)
         return [str(Path(str(file)).relative_to(tmp_path)) for file in files]
 
     assert found(tmp_path) == found([tmp_path / "b [1]", f"{tmp_path}/**/*.tfrec"]) == names
@@ -490,7 +539,7 @@ def test_paths_globs_ranges_and_splits(tmp_path):
     for paths, split, message in [
         (f"{tmp_path}/a/train-{{08..11}}.tfrec", None, "train-11.tfrec does not exist"),
         (f"{tmp_path}/*.none", None, "Nothing matches"),
-        (tmp_path, "test", "no file with 'test'"),
+        (tmp_path, "test", "no split 'test'"),
         ("{0..99999999999}", None, "more than"),
     ]:
         with pytest.raises((SourceError, SettingError), match=message):

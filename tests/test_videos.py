@@ -4,16 +4,24 @@ import numpy as np
 import pytest
 import ray
 import torch
-from helpers import by_key, file_bytes, photo, video_bytes, video_frames, write_files
+from helpers import (
+    by_key,
+    file_bytes,
+    photo,
+    read_all,
+    video_bytes,
+    video_frames,
+    write_files,
+    write_store,
+)
 from PIL import Image
 
 import ocl_ops
 from ocl_ops import augment, ops, read_videos
+from ocl_ops.codecs import containers
 from ocl_ops.codecs.image import EncodedImage
 from ocl_ops.errors import FieldError, SourceError
-from ocl_ops.fields import containers
-
-pytestmark = pytest.mark.usefixtures("cluster")
+from ocl_ops.sources.video.reader import VideoReader
 
 MP4 = video_bytes(30)
 FRAMES = video_frames(MP4)
@@ -44,8 +52,8 @@ def davis(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def davis_store(cluster, davis, tmp_path_factory):
-    return ocl_ops.write(read_videos(davis.parent), tmp_path_factory.mktemp("store"))
+def davis_store(davis, tmp_path_factory):
+    return write_store(VideoReader(davis.parent), tmp_path_factory.mktemp("store"))
 
 
 def test_tracks_keep_their_ids_and_unannotated_is_not_empty(davis_store):
@@ -89,7 +97,7 @@ def test_clips_of_any_length_and_size_share_a_batch(davis_store):
     assert len(ocl_ops.Stream(davis_store, max_pixels=3 * 4 * 20 * 16 - 1)) == 2  # Frames count.
 
 
-def test_splits_and_a_name_that_points_outside(davis, tmp_path):
+def test_splits_and_a_name_that_points_outside(cluster, davis, tmp_path):
     assert by_key(read_videos(davis, split="2016/val")).keys() == {"white"}
     store = ocl_ops.write(read_videos(davis, split="val", clip_length=3), tmp_path)
     assert {key: s["instance_id"].tolist() for key, s in by_key(store).items()} == {
@@ -105,7 +113,7 @@ def test_splits_and_a_name_that_points_outside(davis, tmp_path):
 
 def test_real_davis(shared):
     for year, names in (("davis2016/DAVIS", {"blackswan"}), ("davis2017", {"bear", "tennis"})):
-        samples = by_key(read_videos(shared / year.partition("/")[0]))
+        samples = by_key(VideoReader(shared / year.partition("/")[0]))
         assert samples.keys() == names
         for key, sample in samples.items():
             files = sorted((shared / year / "Annotations/480p" / key).iterdir())
@@ -120,7 +128,7 @@ def test_real_davis(shared):
             np.testing.assert_array_equal(sample["image"][-1], Image.open(last))
 
 
-def test_video_files_with_classes_clips_and_damage(tmp_path):
+def test_video_files_with_classes_clips_and_damage(cluster, tmp_path):
     root = write_files(
         tmp_path / "in", {"run/a.MP4": MP4, "sit/b.mp4": MP4, "sit/c.mp4": MP4[:500]}
     )
@@ -138,12 +146,12 @@ def test_video_files_with_classes_clips_and_damage(tmp_path):
 
 def test_only_the_frames_sampled_are_decoded(davis_store, tmp_path, monkeypatch):
     file = write_files(tmp_path, {"long.mp4": video_bytes(120)}) / "long.mp4"
-    store, decoded = ocl_ops.write(read_videos(file), tmp_path / "store"), []
-    frames, decode = containers._frames, EncodedImage.decode
+    store, decoded = write_store(VideoReader(file), tmp_path / "store"), []
+    frames, decode = containers._frames, EncodedImage.decode_region
     monkeypatch.setattr(
         containers, "_frames", lambda *a: (decoded.append(1) or f for f in frames(*a))
     )
-    monkeypatch.setattr(EncodedImage, "decode", lambda image: decoded.append(1) or decode(image))
+    monkeypatch.setattr(EncodedImage, "decode_region", lambda *a: decoded.append(1) or decode(*a))
     list(ocl_ops.Stream(davis_store, batch_size=1, augment=augment.RandomClip(1)))
     assert len(decoded) == 3
     list(ocl_ops.Stream(store, batch_size=1, augment=augment.RandomClip(2)))
@@ -174,7 +182,7 @@ def test_oclfs_decoders_called_directly():
         ops.DecodeRandomWindow(10, fields="video.mp4", stride=3)(sample)
 
 
-def test_decoders_in_apply_keep_frames_compressed_and_masks_in_step(davis, tmp_path):
+def test_decoders_in_apply_keep_frames_compressed_and_masks_in_step(cluster, davis, tmp_path):
     ds = ray.data.from_items([{"__key__": "a", "video.mp4": MP4}])
     store = ocl_ops.write(
         ocl_ops.apply(ds, ops.DecodeRandomWindow(4, fields="video.mp4")), tmp_path
@@ -195,7 +203,7 @@ def test_a_dataset_for_each_split_with_wide_void_and_misnamed_masks(tmp_path):
     frame = file_bytes(photo(15, 20), "JPEG")
     files |= {f"train/JPEGImages/{name}/0.jpg": frame for name in ("wide", "void", "misnamed")}
     root = write_files(tmp_path / "in", files | {"valid/JPEGImages/a/0.jpg": frame})
-    store = ocl_ops.write(read_videos(root, split="train"), tmp_path / "store")
+    store = write_store(VideoReader(root, split="train"), tmp_path / "store")
     assert {key: len(s["instance_mask"]) for key, s in by_key(store).items()} == {
         "wide": 300,
         "void": 0,
@@ -204,4 +212,18 @@ def test_a_dataset_for_each_split_with_wide_void_and_misnamed_masks(tmp_path):
         "masks named unlike their frames"
     ]
     with pytest.raises(SourceError, match=r"Choose one from \['train', 'valid'\]"):
-        read_videos(root)
+        VideoReader(root)
+
+
+def test_soft_edges_are_one_object_and_a_void_border_is_asked_about(tmp_path):
+    soft = [[(3, 40), (4, 220), *((row, 255) for row in range(5, 12))]]
+    root = write_files(tmp_path / "soft", sequence("a", soft * 2))
+    found, report = read_all(VideoReader(root))
+    assert found["a"]["instance_mask"].sum(axis=(2, 3, 4)).tolist() == [[8 * 16] * 2]
+    assert report.repairs.total() == 2
+
+    root = write_files(tmp_path / "void", sequence("a", [[(0, 255)]] * 4 + [[(0, 255), (5, 1)]]))
+    with pytest.raises(SourceError, match="white="):
+        by_key(VideoReader(root))
+    masks = by_key(VideoReader(root, white="ignore"))["a"]["instance_mask"]
+    assert masks.sum(axis=(2, 3, 4)).tolist() == [[0, 0, 0, 0, 16]]

@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 from helpers import CORNERS, assert_same, by_key, exif, file_bytes, photo, write_store
-from PIL import Image
+from PIL import Image, ImageFilter
 
 import ocl_ops
 from ocl_ops import OclOpsError, read_voc
@@ -490,3 +490,34 @@ def test_widths_written_as_corners_stop_a_write_until_the_format_is_stated(clust
             written(root)
     store = ocl_ops.write(read_voc(root, box_format="xywh"), tmp_path / "store")
     assert by_key(store)["0"]["instance_bbox"].tolist() == [[20, 9, 25, 15]]
+
+
+def test_soft_edged_masks_are_one_object_and_a_void_border_is_asked_about(tmp_path):
+    hard = np.zeros((20, 30), np.uint8)
+    hard[2:12, 1:10] = 255
+    soft = file_bytes(Image.fromarray(hard).filter(ImageFilter.GaussianBlur(0.5)), "PNG")
+    files = {f"Segmentation{kind}/a.png": soft for kind in ("Object", "Class")}
+    samples, store = prepared(dataset(tmp_path / "soft", {"a": xml(thing())}, files))
+    assert_same(samples["a"]["instance_mask"][0, ..., 0], hard // 255)
+    assert_same(samples["a"]["class_map"][..., 0], hard // 255)
+    assert (repairs(store, "grey edges"), store.kinds["class_map"].class_names) == (2, ())
+
+    maps = {str(n): label_map(n == 3, 0) for n in range(9)}
+    files = {f"SegmentationClass/{key}.png": file_bytes(ids, "PNG") for key, ids in maps.items()}
+    root = dataset(tmp_path / "void", dict.fromkeys(maps), files)
+    with pytest.raises(OclOpsError, match=r"3\.png holds the class 1.*white="):
+        by_key(VocReader(root))
+    assert_same(by_key(VocReader(root, white="ignore"))["3"]["class_map"][..., 0], maps["3"])
+
+
+def test_class_maps_that_mostly_contradict_the_names_need_a_label_file(tmp_path):
+    files = {
+        f"Segmentation{k}/{n}.png": png(label_map(1, 0))
+        for k in ("Object", "Class")
+        for n in range(9)
+    }
+    root = dataset(tmp_path, {str(n): xml(thing()) for n in range(9)}, files)
+    with pytest.raises(OclOpsError, match=r"9 of 9 objects .* labelmap\.txt"):
+        by_key(VocReader(root))
+    put(root, {"labelmap.txt": "cat"})
+    assert by_key(VocReader(root))["0"]["instance_category"].tolist() == [1]

@@ -15,10 +15,10 @@ import numpy as np
 import pytest
 import torch
 import webdataset
-from helpers import assert_same, by_key, file_bytes, photo
+from helpers import assert_same, by_key, file_bytes, photo, read_all, write_store
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageFilter
 
 import ocl_ops
 from ocl_ops import augment, limits, ops, recipes
@@ -28,14 +28,16 @@ from ocl_ops.sources.containers.finding import containers_in
 from ocl_ops.sources.containers.streams import Container, inflate
 from ocl_ops.sources.recognition import recognise
 from ocl_ops.sources.webdataset import shards
-from ocl_ops.sources.webdataset.members import Decoder
+from ocl_ops.sources.webdataset.members import MemberData, MemberDecoder
+from ocl_ops.sources.webdataset.reader import WebDatasetReader
 from ocl_ops.sources.webdataset.tar import is_webdataset, read_members
-
-pytestmark = pytest.mark.usefixtures("cluster")
 
 PIXELS = photo(12, 16)
 PNG = file_bytes(PIXELS, "PNG")
-DECODE = Decoder({}, allow_pickle=False)
+
+
+def decode(type_, data):
+    return MemberDecoder({}).fields(MemberData("x", type_, data, ""), Counter())
 
 
 def tar_bytes(members, format=tarfile.PAX_FORMAT):
@@ -99,7 +101,7 @@ def causes(store):
 
 def test_a_real_gzipped_tar_equals_the_webdataset_package(shared):
     path = str(shared / "webdataset" / "sample.tgz")
-    found = by_key(ocl_ops.read_webdataset(path))
+    found = by_key(WebDatasetReader(path))
     expected = list(webdataset.WebDataset(path, shardshuffle=False).decode("rgb8"))
     assert len(found) == len(expected) > 50
     for each in expected:
@@ -109,7 +111,7 @@ def test_a_real_gzipped_tar_equals_the_webdataset_package(shared):
 
 def test_real_tars_whose_keys_repeat_lose_nothing(shared):
     folder = shared / "webdataset" / "clip_retrieval"
-    found = by_key(ocl_ops.read_webdataset(folder))
+    found = by_key(WebDatasetReader(folder))
     assert len(found) == 11
     assert {"416_264", "image1.tar/000000/123_456", "image3.tar/000000/123_456"} <= found.keys()
 
@@ -147,7 +149,7 @@ def test_members_of_every_type_and_place(tmp_path):
         ("small.seg.png", file_bytes(ids[1:], "PNG")),
     ]
     path = write_tar(tmp_path / "data" / "all.tar", members)
-    store = ocl_ops.write(ocl_ops.read_webdataset(path), tmp_path / "store")
+    store = write_store(WebDatasetReader(path), tmp_path / "store")
 
     found = by_key(store)
     assert found.keys() == {*keys, "hard"}
@@ -167,7 +169,7 @@ def test_members_of_every_type_and_place(tmp_path):
 
 
 @pytest.mark.parametrize("adjacent", [True, False])
-def test_one_large_tar_is_shared_out(tmp_path, adjacent):
+def test_one_large_tar_is_shared_out(cluster, tmp_path, adjacent):
     members = [
         (f"{number:03}.{suffix}", data)
         for number in range(30)
@@ -176,39 +178,40 @@ def test_one_large_tar_is_shared_out(tmp_path, adjacent):
     members.sort(key=lambda member: member[0][:3] if adjacent else member[0][3:])
     path = write_tar(tmp_path / "big.tar", members)
     [file] = containers_in(Folder.at(path))
-    assert len(shards.look_through(file, 4 << 20).shares) == 3
+    assert len(shards.index_tar(file, 4 << 20).pieces) == 3
     labels = {key: each["label"] for key, each in by_key(ocl_ops.read_webdataset(path)).items()}
     assert labels == {f"{number:03}": number for number in range(30)}
 
 
-def test_a_compressed_tar_too_large_to_hold(tmp_path, monkeypatch):
-    monkeypatch.setattr(shards, "_HELD_BYTES", 100)  # On the driver, which tries a few samples.
+def test_members_may_lie_apart_in_a_compressed_tar_too_large_to_hold(tmp_path, monkeypatch):
+    monkeypatch.setattr(shards, "_MOST_HELD_BYTES", 100)
     members = [("a.png", PNG), ("a.cls", b"1"), ("b.png", PNG), ("b.cls", b"2")]
-    (path := tmp_path / "a.tgz").write_bytes(gzip.compress(tar_bytes(members)))
-    assert ocl_ops.read_webdataset(path).schema().names == ["__key__", "image", "label"]
-    path.write_bytes(gzip.compress(tar_bytes(members[::2] + members[1::2])))
-    with pytest.raises(SourceError, match="not adjacent"):
-        ocl_ops.read_webdataset(path)
+    for order in (members, members[::2] + members[1::2]):
+        (path := tmp_path / "a.tgz").write_bytes(gzip.compress(tar_bytes(order)))
+        assert {k: s["label"] for k, s in by_key(WebDatasetReader(path)).items()} == {
+            "a": 1,
+            "b": 2,
+        }
 
 
 def test_a_sample_cut_across_tars_is_an_error(tmp_path):
     write_tar(tmp_path / "0.tar", [("a.png", PNG), ("a.txt", b"x"), ("b.png", PNG)])
     write_tar(tmp_path / "1.tar", [("b.txt", b"y")])
     with pytest.raises(SourceError, match=r"1\.tar, sample b has no image"):
-        by_key(ocl_ops.read_webdataset(tmp_path))
+        by_key(WebDatasetReader(tmp_path))
 
 
 def test_a_mask_does_not_stand_in_for_its_image(tmp_path):
     mask = file_bytes(Image.fromarray(PIXELS[..., 0] > 128), "PNG")
     members = [("a.jpg", file_bytes(PIXELS, "JPEG")), ("a.png", mask), ("b.png", mask)]
-    [sample] = ocl_ops.samples(ocl_ops.read_webdataset(write_tar(tmp_path / "a.tar", members)))
+    [sample] = WebDatasetReader(write_tar(tmp_path / "a.tar", members)).samples()
     assert_same(sample["png"], np.uint8(PIXELS[..., :1] > 128))
 
 
 def test_a_bad_start_and_empty_lists_do_not_decide_the_layout(tmp_path):
     members = [(f"{number:02}.png", PNG * (number > 19)) for number in range(30)]
     members += [(f"{n:02}.rows.json", b"[[1, 2]]" if n > 24 else b"[]") for n in range(30)]
-    found = by_key(ocl_ops.read_webdataset(write_tar(tmp_path / "a.tar", members)), max_bad=20)
+    found, _ = read_all(WebDatasetReader(write_tar(tmp_path / "a.tar", members)))
     assert [found[str(n)]["rows"].tolist() for n in range(20, 30)] == [[]] * 5 + [[[1, 2]]] * 5
 
 
@@ -227,12 +230,12 @@ def test_pickles_are_refused_unless_allowed(tmp_path):
     for suffix, data in ({"x.pickle": pickle.dumps(Touch(mark))} | hidden).items():
         path = write_tar(tmp_path / "a.tar", [("a.png", PNG), (f"a.{suffix}", data)])
         with pytest.raises(SourceError, match=r"a\.tar.*pickled.*allow_pickle=True"):
-            ocl_ops.read_webdataset(path)
+            WebDatasetReader(path)
     assert not mark.exists()
 
     rows = np.array([np.ones((1, 4)), np.ones((2, 4))], object)
     members = [("a.png", PNG), ("a.x.pyd", pickle.dumps({"n": 3})), ("a.y.npz", npz(rows=rows))]
-    found = by_key(ocl_ops.read_webdataset(write_tar(path, members), allow_pickle=True))["a"]
+    found = by_key(WebDatasetReader(write_tar(path, members), allow_pickle=True))["a"]
     assert (found["x.n"], found["y.rows"].shape, *found["y.rows.lengths"]) == (3, (2, 2, 4), 1, 2)
 
 
@@ -248,13 +251,15 @@ def test_sizes_past_the_limit_are_refused_in_bounded_memory(monkeypatch):
         inflate(bomb)
     for type_, data, cause in [
         ("npz", zipped.getvalue(), "too large"),
-        ("npy", claim, "takes 999999999999 bytes, not 1"),
+        ("npy", npy(np.zeros((1 << 40, 0))), "too large"),
         ("image", wide, "too many pixels"),
     ]:
         with pytest.raises(BadSample, match=cause):
-            DECODE("x", type_, data, "")
+            decode(type_, data)
     assert tracemalloc.get_traced_memory()[1] < 12 << 20
     tracemalloc.stop()
+    with pytest.raises(BadSample, match="corrupt npy"):
+        decode("npy", claim)
 
     for settings, cause in [
         ({"size": 1 << 40}, "over the limit"),
@@ -307,7 +312,7 @@ def test_a_cut_tar_or_a_damaged_header_is_an_error_with_its_offset(members, draw
 @given(st.permutations([f"x.y/{key}.{suffix}" for key in "abc" for suffix in ("a.png", "cls")]))
 def test_members_in_any_order_make_the_same_samples(order):
     groups = shards.group_members(members_of(tar_bytes((name, b"") for name in order)), Counter())
-    assert sorted((key, sorted(members)) for key, members in groups) == [
+    assert sorted((key, sorted(members)) for _, key, members in groups) == [
         (f"x.y/{key}", ["a.png", "cls"]) for key in "abc"
     ]
 
@@ -317,7 +322,7 @@ def test_a_damaged_array_is_read_or_set_aside(type_, at, flip):
     data = bytearray(npy(np.arange(3)) if type_ == "npy" else npz(a=np.arange(3)))
     data[at % len(data)] ^= flip
     try:
-        fields = DECODE("x", type_, bytes(data), "")
+        fields = decode(type_, bytes(data))
     except BadSample as bad:
         fields = {"cause": bad.cause}
     assert len(fields) <= 1
@@ -358,7 +363,7 @@ BOXES = np.array([[30, 10, 45, 20], [6, 20, 12, 35]])
 MASK_NAMES = ("instance_mask", "segmentation_mask")
 
 
-def test_oclfs_coco_shards(tmp_path):
+def test_oclfs_coco_shards(cluster, tmp_path):
     xywh = np.float32([[30, 10, 15, 10], [6, 20, 6, 15]])
     things = {"mask": planes(BOXES), "bbox": xywh, "category": np.uint8([3, 18])}
     things["area"] = np.float32([150, 90])
@@ -393,7 +398,7 @@ def test_oclfs_coco_shards(tmp_path):
 
 def test_boxes_that_their_masks_show_to_be_corners_stay(tmp_path):
     sample = {"image": photo(40, 60), "instance_mask": planes(BOXES), "instance_bbox": BOXES}
-    found = by_key(ocl_ops.read_webdataset(write_shards(tmp_path, {"a": sample, "b": sample})))
+    found = by_key(WebDatasetReader(write_shards(tmp_path, {"a": sample, "b": sample})))
     assert found["a"]["instance_bbox"].tolist() == BOXES.tolist()
 
 
@@ -401,23 +406,23 @@ def test_boxes_that_their_masks_show_to_be_corners_stay(tmp_path):
 def test_a_map_of_ids_named_instance_has_no_row_for_each_object(tmp_path, frames):
     ids = np.broadcast_to(planes(BOXES)[0], (*frames, 40, 60, 1))
     sample = {"image": np.broadcast_to(photo(40, 60), (*frames, 40, 60, 3)), "instance_seg": ids}
-    ds = ocl_ops.read_webdataset(write_shards(tmp_path, {"a": sample, "b": sample}))
+    ds = WebDatasetReader(write_shards(tmp_path, {"a": sample, "b": sample}))
     steps = augment.Resize(80)
-    found = one_batch(ocl_ops.write(ds, tmp_path / "store"), augment=steps)["a"]
+    found = one_batch(write_store(ds, tmp_path / "store"), augment=steps)["a"]
     assert_same(found["instance_seg"].numpy(), ids[..., 0].repeat(2, -1).repeat(2, -2))
     assert "instance_valid" not in found
 
 
 def test_flow_with_a_third_channel_is_not_flipped_as_if_it_had_no_direction(tmp_path):
     sample = {"image": photo(40, 60), "flow": np.full((40, 60, 3), 33000, np.uint16)}
-    ds = ocl_ops.read_webdataset(write_shards(tmp_path, {"a": sample, "b": sample}))
-    store = ocl_ops.write(ds, tmp_path / "store")
+    ds = WebDatasetReader(write_shards(tmp_path, {"a": sample, "b": sample}))
+    store = write_store(ds, tmp_path / "store")
     assert_same(by_key(store)["a"]["flow"], sample["flow"])
     with pytest.raises(SettingError, match="flow"):
         one_batch(store, augment=augment.RandomFlip(1))
 
 
-def test_oclfs_voc_shards(tmp_path):
+def test_oclfs_voc_shards(cluster, tmp_path):
     ids = (planes(BOXES) * np.uint8([1, 2])[:, None, None, None]).max(axis=0)
     ids[0] = 255
     classes = np.where(ids == 255, ids, ids * 7)
@@ -454,7 +459,7 @@ def test_oclfs_voc_shards(tmp_path):
 @pytest.mark.parametrize(
     "name", ["movi-c/slot-attention-flow/eval", "clevr6/eval", "cater6/image/eval"]
 )
-def test_oclfs_rendered_shards_give_what_their_arrays_give(name, tmp_path):
+def test_oclfs_rendered_shards_give_what_their_arrays_give(cluster, name, tmp_path):
     from test_recipes import sources, streamed
 
     samples = {each.pop("__key__"): each for each in sources(name)}
@@ -479,10 +484,74 @@ def test_names_with_dots_before_their_extension_are_refused(tmp_path):
         tar_bytes([(f"im{n}_png.rf.{n}af.png", PNG) for n in range(4)])
     )
     with pytest.raises(SourceError, match="A key ends at the first dot"):
-        ocl_ops.read_webdataset(tmp_path)
+        WebDatasetReader(tmp_path)
 
 
 def test_white_on_black_masks_mark_an_object(tmp_path):
     mask = file_bytes(np.eye(12, 16, dtype=np.uint8) * 255, "PNG")
     (tmp_path / "a.tar").write_bytes(tar_bytes([("a.png", PNG), ("a.mask.png", mask)]))
-    assert by_key(ocl_ops.read_webdataset(tmp_path))["a"]["mask"].sum() == 12
+    assert by_key(WebDatasetReader(tmp_path))["a"]["mask"].sum() == 12
+
+
+def read_arrays(tmp_path, sample, **options):
+    paths = write_shards(tmp_path, dict.fromkeys("ab", {"image": photo(40, 60)} | sample))
+    return WebDatasetReader(paths, **options)
+
+
+@pytest.mark.parametrize("written", [BOXES, [[30, 10, 15, 10], [6, 20, 6, 15]]])
+def test_boxes_without_masks_are_read_in_the_only_format_that_fits(tmp_path, written):
+    found = by_key(read_arrays(tmp_path, {"instance_bbox": np.array(written)}))
+    assert found["a"]["instance_bbox"].tolist() == BOXES.tolist()
+
+
+def test_boxes_that_fit_in_two_formats_need_one_stated(tmp_path):
+    sample = {"instance_bbox": np.array([[2, 3, 10, 12]]), "objects.bbox": BOXES}
+    with pytest.raises(SourceError, match=r"both as x,y,w,h and as x1,y1,x2,y2.*box_format="):
+        read_arrays(tmp_path, sample)
+    for options, right in [
+        ({"box_format": "xywh"}, [2, 3, 12, 15]),
+        ({"kinds": {"instance_bbox": "boxes"}}, [2, 3, 10, 12]),
+    ]:
+        reader = read_arrays(tmp_path, sample, **options)
+        found = by_key(reader)["a"]
+        assert found["instance_bbox"].tolist() == [right]
+        assert reader.kinds["objects.bbox"].detached  # These are no fractions, as OCLF's are.
+        assert_same(found["objects.bbox"], BOXES)
+
+
+@pytest.mark.parametrize(
+    "written", [[[[9, 4, 2], [20, 8, 2]]], [[[9, 4], [20, 8]]], [[9, 4, 2, 20, 8, 2]]]
+)
+def test_keypoints_move_with_the_image_and_other_points_are_refused(tmp_path, written):
+    sample = {"instance_keypoints": np.array(written), "landmarks": np.ones((5, 2))}
+    store = write_store(read_arrays(tmp_path, sample), tmp_path / "store")
+    moved = one_batch(store, augment=augment.Resize(80), fields=["image", "instance_keypoints"])
+    assert moved["a"]["instance_keypoints"].tolist() == [[[18.5, 8.5, 2], [40.5, 16.5, 2]]]
+    with pytest.raises(SettingError, match="landmarks"):
+        one_batch(store, augment=augment.Resize(80))
+
+
+def test_soft_edges_are_counted_and_a_void_border_is_asked_about(tmp_path):
+    disc = Image.fromarray(planes(BOXES)[0, ..., 0] * 255).filter(ImageFilter.GaussianBlur(0.6))
+    found, report = read_all(read_arrays(tmp_path, {"mask": np.asarray(disc)[..., None]}))
+    assert np.abs(found["a"]["mask"].astype(int) - planes(BOXES)[0]).sum() <= 4
+    assert report.repairs.total() == 2
+
+    border = np.pad(np.zeros((38, 58), np.uint8), 1, constant_values=255)[..., None]
+    masks = {f"{n:02}": border + planes(BOXES)[0] * (n == 7) for n in range(20)}
+    paths = write_shards(
+        tmp_path, {k: {"image": photo(40, 60), "mask": m} for k, m in masks.items()}
+    )
+    with pytest.raises(SourceError, match=r"sample 07 holds the class 1.*white="):
+        by_key(WebDatasetReader(paths))
+    assert_same(by_key(WebDatasetReader(paths, white="ignore"))["07"]["mask"], masks["07"])
+
+
+def test_what_rgb_changes_is_counted_and_what_it_destroys_is_set_aside(tmp_path):
+    ink = np.zeros((12, 16, 4), np.uint8)
+    ink[2:5, :, 3] = 255
+    files = {"ink.png": ink, "dim.png": PIXELS[..., 0].astype(np.uint16) * 15}
+    path = write_tar(tmp_path / "a.tar", [(n, file_bytes(v, "PNG")) for n, v in files.items()])
+    found, report = read_all(WebDatasetReader(path))
+    assert_same(found["ink"]["image"][..., 0], 255 - ink[..., 3])
+    assert (report.repairs.total(), 'pixels="native"' in str(*report.set_aside)) == (1, True)

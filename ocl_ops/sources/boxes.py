@@ -9,7 +9,7 @@ import numpy as np
 from ocl_ops.arrays import Array, Sample, Size, as_array
 from ocl_ops.errors import BadSample, one_of
 from ocl_ops.fields.clips import length_of, select
-from ocl_ops.fields.kinds import BOX_FORMATS, PLAIN, Kinds, is_per_instance
+from ocl_ops.fields.kinds import BOX_FORMATS, PLAIN, Kind, Kinds, is_per_instance
 from ocl_ops.ops.boxes import convert_boxes
 from ocl_ops.report import count_fits
 
@@ -31,6 +31,12 @@ class BoxFormat(NamedTuple):
         return cls(one_of("box_format", stated, *FORMATS))
 
 
+def box_kind(format_: str) -> Kind:
+    """The kind of boxes in one of FORMATS."""
+    name, _, unit = format_.partition("_")
+    return Kind("boxes", box_format=name, box_units=unit or "pixels")
+
+
 def closest_format(
     written: Sequence[Any], bounds: Sequence[Any], sizes: Sequence[Any], usual: str
 ) -> str:
@@ -42,7 +48,7 @@ def closest_format(
     scales = np.tile(np.reshape(sizes, (-1, 2))[:, ::-1], 2)
     slack = 1.5 + 0.05 * np.tile(targets[:, 2:] - targets[:, :2], 2)
     fitting = {}
-    for name in (usual, *FORMATS):
+    for name in filter(None, (usual, *FORMATS)):
         corners = convert_boxes(boxes, name.removesuffix("_unit"), "xyxy")
         corners = corners * scales if name.endswith("_unit") else corners
         fitting[name] = (np.abs(corners - targets) <= slack).all(axis=1).sum()

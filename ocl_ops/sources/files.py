@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
-import numpy as np
 from PIL import Image
 
-from ocl_ops.arrays import Array, Size
-from ocl_ops.codecs.image import EncodedImage, open_picture
-from ocl_ops.codecs.png import decode_channels, has_channels, is_deep_png
+from ocl_ops.arrays import Size
+from ocl_ops.codecs.image import EncodedImage
+from ocl_ops.codecs.image_files import open_picture
 from ocl_ops.errors import BadSample
 from ocl_ops.io.folder import Folder
 
@@ -44,13 +43,6 @@ def parse_only_file(folder: Folder, names: Sequence[str], parse: Callable[[bytes
     return parse_file(folder, names[0], parse) if names else None
 
 
-def settle_image(image: EncodedImage, labelled: Size | None, repairs: Counter[str]) -> EncodedImage:
-    """As `in_frame_of`, for the last look at an image: it also counts a slow JPEG."""
-    if image.codec == "file" and image.data[:2] == b"\xff\xd8":
-        repairs["CMYK or irregular JPEG, read by a slower decoder"] += 1
-    return in_frame_of(image, labelled, repairs)
-
-
 def in_frame_of(image: EncodedImage, labelled: Size | None, repairs: Counter[str]) -> EncodedImage:
     """The image without its EXIF turn, if labels of this size were drawn without it."""
     if labelled and (unturned := image.as_labelled(labelled)) is not image:
@@ -67,7 +59,7 @@ def settle_with_masks(
 ) -> EncodedImage:
     """From each mask file's (...,H,W,C) shape, which outranks `labelled` and must fit the image."""
     sizes = ((shape[-3], shape[-2]) for shape in masks.values())
-    image = settle_image(image, next(sizes, labelled), repairs)
+    image = in_frame_of(image, next(sizes, labelled), repairs)
     for file, shape in masks.items():
         check_mask_size(shape, image.shape, str(file))
     return image
@@ -86,14 +78,3 @@ def check_mask_size(mask: tuple[int, ...], image: tuple[int, ...], file: str) ->
     if mask[-3:-1] != image[-3:-1]:
         detail = f"the mask is {mask[-3:-1]} but its image is {image[-3:-1]}, as (height, width)"
         raise BadSample("mask of another size", detail, file)
-
-
-def decode_png(data: bytes) -> Array:
-    """(H,W,C) uint8 or uint16, exactly as saved; a palette gives its indices. Raises BadSample."""
-    picture = open_picture(data, "corrupt image")
-    if picture.format != "PNG":
-        raise BadSample("corrupt image", f"it is {picture.format}, not PNG")
-    if is_deep_png(data) and has_channels(data):
-        return np.ascontiguousarray(decode_channels(data))
-    values: Array = np.atleast_3d(np.asarray(open_picture(data, "corrupt image", load=True)))
-    return values.astype(np.uint16 if is_deep_png(data) else np.uint8)

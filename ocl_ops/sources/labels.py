@@ -87,7 +87,10 @@ def _class_folders(keys: Collection[str]) -> dict[str, list[str]]:
     for key, path in paths.items():
         doubled = len(path) > 2 and path[0] == path[1]  # As unpacking train.zip often leaves it.
         below[key] = path[1 + doubled :][:1] if splits.intersection(path[:1]) else path[:1]
-    unlabelled = splits - {paths[key][0] for key, names in below.items() if names}
+    labelled = {(paths[key][0], names[0]) for key, names in below.items() if names}
+    # As in Tiny ImageNet's test/images, a split's only folder is no class if its name is a place's.
+    counts = Counter(split for split, _ in labelled)
+    unlabelled = splits - {s for s, n in labelled if counts[s] > 1 or not IMAGE_FOLDER.fullmatch(n)}
     return {
         key: names for key, names in below.items() if not unlabelled.intersection(paths[key][:1])
     }

@@ -1,30 +1,37 @@
-"""A map-style torch Dataset as a Ray Dataset."""
+"""A map-style torch Dataset: a sample from each of its items."""
 
 import traceback
 from collections import Counter
 from collections.abc import Callable, Mapping
-from contextlib import chdir, suppress
-from dataclasses import dataclass, replace
+from contextlib import chdir
+from copy import copy
+from dataclasses import replace
 from functools import cached_property
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import ray
 from PIL import Image, UnidentifiedImageError
-from ray.data import Dataset
 
-from ocl_ops.arrays import Array, Sample, as_array, is_tensor
-from ocl_ops.codecs.image import to_rgb
-from ocl_ops.engine.source import read_items
-from ocl_ops.engine.startup import start_ray
+from ocl_ops.arrays import Sample, as_array, is_tensor
+from ocl_ops.codecs.image import EncodedImage
+from ocl_ops.codecs.image_files import to_rgb
 from ocl_ops.errors import BadSample, FieldError, OclOpsError, OperatorError, SettingError
-from ocl_ops.fields.kinds import CANONICAL, KEY, NAMED, Kind, Kinds, parse_kinds
+from ocl_ops.fields.kinds import CANONICAL, KEY, Kind, parse_kinds
 from ocl_ops.fields.layout import validate_and_encode
 from ocl_ops.ops.boxes import convert_boxes
 from ocl_ops.ops.chain import generators_restored, seed_generators
+from ocl_ops.sources.base import Reader
 from ocl_ops.sources.boxes import BoxFormat, repair_objects
+from ocl_ops.sources.containers.guessing import as_keypoints, guess_kind
+from ocl_ops.sources.containers.pixels import as_rgb, channels_last
+from ocl_ops.sources.containers.trial import first_good
+from ocl_ops.sources.files import naming
+from ocl_ops.sources.options import ReadOptions
+
+if TYPE_CHECKING:
+    from ray.data import Dataset
 
 # The names in torchvision's detection targets.
 _TARGET_FIELDS = {
@@ -35,66 +42,106 @@ _TARGET_FIELDS = {
     "iscrowd": "instance_crowd",
     "area": "instance_area",
 }
-_ITEMS_TO_TRY = 10
+_ITEMS_TRIED = 10
 
 
 def from_torch(
     dataset: Any,
     convert: Callable[[Any], Sample] | None = None,
     kinds: Mapping[str, Kind | str] | None = None,
-) -> Dataset:
+    *,
+    box_format: str | None = None,
+    pixels: str = "rgb",
+    white: str | None = None,
+) -> "Dataset":
     """Each `dataset[i]` once, keyed by its number, with the global generators seeded from that.
 
     An item is an image; (image, class id); (image, label map); (image, torchvision's detection
-    target); or a sample dict. Images are Pillow's, arrays or tensors, in 0..255 or 0..1.
+    target); or a sample dict. An image is a file's bytes, Pillow's, an array or a tensor.
 
     Args:
         convert: Turns any other item into one of those.
         kinds: Of a dict's own fields, as for `apply`.
+        box_format: Of boxes that are no `BoundingBoxes`, if it is not "xyxy".
+        pixels, white: As for `read_images`.
     """
-    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")) or not len(dataset):
-        raise SettingError(
-            f"from_torch takes a Dataset that has a length above 0 and can be indexed; this "
-            f"{type(dataset).__name__} is not one. For an iterable, use ray.data.from_items."
-        )
-    declared = {"instance_keypoints": NAMED["keypoints"]} | parse_kinds(kinds)
-    start_ray()
-    loader = _Loader(ray.put([dataset]), convert, declared, len(str(len(dataset) - 1)), Path.cwd())
-    with generators_restored():
-        first, found = validate_and_encode(_first_good(loader, len(dataset)), declared)
-    found = {n: k for n, k in found.items() if n in declared or n in CANONICAL}
-    if "label" in found and isinstance(names := getattr(dataset, "classes", None), list | tuple):
-        found["label"] = replace(found["label"], class_names=tuple(enumerate(names)))
-    size = sum(getattr(value, "nbytes", 8) for value in first.values())
-    items = [(index, size) for index in range(len(dataset))]
-    fresh = replace(loader)  # Without the dataset that it has cached.
-    return read_items("Torch", items, fresh, found, resumable=False)
+    options = ReadOptions(box_format, pixels, white)
+    return TorchReader(dataset, convert, kinds, options).to_dataset()
 
 
-@dataclass(frozen=True)
-class _Loader:
-    """The dataset travels once to each node, rather than with every task."""
+class TorchReader(Reader[int]):
+    def __init__(
+        self,
+        dataset: Any,
+        convert: Callable[[Any], Sample] | None = None,
+        kinds: Mapping[str, Kind | str] | None = None,
+        options: ReadOptions | None = None,
+    ) -> None:
+        if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and len(dataset)):
+            raise SettingError(
+                f"from_torch takes a Dataset that has a length above 0 and can be indexed; this "
+                f"{type(dataset).__name__} is not one. For an iterable, use ray.data.from_items."
+            )
+        self.dataset, self.convert, self.options = dataset, convert, options or ReadOptions()
+        self.folder, self.digits = Path.cwd(), len(str(len(dataset) - 1))
+        self.reference: Any = None
+        where = f"this {type(dataset).__name__}"
+        self.box_format = BoxFormat.of(self.options.box_format, "xyxy", where)
+        spread = range(0, len(dataset), -(-len(dataset) // _ITEMS_TRIED))
+        with generators_restored():
+            tried = first_good(spread, lambda index: self._item(index, Counter()), where)
+        maps = (as_array(each["class_map"]) for each in tried if "class_map" in each)
+        self.is_white_object = self.options.is_white_object(maps)
 
-    reference: Any
-    convert: Callable[[Any], Sample] | None
-    declared: Kinds
-    digits: int
-    folder: Path
+        # Points and boxes under other names must not stay behind unnoticed when the image moves.
+        guessed = {
+            n: guess_kind(n, v, ())
+            for each in tried
+            for n, v in each.items()
+            if np.size(getattr(v, "shape", ()))
+        }
+        self.kinds = {n: k for n, k in guessed.items() if k.detached or n == "instance_keypoints"}
+        self.kinds |= parse_kinds(kinds)
+        first, found = validate_and_encode(self._finish(tried[0], Counter()), self.kinds)
+        found = self.kinds | {n: k for n, k in found.items() if n in self.kinds or n in CANONICAL}
+        if "label" in found and isinstance(names := getattr(dataset, "classes", 0), list | tuple):
+            found["label"] = replace(found["label"], class_names=tuple(enumerate(names)))
+        size = sum(getattr(value, "nbytes", 8) for value in first.values())
+        super().__init__([(index, size) for index in range(len(dataset))], found)
+
+    def to_dataset(self) -> "Dataset":
+        """The dataset travels once to each node, rather than with every task."""
+        import ray
+
+        from ocl_ops.engine.imports import WithImports
+        from ocl_ops.engine.startup import start_ray
+
+        start_ray()
+        light = copy(self)
+        vars(light).update(vars(self), reference=ray.put([WithImports(self.dataset)]))
+        del light.dataset
+        return Reader.to_dataset(light)
 
     @cached_property
-    def _dataset(self) -> Any:
+    def dataset(self) -> Any:
+        import ray
+
         return ray.get(self.reference)[0]
 
-    def __call__(self, index: int, repairs: Counter[str]) -> Sample:
-        dataset = self._dataset  # Loading it imports torch, whose generator is seeded next.
+    def load(self, item: int, repairs: Counter[str]) -> Sample:
+        with naming(f"dataset[{item}]"):
+            return self._finish(self._item(item, repairs), repairs)
+
+    def _item(self, index: int, repairs: Counter[str]) -> Sample:
+        dataset = self.dataset  # Loading it imports torch, whose generator is seeded next.
         try:
             seed_generators(index)
             with chdir(self.folder if self.folder.is_dir() else "."):  # For its relative paths.
                 item = dataset[index]
-            sample = _as_sample(self.convert(item) if self.convert else item, repairs)
-            if {"image", "instance_bbox"} <= sample.keys():
-                size = sample["image"].shape[-3:-1]
-                sample = repair_objects(sample, size, self.declared, repairs, BoxFormat())
+            fields = _fields(self.convert(item) if self.convert else item)
+            sample = {name: self._value(name, value, repairs) for name, value in fields.items()}
+        except BadSample as bad:
+            raise BadSample(bad.cause, bad.detail, f"dataset[{index}]") from bad
         except OclOpsError as error:
             raise FieldError(f"dataset[{index}]: {error}") from None
         except Exception as error:
@@ -105,16 +152,29 @@ class _Loader:
             raise failure from None
         return {KEY: f"{index:0{self.digits}}"} | sample
 
+    def _value(self, name: str, value: Any, repairs: Counter[str]) -> Any:
+        if name == "image":
+            return _image(value, repairs, self.options.pixels)
+        if format_ := getattr(getattr(value, "format", None), "name", None):  # BoundingBoxes.
+            wanted = self.box_format.name if name == "instance_bbox" else "xyxy"
+            return convert_boxes(as_array(value), format_.lower(), wanted, value.canvas_size)
+        if name == "instance_keypoints":
+            return as_keypoints(value)
+        if name == "class_map" and np.shape(value)[:-2] == (1,):
+            return value[0]
+        return np.asarray(value) if isinstance(value, Image.Image) else value
 
-def _first_good(loader: _Loader, count: int) -> Sample:
-    *earlier, last = range(min(count, _ITEMS_TO_TRY))
-    for index in earlier:
-        with suppress(BadSample):
-            return loader(index, Counter())
-    return loader(last, Counter())
+    def _finish(self, sample: Sample, repairs: Counter[str]) -> Sample:
+        if self.is_white_object and "class_map" in sample:
+            where = f"The class_map of sample {sample[KEY]!r}"
+            sample["class_map"] = self.options.two_classes(sample["class_map"], where, repairs)
+        if {"image", "instance_bbox"} <= sample.keys():
+            size = sample["image"].shape[-3:-1]
+            return repair_objects(sample, size, self.kinds, repairs, self.box_format)
+        return sample
 
 
-def _as_sample(item: Any, repairs: Counter[str]) -> Sample:
+def _fields(item: Any) -> Sample:
     if isinstance(item, Mapping):
         fields = dict(item)
     elif not isinstance(item, tuple | list):
@@ -123,19 +183,14 @@ def _as_sample(item: Any, repairs: Counter[str]) -> Sample:
         fields = {"image": item[0]} | (_target_fields(item[1]) if item[1:] else {})
     else:
         raise FieldError(f"it has {len(item)} parts. Pass convert= to make a sample dict of it.")
-    sample = {}
-    for name, value in fields.items():
-        name = _TARGET_FIELDS.get(name, name) if fields.keys() & {"boxes", "masks"} else name
-        if name == "image":
-            value = _pixels(value, repairs)
-        elif format_ := getattr(getattr(value, "format", None), "name", None):  # BoundingBoxes.
-            value = convert_boxes(as_array(value), format_.lower(), "xyxy")
-        elif name == "instance_keypoints" and np.shape(value)[-1] == 2:  # All of them visible.
-            value = np.pad(as_array(value), [(0, 0), (0, 0), (0, 1)], constant_values=2)
-        elif name == "class_map" and np.shape(value)[:-2] == (1,):
-            value = value[0]
-        sample[name] = np.asarray(value) if isinstance(value, Image.Image) else value
-    return sample
+    if not fields.keys() & {"boxes", "masks"}:
+        return fields
+    if "ignore" in fields and np.shape(fields["ignore"]) == np.shape(fields.get("boxes", 0))[:1]:
+        fields["iscrowd"] = np.logical_or(
+            *(as_array(fields.get(n, 0)) for n in ("iscrowd", "ignore"))
+        )
+        del fields["ignore"]
+    return {_TARGET_FIELDS.get(name, name): value for name, value in fields.items()}
 
 
 def _target_fields(target: Any) -> Sample:
@@ -151,24 +206,23 @@ def _target_fields(target: Any) -> Sample:
     )
 
 
-def _pixels(image: Any, repairs: Counter[str]) -> Array:
-    """(...,H,W,3) uint8."""
-    if isinstance(image, Image.Image):
-        return to_rgb(image)
-    pixels = as_array(image)
-    if pixels.ndim < 2:
+def _image(image: Any, repairs: Counter[str], pixels: str) -> Any:
+    """A file's bytes stay encoded; anything else becomes (...,H,W,C)."""
+    if isinstance(image, Image.Image) and (pixels == "rgb" or image.mode == "P"):
+        return to_rgb(image, repairs)
+    values = as_array(memoryview(image) if isinstance(image, bytes) else image)
+    if values.ndim == 1 and values.dtype == np.uint8:
+        return EncodedImage.from_file(values.tobytes(), repairs, pixels)
+    if values.ndim < 2:
         raise FieldError(f"its image is {image!r:.40}. Pass convert= to make a sample dict of it.")
-    if pixels.ndim == 2:
-        pixels = pixels[..., None]
-    elif pixels.shape[-3] in (1, 3) and (is_tensor(image) or pixels.shape[-1] not in (1, 3)):
-        pixels = np.moveaxis(pixels, -3, -1)
-    if pixels.dtype.kind == "f":
-        if not 0 <= pixels.min() <= pixels.max() <= 1.001:
-            raise FieldError(
-                f"its image runs from {pixels.min():.3g} to {pixels.max():.3g}, not within 0..1. "
-                "Take Normalize out of the dataset's transform, and give the Stream `normalize`."
-            )
-        levels = pixels * np.float32(255)
-        pixels = levels.round().astype(np.uint8)
-        repairs["float image, rounded to 8 bits"] += bool(np.abs(levels - pixels).max() > 0.01)
-    return np.repeat(pixels, 3, axis=-1) if pixels.shape[-1] == 1 else pixels
+    is_first = (
+        is_tensor(image)
+        and values.ndim > 2
+        and (values.shape[-3] in (1, 3) or values.shape[-3] < values.shape[-1])
+    )
+    values = np.moveaxis(values, -3, -1) if is_first else channels_last(values)
+    return (
+        values
+        if pixels == "native"
+        else as_rgb("image", values, 255 if values.dtype.kind in "fb" else 1, repairs)
+    )

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ocl_ops.arrays import Sample, Size
-from ocl_ops.codecs.image import EncodedImage
+from ocl_ops.codecs.image import PIXELS, EncodedImage
 from ocl_ops.codecs.run_length import RunLengthMask
-from ocl_ops.errors import BadSample
+from ocl_ops.errors import BadSample, one_of
 from ocl_ops.fields.kinds import CANONICAL, IGNORE, KEY, Kind, Kinds
 from ocl_ops.io.folder import PathLike
 from ocl_ops.sources.base import Reader
@@ -21,7 +21,7 @@ from ocl_ops.sources.coco.box_format import check_box_format
 from ocl_ops.sources.coco.catalog import CocoImage, ImageLabels, Role, list_images, roles_of
 from ocl_ops.sources.coco.categories import join_categories
 from ocl_ops.sources.coco.document import Document, Id, id_text, read_document
-from ocl_ops.sources.coco.layout import find_files
+from ocl_ops.sources.coco.layout import find_files, is_coco
 from ocl_ops.sources.coco.masks import read_masks
 from ocl_ops.sources.coco.objects import (
     class_ids,
@@ -41,6 +41,7 @@ def read_coco(
     *,
     split: str | None = None,
     box_format: str | None = None,
+    pixels: str = "rgb",
 ) -> "Dataset":
     """Images with whatever their JSON has: instances, stuff, segments, keypoints and captions.
 
@@ -49,14 +50,18 @@ def read_coco(
         images: The folder that `file_name` starts from. By default, the usual places are tried.
         split: Which of a folder's files to read, such as "train" or "val2017". None for all.
         box_format: What `bbox` really holds, if the file shows that it is not "xywh".
+        pixels: As for `read_images`.
     """
-    return CocoReader(annotations, images, split=split, box_format=box_format).to_dataset()
+    return CocoReader(
+        annotations, images, split=split, box_format=box_format, pixels=pixels
+    ).to_dataset()
 
 
 class CocoReader(Reader[CocoImage]):
     """Every sample gets every field that the dataset has at all."""
 
     format = "coco"
+    recognises = staticmethod(is_coco)
 
     def __init__(
         self,
@@ -65,7 +70,9 @@ class CocoReader(Reader[CocoImage]):
         *,
         split: str | None = None,
         box_format: str | None = None,
+        pixels: str = "rgb",
     ) -> None:
+        self.pixels = one_of("pixels", pixels, *PIXELS)
         repairs: Counter[str] = Counter()
         documents = [read_document(file, repairs) for file in find_files(annotations, split)]
         # Objects keep the order of the instances file, wherever it is in the list.
@@ -122,7 +129,9 @@ class CocoReader(Reader[CocoImage]):
 
     def _load(self, entry: CocoImage, repairs: Counter[str]) -> Sample:
         image = parse_file(
-            self.folder, entry.file, partial(EncodedImage.from_file, repairs=repairs)
+            self.folder,
+            entry.file,
+            partial(EncodedImage.from_file, repairs=repairs, pixels=self.pixels),
         )
         objects, captions = self._gather(entry.labels)
         pictures = [each.picture for each in entry.labels if each.picture]

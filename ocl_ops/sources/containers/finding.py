@@ -4,18 +4,22 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from fnmatch import filter as filter_names
+from pathlib import PurePosixPath
 from typing import TypeVar
+
+import bracex
+from wcmatch import glob
 
 from ocl_ops.errors import SettingError, SourceError
 from ocl_ops.io.folder import Folder, PathLike
 from ocl_ops.sources.containers.streams import Container
 from ocl_ops.sources.folders import base_name, is_system_file, parent
+from ocl_ops.sources.splits import in_split
+from ocl_ops.sources.survey import survey
 
 T = TypeVar("T")
 Paths = PathLike | Iterable[PathLike]
 
-_BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
 _MOST_FILES = 1_000_000
 _FEWEST_PIECE_BYTES, _MOST_PIECE_BYTES, _PIECES_WANTED = 4 << 20, 64 << 20, 8
 
@@ -49,20 +53,11 @@ def containers_in(location: Folder) -> list[Container]:
     return [Container(location, name, size) for name, size in files if not is_system_file(name)]
 
 
-def in_split(files: Sequence[Container], split: str | None) -> list[Container]:
-    """The files whose name, or folder, holds the split's name as a word."""
+def of_split(files: list[Container], split: str | None) -> list[Container]:
     if split is None:
-        return list(files)
-    word = re.escape(split)
-    # From TensorFlow Datasets' own naming to any word, so that "train" is not "train_extra".
-    for pattern in (rf"-{word}\.tfrecord", rf"(^|/){word}[./-]", rf"(?<![^\W_]){word}(?![^\W\d_])"):
-        if chosen := [file for file in files if re.search(pattern, file.name)]:
-            return chosen
-    kinds = sorted({re.sub(r"\d{2,}", "*", file.name) for file in files})
-    raise SettingError(
-        f"{files[0].root} has no file with {split!r} in its name. It has {', '.join(kinds[:8])}. "
-        "Choose another split, or none."
-    )
+        return files
+    by_name = {file.name: file for file in files}
+    return [by_name[name] for name in in_split(split, by_name, files[0].root)]
 
 
 def place_of(files: Sequence[Container]) -> str:
@@ -70,26 +65,17 @@ def place_of(files: Sequence[Container]) -> str:
     return str(files[0] if len(files) == 1 else files[0].root)
 
 
-def piece_bytes(files: Sequence[Container]) -> dict[str, int]:
-    """By name, how long a file's pieces should be, so that a few large ones fill all cores."""
+def look_through(cut: Callable[[Container, int], T], files: Sequence[Container]) -> list[T]:
+    """`cut(file, bytes for each piece)` for every file, so that a few large ones fill all cores."""
     share = max(sum(file.size for file in files) // _PIECES_WANTED, _FEWEST_PIECE_BYTES)
     piece = min(share, _MOST_PIECE_BYTES)
-    return {file.name: file.size if file.size <= 1.25 * share else piece for file in files}
+    calls = [(file, piece if file.size > 1.25 * share else file.size + 1) for file in files]
+    return survey(cut, calls, slow=are_slow(files))
 
 
-def expand_braces(text: str) -> list[str]:
-    """As a shell does, for `{000..123}` and `{a,b}`."""
-    match = _BRACES.search(text)
-    if not match:
-        return [text]
-    first, last, listed = match.groups()
-    tails = expand_braces(text[match.end() :])
-    if first and (int(last) - int(first)) * len(tails) >= _MOST_FILES:
-        raise SettingError(f"{match[0]} names more than {_MOST_FILES:,} files. Check the range.")
-    width = len(first) if first and first.startswith("0") else 0
-    numbers = range(int(first), int(last) + 1) if first else ()
-    choices = listed.split(",") if listed else [f"{number:0{width}}" for number in numbers]
-    return [text[: match.start()] + choice + tail for choice in choices for tail in tails]
+def are_slow(files: Sequence[Container]) -> bool:
+    """Whether a look through all of them is worth sharing out."""
+    return files[0].root.is_remote or sum(file.size for file in files) > _MOST_PIECE_BYTES
 
 
 def _places(text: str) -> Iterator[Folder]:
@@ -97,7 +83,11 @@ def _places(text: str) -> Iterator[Folder]:
     if "://" not in text and (literal := Folder.at(text, reading=True)).exists():
         yield literal
         return
-    for name in expand_braces(text) or [text]:
+    try:
+        names = bracex.expand(text, keep_escapes=True, limit=_MOST_FILES)
+    except bracex.ExpansionLimitException:
+        raise SettingError(f"The braces name more than {_MOST_FILES:,} files.") from None
+    for name in names:
         # In a URL, "?" begins the options.
         path, mark, options = name.partition("?") if "://" in name else (name, "", "")
         magic = re.search(r"[^/]*[*?[]", path)
@@ -105,27 +95,13 @@ def _places(text: str) -> Iterator[Folder]:
             yield Folder.at(name, reading=True)
             continue
         base = Folder.at(path[: magic.start()] + mark + options, reading=True)
-        pattern = path[magic.start() :]
-        if not (matches := list(_matching(base, pattern.split("/")))):
+        pattern = path[magic.start() :].rstrip("/")
+        files = base.files(recursive="/" in pattern)
+        folders = {str(each) for file in files for each in PurePosixPath(file).parents[:-1]}
+        found = glob.globfilter([*files, *folders, *base.folders()], pattern, flags=glob.GLOBSTAR)
+        if not (matches := [base / each for each in found if not is_system_file(each)]):
             raise SourceError(f"Nothing matches {base / pattern}. Check the pattern.")
         yield from matches
-
-
-def _matching(base: Folder, parts: list[str]) -> Iterator[Folder]:
-    if not parts or parts == [""]:
-        yield base
-        return
-    if base.is_file():
-        return
-    folders = [name for name in base.folders() if not is_system_file(name)]
-    if parts[0] == "**":
-        yield from _matching(base, parts[1:])
-        for name in folders:
-            yield from _matching(base / name, parts)
-        return
-    for name in filter_names([*folders, *base.files()], parts[0]):
-        if not is_system_file(name):
-            yield from _matching(base / name, parts[1:])
 
 
 def _files_at(place: Folder, belongs: Callable[[Container], bool], what: str) -> list[Container]:

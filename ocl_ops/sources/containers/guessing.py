@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from ocl_ops.arrays import Sample
+from ocl_ops.arrays import Array, Sample, as_array
 from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.fields.kinds import CANONICAL, DETACHED, NAMED, PLAIN, Kind
+from ocl_ops.sources.containers.pixels import channels_last
 
 LABELS = re.compile(r"mask|(?<![a-z])seg|label|class|annot|instance|panoptic|semantic")
 _PICTURES = re.compile(r"image|img|video|rgb|frame|photo|picture")
+_POINTS = re.compile(r"keypoint|kpt|landmark|polygon|(?<![a-z])points(?![a-z])")
 MEASURES = re.compile(r"depth|disparity|normal|coord|flow")
 
 
@@ -36,8 +38,26 @@ def main_picture(sample: Sample) -> str | None:
     return min(names, key=lambda name: (name != "image", name != "video", name), default=None)
 
 
+def picture_shape(sample: Sample) -> tuple[int, ...]:
+    """(...,H,W,C), or () if it has no picture."""
+    value = sample.get(main_picture(sample) or "")
+    return getattr(channels_last(value) if isinstance(value, np.ndarray) else value, "shape", ())
+
+
+def as_keypoints(value: Any) -> Array:
+    """(K,P,3) from that, from (K,P,2) points that are all visible, or from COCO's (K,3P)."""
+    points = as_array(value)
+    if points.ndim == 3 and points.shape[-1] == 2:
+        return np.pad(points, [(0, 0), (0, 0), (0, 1)], constant_values=2)
+    is_flat = points.ndim == 2 and points.shape[1] % 3 == 0
+    return points.reshape(len(points), points.shape[1] // 3, 3) if is_flat else points
+
+
 def guess_kind(name: str, value: Any, picture: tuple[int, ...]) -> Kind:
     """`picture` is the (...,H,W,3) shape of the sample's image, or () if it has none."""
+    if name == "instance_keypoints" and (points := as_keypoints(value)).shape[2:] == (3,):
+        are_fractions = 0 < points[..., :2].max(initial=0) <= 1
+        return Kind("keypoints", detached=bool(are_fractions))
     if name in CANONICAL:
         return CANONICAL[name]
     if isinstance(value, RunLengthMask):
@@ -48,18 +68,20 @@ def guess_kind(name: str, value: Any, picture: tuple[int, ...]) -> Kind:
         return DETACHED
     if len(shape) < 2:
         return PLAIN
-    channels_last = shape[-3:-1] == size and (shape[-2:] != size or shape[-1] <= 4)
-    on_pixels = bool(size) and (channels_last or shape[-2:] == size)
+    is_last = shape[-3:-1] == size and (shape[-2:] != size or shape[-1] <= 4)
+    on_pixels = bool(size) and (is_last or shape[-2:] == size)
+    if _POINTS.search(name) and shape[-1] in (2, 3) and not on_pixels:
+        return DETACHED
     if looks_like_picture(name, value) and (on_pixels or len(shape) > 2):
         return NAMED["image"]
     if not on_pixels:
         return PLAIN
     ids = not MEASURES.search(name) and (value.dtype.kind in "biu" or "mask" in name)
-    if ids and (shape[-1] == 1 or not channels_last):
-        planes = len(shape) + (not channels_last) > len(picture)
+    if ids and (shape[-1] == 1 or not is_last):
+        planes = len(shape) + (not is_last) > len(picture)
         return NAMED["masks" if planes else "label_map"]
     has_vectors = value.dtype.kind == "f" or value.dtype == np.uint16  # In pixels, or as codes.
-    if "flow" in name and has_vectors and channels_last and shape[-1] > 1:
+    if "flow" in name and has_vectors and is_last and shape[-1] > 1:
         # With more channels, as in KITTI's PNGs, only the user knows which are the vectors.
         return NAMED["flow"] if shape[-1] == 2 else DETACHED
     return NAMED["dense"]

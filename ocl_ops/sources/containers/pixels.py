@@ -1,36 +1,39 @@
-"""Pictures that come as arrays of any dtype and layout, as uint8 RGB."""
+"""Pictures that come as arrays of any dtype and layout; and files of ids or measurements."""
 
 from collections import Counter
 
 import numpy as np
 
 from ocl_ops.arrays import Array
-from ocl_ops.errors import BadSample, SourceError
+from ocl_ops.codecs.image_files import decode_values, open_picture
+from ocl_ops.codecs.rgb import to_display
+from ocl_ops.errors import BadSample, FieldError
+from ocl_ops.fields.kinds import RUN_ROLES, Kind
+from ocl_ops.sources.files import open_mask
+from ocl_ops.sources.voc.classes import pack_colours
 
 # Resampling overshoots a little. Values further out were normalised, and are not pixels.
 _OVERSHOOT = 32
 
 
-def as_rgb(name: str, value: Array, scale: int, repairs: Counter[str], where: str) -> Array:
-    """Grey, RGB or RGBA numbers, with channels first or last -> (...,H,W,3) uint8."""
-    if value.ndim < 2 or value.dtype.kind not in "biuf" or not value.size:
-        raise BadSample("corrupt image", f"{name!r} is {value.dtype} {value.shape}", where)
+def channels_last(value: Array) -> Array:
+    """A view, (...,H,W,C), of grey, RGB or RGBA numbers with channels first, last or absent."""
+    if value.ndim > 2 and value.shape[-1] in (1, 3, 4):
+        return value
+    is_first = value.ndim > 2 and value.shape[-3] in (1, 3)
+    return np.moveaxis(value, -3, -1) if is_first else value[..., None]
+
+
+def as_rgb(name: str, value: Array, scale: int, repairs: Counter[str]) -> Array:
+    """(...,H,W,C) numbers that span 0..255 once multiplied by `scale` -> (...,H,W,3) uint8."""
+    if value.ndim < 3 or value.dtype.kind not in "biuf" or not value.size:
+        raise BadSample("corrupt image", f"{name!r} is {value.dtype} {value.shape}")
     if value.dtype != np.uint8:
-        value, rounded = _as_levels(name, value, scale, where)
-        repairs["image whose numbers are not whole grey levels, rounded"] += rounded
-    if value.ndim == 2 or value.shape[-1] not in (1, 3, 4):
-        planar = value.ndim > 2 and value.shape[-3] in (1, 3)
-        value = np.moveaxis(value, -3, -1) if planar else value[..., None]
+        value = _as_levels(name, value, scale, repairs)
     if value.shape[-1] == 4:
-        repairs["image with a fourth channel, taken for alpha and left out"] += 1
-    return value.repeat(3, axis=-1) if value.shape[-1] == 1 else value[..., :3]
-
-
-def rgb_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """The shape that `as_rgb` makes of this one."""
-    if len(shape) > 2 and shape[-1] in (1, 3, 4):
-        return (*shape[:-1], 3)
-    return (*shape[:-3], *shape[-2:], 3) if len(shape) == 2 or shape[-3] in (1, 3) else (*shape, 3)
+        rows = to_display(value.reshape(-1, *value.shape[-2:]), repairs, may_hold_bands=True)
+        value = rows.reshape(*value.shape[:-1], 3)
+    return value.repeat(3, axis=-1) if value.shape[-1] == 1 else value
 
 
 def pixel_scale(values: list[Array]) -> int:
@@ -39,18 +42,34 @@ def pixel_scale(values: list[Array]) -> int:
     return 255 if fractions else 1
 
 
-def _as_levels(name: str, value: Array, scale: int, where: str) -> tuple[Array, bool]:
-    """uint8 pixels of the same shape, and whether they had to be rounded."""
+def decode_map(data: bytes, kind: Kind) -> Array:
+    """(H,W,C). A palette gives its indices. Ids have one channel: colours become 0xRRGGBB."""
+    holds_ids = kind.role in RUN_ROLES
+    picture = open_mask(data) if holds_ids else open_picture(data, "corrupt mask", load=True)
+    if picture.mode in ("P", "1"):
+        return np.asarray(picture, np.uint8)[..., None]
+    is_wide = len(picture.getbands()) > 1 and picture.format != "JPEG"  # Pillow keeps 8 bits.
+    values = decode_values(data) if is_wide else np.atleast_3d(np.asarray(picture))
+    if not holds_ids or values.shape[-1] == 1:
+        return values
+    if values.shape[-1] == 2 or (values[..., 1:3] == values[..., :1]).all():
+        return values[..., :1]
+    return pack_colours(values[..., :3])[..., None]
+
+
+def _as_levels(name: str, value: Array, scale: int, repairs: Counter[str]) -> Array:
     scaled = value if scale == 1 else value * np.float32(scale)
     with np.errstate(invalid="ignore"):
-        pixels = (scaled if scale == 1 else scaled + 0.5).astype(np.uint8)
+        pixels: Array = (scaled if scale == 1 else scaled + 0.5).astype(np.uint8)
     if np.array_equal(pixels, scaled):
-        return pixels, False
+        return pixels
     if not (scaled.min() >= -_OVERSHOOT and scaled.max() <= 255 + _OVERSHOOT):
-        raise SourceError(
-            f"{where}: {name!r} holds {value.min():g} to {value.max():g}, but was taken for pixels "
-            f"in 0..{255 // scale}. To keep its numbers as they are, give it the kind 'dense' and "
-            "a name other than 'image'."
+        raise FieldError(
+            f"{name!r} holds {value.min():g} to {value.max():g}, but was taken for pixels in "
+            f"0..{255 // scale}. Take Normalize out of what made it, and give the Stream "
+            "`normalize`; or keep its numbers with pixels='native', or the kind 'dense'."
         )
-    rounded = np.rint(scaled).clip(0, 255)
-    return rounded.astype(np.uint8), bool(np.abs(rounded - scaled).max() > 1e-3)
+    pixels = np.rint(scaled).clip(0, 255).astype(np.uint8)
+    rounded = bool(np.abs(pixels - scaled).max() > 0.01)
+    repairs["image whose numbers are not whole grey levels, rounded"] += rounded
+    return pixels

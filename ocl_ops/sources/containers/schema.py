@@ -11,16 +11,17 @@ import numpy as np
 from ocl_ops.arrays import Array, Sample, Size
 from ocl_ops.codecs.image import EncodedImage
 from ocl_ops.codecs.run_length import RunLengthMask
-from ocl_ops.errors import BadSample, FieldError, NoKindError
+from ocl_ops.errors import BadSample, FieldError, NoKindError, SourceError
 from ocl_ops.fields.kinds import RUN_ROLES, Kind, Kinds, is_per_instance, merge_kinds
 from ocl_ops.fields.layout import present, validate_and_encode
 from ocl_ops.limits import check_bytes
 from ocl_ops.ops.boxes import convert_boxes
 from ocl_ops.ragged.stacking import pad_stack
-from ocl_ops.sources.black_and_white import as_two_classes
 from ocl_ops.sources.boxes import BoxFormat, repair_objects
-from ocl_ops.sources.containers.pixels import as_rgb
-from ocl_ops.sources.files import check_mask_size, naming, settle_image
+from ocl_ops.sources.containers.guessing import as_keypoints
+from ocl_ops.sources.containers.pixels import as_rgb, channels_last
+from ocl_ops.sources.files import check_mask_size, in_frame_of, naming
+from ocl_ops.sources.options import ReadOptions
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class InferredSchema:
         picture: The field that gives the others their size, if there is one.
         scales: For pictures that are not uint8, what to multiply them by.
         moved: New names, for fields whose own are kept for something else.
+        boxes: How `instance_bbox` is written.
         black_and_white: The label maps in which 255 marks the object.
     """
 
@@ -38,21 +40,24 @@ class InferredSchema:
     picture: str | None
     scales: Mapping[str, int]
     moved: Mapping[str, str]
+    boxes: BoxFormat
+    options: ReadOptions
     black_and_white: tuple[str, ...] = ()
 
     def __call__(self, sample: Sample, repairs: Counter[str], where: str) -> Sample:
         """Raises BadSample for a sample that is unlike the others."""
-        sample = renamed(sample, self.moved)
+        with naming(where):
+            return self._fitted(renamed(sample, self.moved), repairs, where)
+
+    def _fitted(self, sample: Sample, repairs: Counter[str], where: str) -> Sample:
         for name in (name for name in self.black_and_white if name in sample):
-            sample = sample | {
-                name: as_two_classes(RunLengthMask.of(np.atleast_3d(sample[name])), where, repairs)
-            }
+            sample = sample | {name: self.options.two_classes(sample[name], where, repairs)}
         if self.picture in sample and all(map(self._is_as_stored, sample, sample.values())):
-            return self._framed(sample, repairs, where)
+            return self._framed(sample, repairs)
         for name, kind in self.kinds.items():
             if kind.role == "plain" and kind.ndim > 1 and is_empty_list(sample.get(name)):
                 sample = sample | {name: _no_rows(kind, ())}
-        values, kinds = self.conformed(sample, repairs, where)
+        values, kinds = self.encoded(sample, repairs, where)
         for name, kind in kinds.items():
             known = self.kinds.get(name, kind)
             if known == kind:
@@ -75,41 +80,47 @@ class InferredSchema:
         dtype = getattr(value, "dtype", type(value).__name__)
         return not kind.ndim and not getattr(value, "ndim", 0) and str(dtype) == kind.dtype
 
-    def conformed(self, sample: Sample, repairs: Counter[str], where: str) -> tuple[Sample, Kinds]:
+    def encoded(self, sample: Sample, repairs: Counter[str], where: str) -> tuple[Sample, Kinds]:
         """As `validate_and_encode` gives it, whether or not it is like the others."""
-        for name, scale in self.scales.items():
-            if isinstance(sample.get(name), np.ndarray):
-                sample = sample | {name: as_rgb(name, sample[name], scale, repairs, where)}
         if self.picture and self.picture not in sample:
             raise BadSample("missing image", f"it has only {list(sample)[1:]}", where)
-        sample = self._framed(dict(sample), repairs, where)
+        sample = dict(sample)
+        for name in (name for name in self.scales if isinstance(sample.get(name), np.ndarray)):
+            sample[name] = channels_last(sample[name])
+            try:
+                if self.options.pixels == "rgb":
+                    sample[name] = as_rgb(name, sample[name], self.scales[name], repairs)
+            except FieldError as error:
+                raise SourceError(f"{where}: {error}") from None
         try:
-            return validate_and_encode(sample, self.kinds)
+            return validate_and_encode(self._framed(sample, repairs), self.kinds)
         except NoKindError as error:  # Its like will be in many samples.
             raise FieldError(f"{where}: {error}") from None
         except FieldError as error:
             detail = str(error).partition(": ")[2].partition(". ")[0]
             raise BadSample("fields that do not fit together", detail, where) from None
 
-    def _framed(self, sample: Sample, repairs: Counter[str], where: str) -> Sample:
+    def _framed(self, sample: Sample, repairs: Counter[str]) -> Sample:
         """Settle the image's rotation, put boxes in its pixels, and give it its objects."""
         image = sample[self.picture] if self.picture else None
         if isinstance(image, EncodedImage) and self.picture:
-            image = sample[self.picture] = settle_image(image, size_of_masks(sample), repairs)
+            image = sample[self.picture] = in_frame_of(image, size_of_masks(sample), repairs)
         size = None if image is None else image.shape[-3:-1]
         rows = [name for name, kind in self.kinds.items() if is_per_instance(name, kind)]
         if size and rows and not any(name in sample for name in rows):
             return sample | {name: _no_rows(self.kinds[name], size) for name in rows}
         for name, kind in self.kinds.items():
+            if kind.role == "keypoints" and name in rows and name in sample:
+                sample[name] = as_keypoints(sample[name])
             if kind.role == "boxes" and name in sample:
                 boxes = np.asarray(sample[name])
                 if boxes.dtype.kind not in "iuf" or boxes.size % 4 or not np.isfinite(boxes).all():
-                    raise BadSample("bad box", f"{name!r} is not rows of four numbers", where)
-                written = kind.converted_from or "xyxy"
-                sample[name] = convert_boxes(boxes.reshape(-1, 4), written, "xyxy", size)
+                    raise BadSample("bad box", f"{name!r} is not rows of four numbers")
+                if not size or name != "instance_bbox":
+                    written = kind.converted_from or "xyxy"
+                    sample[name] = convert_boxes(boxes.reshape(-1, 4), written, "xyxy", size)
         if size and "instance_bbox" in sample:
-            with naming(where):
-                return repair_objects(sample, size, self.kinds, repairs, BoxFormat())
+            return repair_objects(sample, size, self.kinds, repairs, self.boxes)
         return sample
 
 
@@ -149,5 +160,7 @@ def _no_rows(kind: Kind, size: tuple[int, ...]) -> Any:
         return []
     if kind.role == "masks":
         return np.zeros((0, *size) if kind.planar else (0, *size, 1), kind.dtype or "uint8")
-    trailing = {"boxes": (4,), "keypoints": (0, 3)}.get(kind.role, (0,) * max(kind.ndim - 1, 0))
+    trailing = {"boxes": (4,), "keypoints": (len(kind.point_names), 3)}.get(
+        kind.role, (0,) * max(kind.ndim - 1, 0)
+    )
     return np.zeros((0, *trailing), kind.dtype) if kind.dtype else None

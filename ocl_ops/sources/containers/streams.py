@@ -34,7 +34,7 @@ class Container:
 
     def open(self, is_plain: Callable[[bytes], bool]) -> BinaryIO:
         """The unpacked bytes, seekable unless compressed. `is_plain` judges the first 512."""
-        file = io.BufferedReader(_Patient(self), _BUFFERS[self.root.is_remote])
+        file = io.BufferedReader(_RetryingFile(self), _BUFFERS[self.root.is_remote])
         head = file.peek(512)[:512]
         codec = next((name for mark, name in _SIGNATURES.items() if head.startswith(mark)), None)
         if codec is None or is_plain(head):
@@ -49,7 +49,7 @@ class Container:
             return False
 
 
-class _Patient(io.RawIOBase):
+class _RetryingFile(io.RawIOBase):
     """A file whose failed reads are tried again."""
 
     def __init__(self, container: Container) -> None:
@@ -97,13 +97,11 @@ class _Unpacking(io.RawIOBase):
         return data
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        if offset < self._position:
-            raise SourceError(
-                f"{self._container} is compressed and large, and a sample's members are not "
-                "adjacent in it. Unpack it to a plain tar, or make it with tar --sort=name."
-            )
         while self._position < offset and self.read(min(offset - self._position, _STEP)):
             pass
+        return self._position
+
+    def tell(self) -> int:
         return self._position
 
     def close(self) -> None:

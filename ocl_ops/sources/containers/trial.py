@@ -12,6 +12,7 @@ from ocl_ops.errors import BadSample, FieldError, SourceError
 from ocl_ops.fields.kinds import (
     CANONICAL,
     KEY,
+    PLAIN,
     RUN_ROLES,
     Kind,
     Kinds,
@@ -19,10 +20,11 @@ from ocl_ops.fields.kinds import (
     merge_kinds,
 )
 from ocl_ops.fields.layout import validate_and_encode
-from ocl_ops.sources.black_and_white import are_black_and_white
-from ocl_ops.sources.containers.guessing import guess_kind, main_picture
-from ocl_ops.sources.containers.pixels import pixel_scale, rgb_shape
+from ocl_ops.sources.boxes import BoxFormat, box_kind
+from ocl_ops.sources.containers.guessing import guess_kind, main_picture, picture_shape
+from ocl_ops.sources.containers.pixels import pixel_scale
 from ocl_ops.sources.containers.schema import InferredSchema, agrees, is_empty_list, renamed
+from ocl_ops.sources.options import ReadOptions
 
 _AXES = {"masks": 4, "boxes": 2, "keypoints": 3}
 _BATCH_FIELDS = (
@@ -31,7 +33,9 @@ _BATCH_FIELDS = (
 )
 
 
-def infer_schema(samples: Sequence[Sample], declared: Kinds, where: str) -> InferredSchema:
+def infer_schema(
+    samples: Sequence[Sample], declared: Kinds, where: str, options: ReadOptions
+) -> InferredSchema:
     """Boxes that are `declared` in another format become pixel x1,y1,x2,y2."""
     moved = {
         name: f"source_{name}"
@@ -40,9 +44,11 @@ def infer_schema(samples: Sequence[Sample], declared: Kinds, where: str) -> Infe
     }
     samples = [renamed(sample, moved) for sample in _without_empty_lists(samples)]
     picture = next(filter(None, map(main_picture, samples)), None)
+    if options.box_format and any("instance_bbox" in each for each in (declared, *samples)):
+        declared = declared | {"instance_bbox": box_kind(options.box_format)}
     kinds = {moved.get(name, name): _in_pixels(kind) for name, kind in declared.items()}
     for sample in sorted(samples, key=lambda sample: picture not in sample):
-        shape = rgb_shape(sample[picture].shape) if picture in sample else ()
+        shape = picture_shape(sample)
         kinds = {name: guess_kind(name, v, shape) for name, v in sample.items()} | kinds
     scales = {
         name: pixel_scale(values)
@@ -51,7 +57,10 @@ def infer_schema(samples: Sequence[Sample], declared: Kinds, where: str) -> Infe
         if (values := [v for each in samples if isinstance(v := each.get(name), np.ndarray)])
     }
 
-    found = _kinds_found(InferredSchema(kinds, picture, scales, {}), samples, where)
+    written = kinds.get("instance_bbox", PLAIN).converted_from or "xyxy"
+    boxes = BoxFormat.of(options.box_format, written, where)
+    draft = InferredSchema(kinds, picture, scales, moved, boxes, options)
+    found = _kinds_found(draft, samples, where)
     unseen = {
         name: replace(kind, dtype=kind.dtype or "uint8", ndim=_AXES.get(kind.role, 3))
         for name, kind in kinds.items()
@@ -61,9 +70,9 @@ def infer_schema(samples: Sequence[Sample], declared: Kinds, where: str) -> Infe
         name
         for name, kind in found.items()
         if kind.role == "label_map" and kind.ndim == 3 and not kind.planar
-        if are_black_and_white(np.asarray(each[name]) for each in samples if name in each)
+        if options.is_white_object(np.asarray(each[name]) for each in samples if name in each)
     )
-    return InferredSchema(found | unseen, picture, scales, moved, white)
+    return replace(draft, kinds=found | unseen, black_and_white=white)
 
 
 def first_good(items: Iterable[Any], load: Callable[[Any], Any], where: str) -> list[Any]:
@@ -76,7 +85,8 @@ def first_good(items: Iterable[Any], load: Callable[[Any], Any], where: str) -> 
             bad.append(error)
     if not good:
         if bad:
-            raise SourceError(f"{bad[0]}. None of the {len(bad)} samples tried can be read.")
+            first = bad[0] if bad[0].file else f"{where}: {bad[0]}"
+            raise SourceError(f"{first}. None of the {len(bad)} samples tried can be read.")
         raise SourceError(f"{where} holds no samples. Check the path, and what wrote the files.")
     return good
 
@@ -94,7 +104,7 @@ def _kinds_found(draft: InferredSchema, samples: Sequence[Sample], where: str) -
     """The draft's kinds, with the dtypes and axes that the samples turn out to have."""
     found: Kinds = {}
     framed: set[str] = set()
-    for _, own in first_good(samples, lambda each: draft.conformed(each, Counter(), where), where):
+    for _, own in first_good(samples, lambda each: draft.encoded(each, Counter(), where), where):
         found = merge_kinds(found, {n: k for n, k in own.items() if agrees(k, found.get(n))})
         framed |= {n for n, k in own.items() if k.role in RUN_ROLES and not k.detached}
     # A mask that fits its image in some samples must in all.
@@ -108,7 +118,7 @@ def _may_be_called(name: str, value: Any) -> bool:
     if name in _BATCH_FIELDS:
         return False
     try:
-        if name in CANONICAL or is_per_instance(name):
+        if name != "instance_keypoints" and (name in CANONICAL or is_per_instance(name)):
             validate_and_encode({KEY: "", name: value}, {})
     except FieldError:
         return False

@@ -1,22 +1,21 @@
 """The classes of detection records: from a label map beside them, or else from the records."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from google.protobuf.text_format import ParseError
 
 from ocl_ops.errors import BadSample, SourceError
+from ocl_ops.sources.containers.finding import are_slow
 from ocl_ops.sources.containers.streams import Container
 from ocl_ops.sources.folders import is_system_file
 from ocl_ops.sources.survey import survey
-from ocl_ops.sources.text import read_lines
+from ocl_ops.sources.text import as_text, nfc, read_lines
 from ocl_ops.sources.tfrecord.example import ClassItem, Example, parse_label_map
-from ocl_ops.sources.tfrecord.features import as_text
-from ocl_ops.sources.tfrecord.records import Span, read_records
+from ocl_ops.sources.tfrecord.records import RecordRange, read_records
 
 OBJECT_ID, OBJECT_TEXT = "image/object/class/label", "image/object/class/text"
-LABEL_ID, _LABEL_TEXT = "image/class/label", "image/class/text"
+LABEL_ID, LABEL_TEXT = "image/class/label", "image/class/text"
 _LARGEST_LABEL_MAP = 16 << 20
 
 Pairs = set[tuple[int | None, str]]
@@ -30,35 +29,40 @@ def find_classes(
     items = _label_map(files, pairs)
     if items or not (with_boxes or pairs):
         return items
-    pairs = set().union(*survey(_pairs_in, [(file,) for file in files], slow=True))
+    pairs = set().union(*survey(_pairs_in, [(file,) for file in files], slow=are_slow(files)))
+    numbered = [id_ for id_, _ in pairs if id_ is not None]
+    if len(set(numbered)) < len(numbered):  # Files that were numbered apart: only names count.
+        pairs = {(None, text) for _, text in pairs}
+        if items := _label_map(files, pairs):
+            return items
     items = sorted(ClassItem(id_, text) for id_, text in pairs if id_ is not None)
     unnumbered = sorted({text for _, text in pairs} - {item.name for item in items})
     first = max((item.id for item in items), default=0) + 1
     return items + [ClassItem(id_, text) for id_, text in enumerate(unnumbered, first)]
 
 
-def _pairs(examples: Iterable[Example]) -> Pairs:
+def names_in(example: Example, source: str) -> list[str]:
+    return [nfc(as_text(bytes(text))) for text in example.get(source, [])]
+
+
+def _pairs(records: Iterable[bytes | Example]) -> Pairs:
     """The class ids that these records use, if any, each with its name."""
     pairs: Pairs = set()
-    for example in examples:
-        for id_source, text_source in ((OBJECT_ID, OBJECT_TEXT), (LABEL_ID, _LABEL_TEXT)):
-            texts = [as_text(bytes(text), Counter()) for text in example.get(text_source, [])]
-            ids = example.get(id_source, [])
-            if not isinstance(ids, list) and len(ids) == len(texts):
-                pairs.update(zip(map(int, ids), texts, strict=True))
-            elif id_source == OBJECT_ID:
-                pairs.update((None, text) for text in texts)
-            if texts:
-                break
-    return {(id_, text) for id_, text in pairs if text}
+    for record in records:
+        with suppress(BadSample):  # It is set aside when it is read.
+            example = Example(record) if isinstance(record, bytes) else record
+            things = names_in(example, OBJECT_TEXT)
+            ids = example.get(OBJECT_ID if things else LABEL_ID, [])
+            names = things or names_in(example, LABEL_TEXT)
+            if not isinstance(ids, list) and len(ids) == len(names):
+                pairs.update(zip(map(int, ids), names, strict=True))
+            else:
+                pairs.update((None, name) for name in things)
+    return {(id_, name) for id_, name in pairs if name}
 
 
 def _pairs_in(file: Container) -> Pairs:
-    pairs: Pairs = set()
-    for _, record in read_records(Span(file)):
-        with suppress(BadSample):  # It is set aside when it is read.
-            pairs |= _pairs([Example(record)])
-    return pairs
+    return _pairs(record for _, record in read_records(RecordRange(file)))
 
 
 def _label_map(files: Sequence[Container], pairs: Pairs) -> list[ClassItem]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ocl_ops.codecs.image import open_picture
+from ocl_ops.codecs.image_files import open_picture
 from ocl_ops.errors import BadSample, SettingError
 from ocl_ops.fields.kinds import CANONICAL, Kind, parse_kinds
 from ocl_ops.sources.containers.guessing import LABELS, MEASURES

@@ -1,5 +1,6 @@
 """The Object Detection API's layout, which ImageNet's and DeepLab's converters share."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,9 +16,17 @@ from ocl_ops.fields.kinds import BOXES, CANONICAL, DETACHED, MASKS, Kinds
 from ocl_ops.sources.containers.schema import size_of_masks
 from ocl_ops.sources.containers.streams import Container
 from ocl_ops.sources.files import in_frame_of
-from ocl_ops.sources.tfrecord.classes import LABEL_ID, OBJECT_ID, OBJECT_TEXT, find_classes
+from ocl_ops.sources.options import ReadOptions
+from ocl_ops.sources.tfrecord.classes import (
+    LABEL_ID,
+    LABEL_TEXT,
+    OBJECT_ID,
+    OBJECT_TEXT,
+    find_classes,
+    names_in,
+)
 from ocl_ops.sources.tfrecord.example import Example
-from ocl_ops.sources.tfrecord.features import ENCODED, TEXT, Feature, as_text
+from ocl_ops.sources.tfrecord.features import BYTES, ENCODED, TEXT, Feature
 
 IMAGE = "image/encoded"
 
@@ -42,6 +51,7 @@ _KNOWN = [
     Feature(LABEL_ID, "label", "int64"),
 ]
 _LARGEST_FRACTION = 2
+_BINARY = re.compile(rb"[\0-\x08\xf8-\xff]")  # UTF-8 text has none of these.
 
 
 @dataclass(frozen=True)
@@ -73,21 +83,26 @@ class Detection:
             kinds[name] = replace(CANONICAL[name], class_names=tuple(self.names.items()))
         return kinds | ({"instance_bbox": BOXES} if self.with_boxes else {})
 
-    def __call__(self, example: Example, repairs: Counter[str], where: str) -> Sample:
-        sample = Feature(IMAGE, "image", ENCODED).read(example, repairs, where)
+    def read(
+        self, example: Example, repairs: Counter[str], where: str, options: ReadOptions
+    ) -> Sample:
+        sample = Feature(IMAGE, "image", ENCODED).read(example, repairs, where, options.pixels)
         late = set(example).difference(_USED, (feature.source for feature in self.others))
         for feature in (*self.others, *_other_features([example], late, listed=True)):
             if feature.source in example:
-                sample |= feature.read(example, repairs, where)
+                sample |= feature.read(example, repairs, where, options.pixels)
         # The boxes are fractions of the image, so its frame must be settled before them.
         declared: Any = tuple(side for name in _SIDES for side in list(example.get(name, []))[:1])
         image = in_frame_of(sample["image"], size_of_masks(sample) or declared, repairs)
         sample["image"] = image
         if declared and declared != image.shape[:2]:
             repairs["image/height or image/width wrong, taken from the image"] += 1
+        if "label" in sample and len(names := names_in(example, LABEL_TEXT)) == 1:
+            sample["label"] = self._numbered(sample["label"].reshape(1), names, repairs)[0]
         if not self.with_boxes and _CORNERS[0] not in example:
             return sample
-        boxes = _boxes(example, image, repairs)
+        boxes = _boxes(example)
+        boxes = boxes if options.box_format else _in_pixels(boxes, image, repairs)
         # Writers leave a list empty where they have nothing to say about any of the objects.
         for name in [name for name in sample if name.startswith("instance_")]:
             if sample[name] is None or (len(boxes) and not len(sample[name])):
@@ -105,25 +120,34 @@ class Detection:
         return sample
 
     def _categories(self, example: Example, count: int, repairs: Counter[str]) -> Array:
-        ids = example.get(OBJECT_ID, [])
+        ids, names = example.get(OBJECT_ID, []), names_in(example, OBJECT_TEXT)
         if not len(ids):
-            texts = [as_text(bytes(text), repairs) for text in example.get(OBJECT_TEXT, [])]
-            if unknown := [text for text in texts if text not in self.ids]:
+            if unknown := [name for name in names if name not in self.ids]:
                 raise BadSample("unknown class", f"{unknown[0]!r} is not in the label map")
-            return np.array([self.ids[text] for text in texts] or [-1] * count, np.int64)
+            return np.array([self.ids[name] for name in names] or [-1] * count, np.int64)
         if isinstance(ids, list):
             raise BadSample("feature of another type", f"{OBJECT_ID!r} holds bytes, not numbers")
-        return ids
+        return self._numbered(ids, names, repairs) if len(names) == len(ids) else ids
+
+    def _numbered(self, ids: Array, names: list[str], repairs: Counter[str]) -> Array:
+        """A name outranks its id, which a file that was written apart may have chosen anew."""
+        pairs = zip(ids.tolist(), names, strict=True)
+        own = np.array([i if self.names.get(i) == n else self.ids.get(n, i) for i, n in pairs])
+        repairs["class that has another id in other records, given it"] += int((own != ids).sum())
+        return own
 
 
-def _boxes(example: Example, image: EncodedImage, repairs: Counter[str]) -> Array:
-    """(K,4) corners in pixels."""
+def _boxes(example: Example) -> Array:
+    """(K,4), as written."""
     columns = [example.get(name, []) for name in _CORNERS]
     has_bytes = any(isinstance(column, list) and column for column in columns)
     if has_bytes or len({len(column) for column in columns}) > 1:
         lengths = ", ".join(str(len(column)) for column in columns)
         raise BadSample("bad box", f"xmin, ymin, xmax and ymax are not numbers alike: {lengths}")
-    boxes = np.array(columns, np.float64).T
+    return np.array(columns, np.float64).T
+
+
+def _in_pixels(boxes: Array, image: EncodedImage, repairs: Counter[str]) -> Array:
     if boxes.size and boxes[:, 2:].min() > _LARGEST_FRACTION:
         repairs["record with boxes in pixels rather than fractions, read as pixels"] += 1
         return boxes
@@ -142,6 +166,7 @@ def _other_features(
             features.append(known[source])
         elif (first := next((values for values, _ in having if len(values)), None)) is not None:
             dtype = TEXT if isinstance(first, list) else first.dtype.name
+            dtype = BYTES if dtype == TEXT and _BINARY.search(first[0]) else dtype
             name = source.removeprefix("image/").replace("/", ".")
             feature = Feature(source, name, dtype, (), optional=True)
             if source.startswith(_OBJECT):

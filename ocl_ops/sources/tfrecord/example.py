@@ -26,7 +26,7 @@ class ClassItem(NamedTuple):
 _MESSAGES = {
     "Example": ["Features features", "bytes feature_lists"],
     "Features": ["*Entry feature"],
-    "Entry": ["bytes key", "bytes value"],
+    "Entry": ["string key", "bytes value"],
     "Feature": ["Bytes bytes_list", "Floats float_list", "Integers int64_list"],
     "Bytes": ["*bytes value"],
     "Floats": ["*float value"],
@@ -61,8 +61,7 @@ class Example(Mapping[str, Values]):
         message = _parse("Example", record)
         if message.feature_lists:
             raise BadSample("not a tf.train.Example", "it is a SequenceExample")
-        entries = message.features.feature
-        self._entries = {entry.key.decode(errors="backslashreplace"): entry for entry in entries}
+        self._entries = {entry.key: entry for entry in message.features.feature}
 
     def __getitem__(self, name: str) -> Values:
         for field, values in _parse("Feature", self._entries[name].value).ListFields():
@@ -113,7 +112,7 @@ def serialize(features: Mapping[str, Values]) -> bytes:
             "bytes" if isinstance(values, list) else {"f": "float", "i": "int64"}[values.dtype.kind]
         )
         feature = _TYPES["Feature"](**{f"{kind}_list": {"value": values}})
-        entries.append({"key": name.encode(), "value": feature.SerializeToString()})
+        entries.append({"key": name, "value": feature.SerializeToString()})
     return bytes(_TYPES["Example"](features={"feature": entries}).SerializeToString())
 
 

@@ -13,12 +13,14 @@ from ocl_ops.arrays import Array, Sample
 from ocl_ops.codecs.image import EncodedImage
 from ocl_ops.codecs.video import EncodedVideo
 from ocl_ops.errors import BadSample, SourceError
-from ocl_ops.fields.kinds import Kind
+from ocl_ops.fields.kinds import Kind, Kinds
 from ocl_ops.limits import check_bytes
 from ocl_ops.ragged import pad
-from ocl_ops.sources.containers.pictures import decode_map
+from ocl_ops.sources.containers.pixels import decode_map
 from ocl_ops.sources.containers.schema import padded_rows
 from ocl_ops.sources.containers.streams import inflate
+from ocl_ops.sources.options import ReadOptions
+from ocl_ops.sources.text import as_text
 from ocl_ops.sources.tfrecord.example import Example
 
 ENCODED, TEXT, BYTES = "image", "str", "bytes"
@@ -47,14 +49,14 @@ class Feature:
     shaped_by: str = ""
     optional: bool = False
 
-    def read(self, example: Example, repairs: Counter[str], where: str) -> Sample:
+    def read(self, example: Example, repairs: Counter[str], where: str, pixels: str) -> Sample:
         if self.source not in example:
             if self.optional:
                 return {}
             if self.shape[:1] != (-1,):  # Writers leave out an empty list.
                 raise BadSample("missing feature", f"it has no {self.source!r}")
         if self.dtype in (ENCODED, TEXT, BYTES) or self.shaped_by:
-            value = self._from_entries(example, repairs, where)
+            value = self._from_entries(example, repairs, where, pixels)
         else:
             value = self._numbers(example, where)
         fields = value if isinstance(value, dict) else {self.name: value}
@@ -100,7 +102,9 @@ class Feature:
             raise BadSample("feature of another type", f"{self.source!r} holds numbers, not bytes")
         return list(entries)
 
-    def _from_entries(self, example: Example, repairs: Counter[str], where: str) -> Any:
+    def _from_entries(
+        self, example: Example, repairs: Counter[str], where: str, pixels: str
+    ) -> Any:
         entries = self._entries(example)
         if not self.shape and len(entries) != 1:
             if self.optional and not entries:
@@ -108,7 +112,7 @@ class Feature:
             detail = f"{self.source!r} has {len(entries)} entries; give it the shape (-1,)"
             raise BadSample("feature of another length", detail)
         if self.dtype == TEXT:
-            texts = [as_text(entry, repairs) for entry in entries]
+            texts = [as_text(entry) for entry in entries]
             return texts if self.shape else texts[0]
         if self.dtype == BYTES:
             rows = [np.frombuffer(entry, np.uint8) for entry in entries]
@@ -125,7 +129,7 @@ class Feature:
         if self.kind and self.kind.role != "image":
             maps = _bounded(decode_map(entry, self.kind) for entry in entries)
             return self._stacked([m.view("<f4") if self.packing == "float32" else m for m in maps])
-        frames = [EncodedImage.from_file(entry) for entry in entries]
+        frames = [EncodedImage.from_file(entry, repairs, pixels) for entry in entries]
         return EncodedVideo.from_frames(frames) if self.shape else frames[0]
 
     def _stacked(self, arrays: list[Array]) -> Any:
@@ -148,12 +152,23 @@ class Feature:
         return fields | {self.name: pad(flat, lengths)}
 
 
-def as_text(data: bytes, repairs: Counter[str]) -> str:
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        repairs["text that is not UTF-8, kept with its bytes escaped"] += 1
-        return data.decode(errors="backslashreplace")
+@dataclass(frozen=True)
+class FeatureList:
+    """The layout of records whose features are each a field."""
+
+    features: Sequence[Feature]
+
+    @property
+    def kinds(self) -> Kinds:
+        return {feature.name: feature.kind for feature in self.features if feature.kind}
+
+    def read(
+        self, example: Example, repairs: Counter[str], where: str, options: ReadOptions
+    ) -> Sample:
+        sample: Sample = {}
+        for feature in self.features:
+            sample |= feature.read(example, repairs, where, options.pixels)
+        return sample
 
 
 def _length(example: Example, name: str) -> int:

@@ -1,40 +1,57 @@
-"""TFRecord files as a Ray Dataset."""
+"""TFRecord: a sample from each record, by the layout that the first few show."""
 
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from math import ceil
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ray.data import Dataset
-
-from ocl_ops.engine.source import read_containers
+from ocl_ops.arrays import Sample
 from ocl_ops.errors import SourceError
-from ocl_ops.fields.kinds import Kinds
+from ocl_ops.fields.kinds import KEY
+from ocl_ops.sources.base import Loader, Reader
 from ocl_ops.sources.containers.finding import (
     Paths,
     find_containers,
-    in_split,
-    piece_bytes,
+    look_through,
+    of_split,
     place_of,
 )
 from ocl_ops.sources.containers.streams import Container
 from ocl_ops.sources.containers.trial import first_good, infer_schema
-from ocl_ops.sources.survey import survey
+from ocl_ops.sources.files import naming
+from ocl_ops.sources.options import ReadOptions
 from ocl_ops.sources.tfrecord.described import parse_features
 from ocl_ops.sources.tfrecord.detection import IMAGE, Detection
 from ocl_ops.sources.tfrecord.example import Example
-from ocl_ops.sources.tfrecord.records import Span, cut, holds_records, read_records
-from ocl_ops.sources.tfrecord.sample import Layout, Listed, load, scan
+from ocl_ops.sources.tfrecord.features import FeatureList
+from ocl_ops.sources.tfrecord.records import (
+    RecordRange,
+    cut,
+    holds_records,
+    is_tfrecord,
+    read_records,
+)
 from ocl_ops.sources.tfrecord.tfds import FEATURES_FILE, read_features
+
+if TYPE_CHECKING:
+    from ray.data import Dataset
+
+Record = tuple[Container, int, bytes]  # With its number in its file.
 
 _FILES_TRIED, _RECORDS_TRIED, _BYTES_TRIED = 4, 32, 2 << 20
 
 
 def read_tfrecords(
-    paths: Paths, features: Mapping[str, Any] | None = None, *, split: str | None = None
-) -> Dataset:
+    paths: Paths,
+    features: Mapping[str, Any] | None = None,
+    *,
+    split: str | None = None,
+    box_format: str | None = None,
+    pixels: str = "rgb",
+    white: str | None = None,
+) -> "Dataset":
     """Records of `tf.train.Example`, with their checksums verified.
 
     Args:
@@ -43,33 +60,66 @@ def read_tfrecords(
             "kind" and "class_names". The Object Detection API's records need none, nor do those
             with TensorFlow Datasets' `features.json` beside them.
         split: Keep the files that have this word in their name or folder, such as "train".
+        box_format: What the objects' boxes really hold, such as "xywh" or "yxyx_unit".
+        pixels, white: As for `read_images`.
     """
-    every_split = find_containers(paths, holds_records, "TFRecord")
-    files = in_split(every_split, split)
-    where = place_of(files)
-    tried = list(_first_records(files))
-    examples = first_good((record for _, _, record in tried), Example, where)
-    layout, declared = _layout(every_split, files, features, examples)
-    loaders = (partial(load, layout, None, *each) for each in tried)
-    samples = first_good(loaders, lambda loader: loader(Counter()), where)
-    fitting = infer_schema(samples, declared, where)
-
-    sizes = piece_bytes(files)
-    large = [(file, sizes[file.name]) for file in files if sizes[file.name] < file.size]
-    spans = [(Span(file), file.size) for file in files if sizes[file.name] >= file.size]
-    spans += [span for pieces in survey(cut, large, slow=True) for span in pieces]
-    scanner = partial(scan, layout, fitting)
-    return read_containers("TFRecord", spans, scanner, fitting.kinds, _absent_shards(files))
+    return TfrecordReader(
+        paths, features, split=split, box_format=box_format, pixels=pixels, white=white
+    ).to_dataset()
 
 
-def _first_records(files: Sequence[Container]) -> Iterator[tuple[Container, int, bytes]]:
+class TfrecordReader(Reader[RecordRange]):
+    format = "tfrecord"
+    recognises = staticmethod(is_tfrecord)
+
+    def __init__(
+        self,
+        paths: Paths,
+        features: Mapping[str, Any] | None = None,
+        *,
+        split: str | None = None,
+        box_format: str | None = None,
+        pixels: str = "rgb",
+        white: str | None = None,
+    ) -> None:
+        self.options = ReadOptions(box_format, pixels, white)
+        every_split = find_containers(paths, holds_records, "TFRecord")
+        files = of_split(every_split, split)
+        where, tried = place_of(files), list(_first_records(files))
+        examples = first_good((record for _, _, record in tried), Example, where)
+        self.layout = _layout(every_split, files, features, examples)
+        samples = first_good(tried, lambda each: self._fields(each, Counter()), where)
+        self.schema = infer_schema(samples, self.layout.kinds, where, self.options)
+        ranges = (each for pieces in look_through(cut, files) for each in pieces)
+        super().__init__(ranges, self.schema.kinds, repairs=_absent_shards(files))
+
+    def scan(self, item: RecordRange) -> Iterator[Loader]:
+        for number, record in read_records(item):
+            yield partial(self._load, (item.file, number, record))
+
+    def _load(self, record: Record, repairs: Counter[str]) -> Sample:
+        return self.schema(self._fields(record, repairs), repairs, _place(record))
+
+    def _fields(self, record: Record, repairs: Counter[str]) -> Sample:
+        (file, number, data), where = record, _place(record)
+        with naming(where):
+            fields = self.layout.read(Example(data), repairs, where, self.options)
+        key = f"{file.name}/{number:06}"
+        return {KEY: key} | {name: value for name, value in fields.items() if value is not None}
+
+
+def _place(record: Record) -> str:
+    return f"{record[0]}, record {record[1]}"
+
+
+def _first_records(files: Sequence[Container]) -> Iterator[Record]:
     """A few records from a few files, to learn the layout from."""
     filled = [file for file in files if file.size]
     chosen = filled[:: ceil(len(filled) / _FILES_TRIED) or 1]
     for file in chosen:
         most_records, most_bytes = _RECORDS_TRIED / len(chosen), _BYTES_TRIED / len(chosen)
         size = 0
-        for number, record in read_records(Span(file)):
+        for number, record in read_records(RecordRange(file)):
             yield file, number, record
             size += len(record)
             if number + 1 >= most_records or (number > 0 and size >= most_bytes):
@@ -81,7 +131,7 @@ def _layout(
     files: Sequence[Container],
     given: Mapping[str, Any] | None,
     examples: Sequence[Example],
-) -> tuple[Layout, Kinds]:
+) -> FeatureList | Detection:
     root = files[0].root
     folders = sorted({file.name.rpartition("/")[0] for file in files})
     described = [root / name for name in folders if (root / name).is_file(FEATURES_FILE)]
@@ -94,15 +144,14 @@ def _layout(
     elif described:
         features = read_features(described[0], examples)
     elif any(IMAGE in example for example in examples):
-        detection = Detection.of(every_split, examples)
-        return detection, detection.kinds
+        return Detection.of(every_split, examples)
     else:
         raise SourceError(
             f"{files[0]} has a layout that is not known. Its features are "
             f"{examples[0].describe()}. Say what they hold with features= (--features), such as "
             '{"train/image": ["float32", [100, 100, 3]], "train/label": "int64"}.'
         )
-    return Listed(features), {each.name: each.kind for each in features if each.kind}
+    return FeatureList(features)
 
 
 def _absent_shards(files: Sequence[Container]) -> Counter[str]:

@@ -3,9 +3,8 @@
 import re
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import count, islice
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import google_crc32c
 
@@ -22,8 +21,7 @@ _OTHERS = (*IMAGE_SUFFIXES, ".json", ".xml", ".txt", ".pbtxt", ".csv", ".npy", "
 _FILES_SNIFFED = 16
 
 
-@dataclass(frozen=True)
-class Span:
+class RecordRange(NamedTuple):
     """The records from byte `start`, where the one with this `number` begins, up to `stop`."""
 
     file: Container
@@ -46,26 +44,31 @@ def holds_records(file: Container) -> bool:
     return bool(_NAMED.search(file.name)) or file.begins_as(_is_header)
 
 
-def read_records(span: Span) -> Iterator[tuple[int, bytes]]:
+def read_records(records: RecordRange) -> Iterator[tuple[int, bytes]]:
     """Each record's number in its file, and its bytes. Damage is a SourceError."""
-    with span.file.open(_is_header) as stream:
-        offset = stream.seek(span.start)
-        for number in count(span.number):
-            if offset == span.stop or (length := _read_length(stream, span.file, offset)) is None:
+    with records.file.open(_is_header) as stream:
+        offset = stream.seek(records.start)
+        for number in count(records.number):
+            if (
+                offset == records.stop
+                or (length := _read_length(stream, records.file, offset)) is None
+            ):
                 return
-            fits = not stream.seekable() or offset + length < span.file.size
+            fits = not stream.seekable() or offset + length < records.file.size
             data, footer = (stream.read(length), stream.read(_FOOTER.size)) if fits else (b"", b"")
             if len(footer) < _FOOTER.size:
                 cause = f"the file is cut off in record {number}, before its checksum"
-                raise damaged(span.file, offset, cause)
+                raise damaged(records.file, offset, cause)
             if _FOOTER.unpack(footer)[0] != _checksum(data):
-                raise damaged(span.file, offset, f"record {number} fails its checksum")
+                raise damaged(records.file, offset, f"record {number} fails its checksum")
             yield number, data
             offset += _HEADER.size + length + _FOOTER.size
 
 
-def cut(file: Container, size: int) -> list[tuple[Span, int]]:
-    """Spans of about `size` bytes, each with its bytes. A compressed file stays whole."""
+def cut(file: Container, size: int) -> list[tuple[RecordRange, int]]:
+    """Ranges of about `size` bytes, each with its bytes. A compressed file stays whole."""
+    if file.size < 1.25 * size:
+        return [(RecordRange(file), file.size)]
     starts, offset = [(0, 0)], 0
     with file.open(_is_header) as stream:
         for number in count() if stream.seekable() else ():
@@ -77,7 +80,7 @@ def cut(file: Container, size: int) -> list[tuple[Span, int]]:
             offset += _HEADER.size + (_read_length(stream, file, offset) or 0) + _FOOTER.size
     stops = [*(start for start, _ in starts[1:]), None]
     return [
-        (Span(file, start, stop, number), (stop or file.size) - start)
+        (RecordRange(file, start, stop, number), (stop or file.size) - start)
         for (start, number), stop in zip(starts, stops, strict=True)
     ]
 

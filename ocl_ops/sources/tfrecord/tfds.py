@@ -11,21 +11,21 @@ from ocl_ops.codecs.png import is_deep_png
 from ocl_ops.errors import SourceError
 from ocl_ops.fields.kinds import CANONICAL, DETACHED, NAMED, Kind
 from ocl_ops.io.folder import Folder
+from ocl_ops.sources.boxes import box_kind
 from ocl_ops.sources.containers.guessing import LABELS, MEASURES
-from ocl_ops.sources.text import read_lines
+from ocl_ops.sources.text import read_lines, read_text
 from ocl_ops.sources.tfrecord.example import Example
 from ocl_ops.sources.tfrecord.features import BYTES, ENCODED, TEXT, Feature
 
 FEATURES_FILE = "features.json"
 
-_BOXES = Kind("boxes", box_format="yxyx", box_units="unit")
 _OBJECT_FIELDS = {"label": "category", "is_crowd": "crowd", "is_difficult": "difficult"}
 
 
 def read_features(folder: Folder, examples: Sequence[Example]) -> list[Feature]:
     """Fields are named by their paths, with dots, but for the picture and its objects."""
     try:
-        leaves = list(_leaves(json.loads(folder.read(FEATURES_FILE)), (), ()))
+        leaves = list(_leaves(json.loads(read_text(folder, FEATURES_FILE)), (), ()))
         features = [_feature(folder, examples, *leaf) for leaf in leaves]
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise SourceError(
@@ -98,7 +98,9 @@ def _feature(
             feature, dtype="int64", kind=Kind(fill=-1, class_names=tuple(enumerate(names)))
         )
     if type_ == "BBoxFeature":  # Those of each frame of a clip cannot follow the image.
-        kind = DETACHED if ragged else _BOXES
+        written = content.get("bboxFormat") or content.get("bbox_format") or "REL_YXYX"
+        relative, _, order = written.rpartition(".")[2].lower().rpartition("_")
+        kind = DETACHED if ragged else box_kind(order + {"": "", "rel": "_unit"}[relative])
         return replace(feature, dtype="float32", shape=(-1, 4), kind=kind)
     if type_ == "Text" and content.get("use_encoder"):
         return replace(feature, dtype="int64", shape=(-1,))
@@ -123,7 +125,9 @@ def _with_usual_names(features: list[Feature]) -> list[Feature]:
     pictures = [each.name for each in features if each.kind == NAMED["image"]]
     if pictures and all(each.name != "image" for each in features):
         names["video" if "video" in pictures else pictures[0]] = "image"
-    if boxes := next((each.name for each in features if each.kind == _BOXES), None):
+    if boxes := next(
+        (each.name for each in features if each.kind and each.kind.role == "boxes"), None
+    ):
         group, _, _ = boxes.rpartition(".")
         for each in features:
             own = each.name.removeprefix(f"{group}.")

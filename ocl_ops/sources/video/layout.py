@@ -34,7 +34,7 @@ class Video:
     bytes: int = 0
 
 
-class Layout(NamedTuple):
+class VideoLayout(NamedTuple):
     folder: Folder
     videos: dict[str, Video]
     is_davis: bool
@@ -67,11 +67,11 @@ def own_folder(root: Folder, split: str | None) -> Folder | None:
     return root / (found[0] if split is None else choose_split(split, found, root))
 
 
-def find_layout(root: Folder, resolution: str | None) -> Layout:
+def find_layout(root: Folder, resolution: str | None) -> VideoLayout:
     if root.is_file():
         name = base_name(root)
         video = Video(splitext(name)[0], [name], bytes=root.fs.get_file_info(root.path).size)
-        return Layout(parent(root), {video.key: video}, False)
+        return VideoLayout(parent(root), {video.key: video}, False)
     if not root.exists():
         raise SourceError(f"{root} does not exist. Name a video, or the folder that holds them.")
     videos: dict[str, Video] = {}
@@ -96,10 +96,10 @@ def find_layout(root: Folder, resolution: str | None) -> Layout:
             f"{root} holds no videos. Expected files ({' '.join(VIDEO_SUFFIXES)}), or a folder of "
             "frames for each."
         )
-    return Layout(davis or root, dict(sorted(videos.items())), davis is not None)
+    return VideoLayout(davis or root, dict(sorted(videos.items())), davis is not None)
 
 
-def split_keys(layout: Layout, split: str | None) -> list[str]:
+def split_keys(layout: VideoLayout, split: str | None) -> list[str]:
     """The videos of a list under ImageSets, the latest year's if there are several; or a folder."""
     if split is None:
         return list(layout.videos)

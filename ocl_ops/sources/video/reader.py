@@ -1,26 +1,29 @@
-"""Videos as a Ray Dataset of clips."""
+"""Videos: a sample from each, or from each of its clips."""
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
-from ray.data import Dataset
 
 from ocl_ops.arrays import Sample
 from ocl_ops.codecs.image import EncodedImage
 from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.codecs.video import EncodedVideo
-from ocl_ops.engine.source import Loader, read_containers
 from ocl_ops.errors import BadSample, whole_number
 from ocl_ops.fields.clips import select
 from ocl_ops.fields.kinds import IGNORE, KEY, Kind
 from ocl_ops.io.folder import Folder, PathLike
-from ocl_ops.sources.files import check_mask_size, naming, open_mask, parse_only_file, settle_image
+from ocl_ops.sources.base import Loader, Reader
+from ocl_ops.sources.files import check_mask_size, in_frame_of, naming, open_mask, parse_only_file
 from ocl_ops.sources.labels import Labels, find_classes, only_label
+from ocl_ops.sources.options import ReadOptions
 from ocl_ops.sources.video.layout import Video, find_layout, frame_order, own_folder, split_keys
 from ocl_ops.sources.voc.masks import ids_in
+
+if TYPE_CHECKING:
+    from ray.data import Dataset
 
 _IDS = "ids"  # A working field, which `_finish` turns into one mask for each object of the clip.
 _CLIP_KINDS = {KEY: Kind(dtype="str"), "image": Kind("image", dtype="uint8", ndim=4)}
@@ -40,7 +43,9 @@ def read_videos(
     stride: int = 1,
     labels: Labels = "auto",
     resolution: str | None = None,
-) -> Dataset:
+    pixels: str = "rgb",
+    white: str | None = None,
+) -> "Dataset":
     """Clips whose frames stay compressed, with each object's masks where there are any.
 
     Args:
@@ -50,39 +55,56 @@ def read_videos(
         stride: Keep every `stride`-th frame.
         labels: As for `read_images`.
         resolution: Which of DAVIS's to read, if it has several. The default is "480p".
+        pixels, white: As for `read_images`. Video files are always RGB.
     """
-    folder = Folder.at(root, reading=True)
-    if own := own_folder(folder, split):
-        folder, split = own, None
-    layout = find_layout(folder, resolution)
-    classes = find_classes(layout.videos, None if layout.is_davis and labels == "auto" else labels)
-    scanner = _Scanner(
-        layout.folder,
-        None if clip_length is None else whole_number("clip_length", clip_length),
-        whole_number("stride", stride),
-        any(video.masks for video in layout.videos.values()),
-    )
-    choices = classes.choices()
-    videos = [layout.videos.get(key) or Video(key) for key in split_keys(layout, split)]
-    items = [((video, choices.get(video.key)), video.bytes) for video in videos]
-    kinds = _CLIP_KINDS | classes.kinds | (_TRACK_KINDS if scanner.with_masks else {})
-    return read_containers(
-        "Videos", items, scanner, kinds, count=None if clip_length else len(items)
-    )
+    return VideoReader(
+        root,
+        split=split,
+        clip_length=clip_length,
+        stride=stride,
+        labels=labels,
+        resolution=resolution,
+        pixels=pixels,
+        white=white,
+    ).to_dataset()
 
 
-@dataclass(frozen=True)
-class _Scanner:
-    folder: Folder
-    clip_length: int | None
-    stride: int
-    with_masks: bool
+class VideoReader(Reader[tuple[Video, dict[str, int] | None]]):
+    format = "video"
 
-    def __call__(self, item: tuple[Video, dict[str, int] | None]) -> Iterator[Loader]:
+    def __init__(
+        self,
+        root: PathLike,
+        *,
+        split: str | None = None,
+        clip_length: int | None = None,
+        stride: int = 1,
+        labels: Labels = "auto",
+        resolution: str | None = None,
+        pixels: str = "rgb",
+        white: str | None = None,
+    ) -> None:
+        self.clip_length = None if clip_length is None else whole_number("clip_length", clip_length)
+        self.stride, self.options = whole_number("stride", stride), ReadOptions(None, pixels, white)
+        folder = Folder.at(root, reading=True)
+        if own := own_folder(folder, split):
+            folder, split = own, None
+        self.folder, videos, is_davis = layout = find_layout(folder, resolution)
+        classes = find_classes(videos, None if is_davis and labels == "auto" else labels)
+        has_masks = any(video.masks for video in videos.values())
+        choices = classes.choices()
+        chosen = [videos.get(key) or Video(key) for key in split_keys(layout, split)]
+        items = [((video, choices.get(video.key)), video.bytes) for video in chosen]
+        kinds = _CLIP_KINDS | classes.kinds | (_TRACK_KINDS if has_masks else {})
+        super().__init__(items, kinds, count=None if clip_length else len(items))
+
+    def scan(self, item: tuple[Video, dict[str, int] | None]) -> Iterator[Loader]:
         video, classes = item
         mended: Counter[str] = Counter()
         with naming(self.folder / video.key):
-            clip = parse_only_file(self.folder, video.files, EncodedVideo.from_file)
+            clip = parse_only_file(
+                self.folder, video.files, partial(EncodedVideo.from_file, repairs=mended)
+            )
             whole = self._from_frames(video, mended) if clip is None else {"image": clip}
             shared = {} if classes is None else {"label": only_label(classes)}
         frames = list(range(0, len(whole["image"]), self.stride))
@@ -109,16 +131,21 @@ class _Scanner:
         names = sorted(video.frames, key=frame_order)
         masks = [parse_only_file(self.folder, video.masks.get(n, []), read_mask) for n in names]
         labelled = next(((m.shape[0], m.shape[1]) for m in masks if m is not None), None)
+        read_frame = partial(EncodedImage.from_file, repairs=repairs, pixels=self.options.pixels)
         images = []
         for name, mask in zip(names, masks, strict=True):
-            image = parse_only_file(self.folder, video.frames[name], EncodedImage.from_file)
+            image = parse_only_file(self.folder, video.frames[name], read_frame)
             assert image is not None
-            images.append(settle_image(image, labelled, repairs))
+            images.append(in_frame_of(image, labelled, repairs))
             if mask is not None:
                 file = str(self.folder / video.masks[name][0])
                 check_mask_size(mask.shape, images[-1].shape, file)
+        dense = (np.asarray(mask) for mask in masks if mask and "P" not in modes)
+        if self.options.is_white_object(dense):
+            where = f"A mask of {self.folder / video.key}"
+            masks = [mask and self.options.two_classes(mask, where, repairs) for mask in masks]
         clip = EncodedVideo.from_frames(images)
-        if not self.with_masks:
+        if "track_map" not in self.kinds:
             return {"image": clip}
         annotated = np.array([mask is not None for mask in masks])
         return {"image": clip, "frame_has_mask": annotated} | _tracks(masks, modes, clip)
@@ -130,8 +157,6 @@ def _tracks(masks: list[RunLengthMask | None], modes: set[str], clip: EncodedVid
     planes = [blank if mask is None else mask for mask in masks]
     lengths = np.concatenate([plane.lengths for plane in planes])
     ids = np.concatenate([plane.values for plane in planes])
-    if "P" not in modes and np.isin(ids, (0, IGNORE)).all():
-        ids = (ids > 0).astype(np.uint8)  # White on black is one object.
     runs = RunLengthMask((len(planes), *blank.shape), lengths, ids)
     annotated = np.array([mask is not None for mask in masks])[runs.planes()]
     has_void = not any(mode.startswith("I") for mode in modes)  # In 16 bits, 255 is an id.

@@ -1,7 +1,7 @@
 """A dataset's class ids, which are the same in all of its splits."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -55,10 +55,14 @@ class VocClasses:
     ids: dict[str, int]
     colours: dict[int, int]
     in_class_maps: bool
+    is_white_object: bool
 
 
-def find_classes(layout: VocLayout) -> VocClasses:
-    """Number from 1: a label file's classes or VOC's twenty, then the rest alphabetically."""
+def find_classes(layout: VocLayout, is_binary: Callable[[dict[int, int]], bool]) -> VocClasses:
+    """Number from 1: a label file's classes or VOC's twenty, then the rest alphabetically.
+
+    `is_binary` tells from the table of colours whether the class maps are black and white.
+    """
     listed, colours = _read_label_file(layout.folder)
     entries = layout.entries.values()
     files = [file for entry in entries for file in entry.annotations]
@@ -71,14 +75,19 @@ def find_classes(layout: VocLayout) -> VocClasses:
     if not listed and (shared == used or len(shared) > len(rivals) / 2):
         listed = list(VOC_CLASSES)
     names = [*listed, *sorted(used.difference(listed))]
+    own = {
+        colour: names.index(name) + 1 if name in names else 0 for colour, name in colours.items()
+    }
+    table = {0: 0} | (own or VOC_COLOURS) | {VOID_COLOUR: IGNORE}
+    binary = is_binary(table)
+    in_class_maps = len(listed) == 1 if binary else bool(listed)
     masked = (entry for entry in entries if entry.instance_maps)
     if UNKNOWN not in names and any(
-        not entry.class_maps or not (listed or entry.annotations) for entry in masked
+        not entry.class_maps or not (in_class_maps or entry.annotations) for entry in masked
     ):
         names.append(UNKNOWN)
     ids = {name: id_ for id_, name in enumerate(names, start=1)}
-    own = {colour: ids.get(name, 0) for colour, name in colours.items()}
-    return VocClasses(ids, {0: 0} | (own or VOC_COLOURS) | {VOID_COLOUR: IGNORE}, bool(listed))
+    return VocClasses(ids, table, in_class_maps, binary)
 
 
 def _names_in(folder: Folder, annotations: Sequence[str]) -> set[str]:

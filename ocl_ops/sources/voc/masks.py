@@ -1,7 +1,9 @@
 """VOC's mask files, and which object each mask belongs to."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from random import Random
 
 import numpy as np
 from PIL import Image
@@ -10,9 +12,13 @@ from ocl_ops.arrays import Array, Sample
 from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.errors import BadSample
 from ocl_ops.fields.kinds import IGNORE
-from ocl_ops.sources.files import open_mask
+from ocl_ops.io.folder import Folder
+from ocl_ops.report import count_fits
+from ocl_ops.sources.black_and_white import as_two_classes, is_black_and_white
+from ocl_ops.sources.files import open_mask, parse_file
 from ocl_ops.sources.voc.classes import UNKNOWN, VOC_COLOURS, VOID_COLOUR, VocClasses, pack_colours
 
+_MOST_MAPS_TRIED = 256
 _SAME_CLASS_BONUS, _SAME_NUMBER_BONUS = 0.5, 0.25
 
 
@@ -36,7 +42,18 @@ def ids_in(picture: Image.Image, colours: Mapping[int, int] = VOC_COLOURS) -> Ru
     return labels.relabel(labels.values.astype(np.uint8 if labels.values.max() < 256 else np.int32))
 
 
-def read_instances(data: bytes) -> tuple[RunLengthMask, Array]:
+def some_maps(folder: Folder, files: list[str], colours: Mapping[int, int]) -> Iterator[Array]:
+    """The (H,W,1) ids in files from all over a dataset, until a palette shows that 255 is void."""
+    for name in Random(0).sample(files, min(len(files), _MOST_MAPS_TRIED)):
+        with suppress(BadSample):
+            if (picture := parse_file(folder, name, open_mask)).mode == "P":
+                return
+            yield np.asarray(ids_in(picture, colours))
+
+
+def read_instances(
+    data: bytes, repairs: Counter[str] | None = None, white: str | None = None
+) -> tuple[RunLengthMask, Array]:
     """Binary (K,H,W,1) uint8 masks, none of them empty, and their (K,) ids in the file."""
     picture = open_mask(data)
     labels, coloured = _read_labels(picture)
@@ -44,8 +61,13 @@ def read_instances(data: bytes) -> tuple[RunLengthMask, Array]:
     if coloured:
         known = _ids_of_colours(ids, VOC_COLOURS)
         ids, void = (ids, VOID_COLOUR) if known is None else (known, IGNORE)
-    if picture.mode != "P" and np.isin(labels.values, (0, 0xFFFFFF if coloured else 0xFF)).all():
-        void = 0  # White on black is one object, not an image of nothing but void.
+    greys = labels.relabel(labels.values & 0xFF if coloured else labels.values)
+    is_grey = picture.mode != "P" and not (coloured and (labels.values % 0x010101).any())
+    if white == "object":
+        void = 0
+    may_be_one = is_grey and white != "ignore" and greys.values.max() in (255, 65535)
+    if may_be_one and is_black_and_white(np.asarray(greys)):  # An object, rather than void.
+        ids, void = as_two_classes(greys, "", Counter() if repairs is None else repairs).values, 0
     present, targets = labels.relabel(ids).ranks(0, void)
     return labels.relabel(np.ones(len(ids), np.uint8)).split(targets, len(present)), present
 
@@ -56,6 +78,7 @@ def join_masks(
     ids: Array,
     class_map: RunLengthMask | None,
     classes: VocClasses,
+    folder: Folder,
     repairs: Counter[str],
 ) -> Sample:
     """Give each object its mask. A mask that is no object's becomes one, boxed by its bounds."""
@@ -67,9 +90,14 @@ def join_masks(
     )
     under_boxes = np.append(painted, 0)[matches]
     differing = (under_boxes != 0) & (under_boxes != objects["instance_category"])
-    repairs["object whose id in the class map differs; a labelmap.txt may help"] += int(
-        differing.sum()
-    )
+    count = int(differing.sum())
+    repairs["object whose id in the class map differs; a labelmap.txt may help"] += count
+    if classes.in_class_maps:
+        fault = (
+            f"objects in {folder} have another id in the class map than their name has. List the "
+            "classes there in a labelmap.txt, in the order of their ids."
+        )
+        count_fits(repairs, fault, fitting=int((under_boxes != 0).sum()) - count, misfitting=count)
     extra = np.setdiff1d(np.arange(len(masks)), matches)
     categories[categories == 0] = classes.ids.get(UNKNOWN, 0)
     repairs["mask with neither a box nor a class, dropped"] += int((categories[extra] == 0).sum())

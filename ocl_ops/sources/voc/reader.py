@@ -16,18 +16,24 @@ from ocl_ops.io.folder import Folder, PathLike
 from ocl_ops.sources.base import Reader
 from ocl_ops.sources.boxes import BoxFormat, repair_boxes
 from ocl_ops.sources.files import parse_only_file, settle_with_masks
+from ocl_ops.sources.options import ReadOptions
 from ocl_ops.sources.text import nfc
 from ocl_ops.sources.voc.annotation import VocAnnotation, VocObject, parse_annotation
 from ocl_ops.sources.voc.classes import find_classes
 from ocl_ops.sources.voc.layout import VocFiles, find_layout, split_keys
-from ocl_ops.sources.voc.masks import join_masks, read_class_map, read_instances
+from ocl_ops.sources.voc.masks import join_masks, read_class_map, read_instances, some_maps
 
 if TYPE_CHECKING:
     from ray.data import Dataset
 
 
 def read_voc(
-    root: PathLike, split: str | None = None, *, box_format: str | None = None
+    root: PathLike,
+    split: str | None = None,
+    *,
+    box_format: str | None = None,
+    pixels: str = "rgb",
+    white: str | None = None,
 ) -> "Dataset":
     """Images with their boxes, classes, difficult flags and, where there are any, masks.
 
@@ -36,8 +42,9 @@ def read_voc(
         split: None for every image; "train" for that list in `ImageSets/Main`; or another list
             under `ImageSets`, such as "Segmentation/val".
         box_format: What xmin, ymin, xmax and ymax really hold, if most boxes misfit as "xyxy".
+        pixels, white: As for `read_images`.
     """
-    return VocReader(root, split, box_format=box_format).to_dataset()
+    return VocReader(root, split, box_format=box_format, pixels=pixels, white=white).to_dataset()
 
 
 class VocReader(Reader[VocFiles]):
@@ -46,14 +53,24 @@ class VocReader(Reader[VocFiles]):
     format = "voc"
 
     def __init__(
-        self, root: PathLike, split: str | None = None, *, box_format: str | None = None
+        self,
+        root: PathLike,
+        split: str | None = None,
+        *,
+        box_format: str | None = None,
+        pixels: str = "rgb",
+        white: str | None = None,
     ) -> None:
         layout = find_layout(Folder.at(root, reading=True))
         entries = layout.entries
         keys = list(entries) if split is None else sorted(split_keys(layout, split))
         self.folder, self.image_folder = layout.folder, layout.image_folder
         self.box_format = BoxFormat.of(box_format, "xyxy", self.folder)
-        self.classes = find_classes(layout)
+        self.options = options = ReadOptions(box_format, pixels, white)
+        maps = [name for entry in entries.values() for name in entry.class_maps]
+        self.classes = find_classes(
+            layout, lambda colours: options.is_white_object(some_maps(self.folder, maps, colours))
+        )
 
         names = tuple((id_, name) for name, id_ in self.classes.ids.items())
         fields = ["bbox", "category", "difficult", "has_mask"]
@@ -62,29 +79,31 @@ class VocReader(Reader[VocFiles]):
             name: CANONICAL[name] for name in (KEY, "image", *map("instance_{}".format, fields))
         }
         kinds["instance_category"] = replace(kinds["instance_category"], class_names=names)
-        if any(entry.class_maps for entry in entries.values()):
+        if maps:
             names = names if self.classes.in_class_maps else ()
             kinds["class_map"] = replace(CANONICAL["class_map"], class_names=names, dtype="uint8")
         chosen = (entries.get(key) or VocFiles(key) for key in keys)
         super().__init__([(entry, entry.bytes) for entry in chosen], kinds)
 
     def load(self, item: VocFiles, repairs: Counter[str]) -> Sample:
-        image = parse_only_file(
-            self.folder, item.images, partial(EncodedImage.from_file, repairs=repairs)
-        )
+        read_image = partial(EncodedImage.from_file, repairs=repairs, pixels=self.options.pixels)
+        image = parse_only_file(self.folder, item.images, read_image)
         if image is None:
             labels = [*item.annotations, *item.instance_maps, *item.class_maps, "the split list"]
             expected = self.folder / self.image_folder / item.key
             raise BadSample("missing image", f"{labels[0]} names it", str(expected))
         read_xml = partial(parse_annotation, repairs=repairs)
         read_classes = partial(read_class_map, colours=self.classes.colours)
+        read_objects = partial(read_instances, repairs=repairs, white=self.options.white)
         annotation = parse_only_file(self.folder, item.annotations, read_xml)
         class_map = parse_only_file(self.folder, item.class_maps, read_classes)
-        instances = parse_only_file(self.folder, item.instance_maps, read_instances)
+        instances = parse_only_file(self.folder, item.instance_maps, read_objects)
 
         drawn = {}
         if class_map is not None:
-            drawn[self.folder / item.class_maps[0]] = class_map.shape
+            drawn[file := self.folder / item.class_maps[0]] = class_map.shape
+            if self.classes.is_white_object:
+                class_map = self.options.two_classes(class_map, str(file), repairs)
         if instances:
             drawn[self.folder / item.instance_maps[0]] = instances[0].shape
         image = settle_with_masks(image, drawn, annotation.size if annotation else None, repairs)
@@ -96,7 +115,7 @@ class VocReader(Reader[VocFiles]):
             repairs["image without labels, kept with no objects"] += 1
         fields = self._objects(annotation.objects if annotation else [], size, repairs)
         if instances:
-            fields = join_masks(fields, *instances, class_map, self.classes, repairs)
+            fields = join_masks(fields, *instances, class_map, self.classes, self.folder, repairs)
         elif "instance_mask" in self.kinds:
             count = len(fields["instance_bbox"])
             fields["instance_mask"] = RunLengthMask.full((count, *size, 1), 0)

@@ -3,28 +3,32 @@
 import io
 import json
 import pickle
-import zipfile
-import zlib
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
+from zipfile import ZipFile
 
 import numpy as np
-from numpy.lib import format as npy
 from PIL import Image
 
 from ocl_ops.arrays import Sample, as_array, is_tensor
-from ocl_ops.codecs.image import EncodedImage, open_picture, to_rgb
+from ocl_ops.codecs.image import EncodedImage
+from ocl_ops.codecs.image_files import open_picture, to_rgb
 from ocl_ops.codecs.png import is_deep_png
-from ocl_ops.errors import BadSample, SourceError
-from ocl_ops.fields.kinds import CANONICAL, NAMED, Kind, Kinds
+from ocl_ops.errors import BadSample, OclOpsError, SourceError
+from ocl_ops.fields.kinds import CANONICAL, KEY, NAMED, Kind, Kinds
 from ocl_ops.limits import check_bytes
 from ocl_ops.sources.containers.guessing import LABELS, MEASURES
-from ocl_ops.sources.containers.pictures import decode_map
+from ocl_ops.sources.containers.pixels import decode_map
 from ocl_ops.sources.containers.schema import padded_rows
+from ocl_ops.sources.containers.streams import Container, inflate
+from ocl_ops.sources.files import naming
 from ocl_ops.sources.folders import IMAGE_SUFFIXES
+from ocl_ops.sources.text import as_text
+from ocl_ops.sources.webdataset.shards import Group
 
 _TYPES = {
     **{suffix[1:]: "image" for suffix in IMAGE_SUFFIXES},
@@ -34,11 +38,9 @@ _TYPES = {
     **dict.fromkeys(("pt", "pth"), "torch"),
     **{"json": "json", "jsn": "json", "npy": "npy", "npz": "npz"},
 }
-_DAMAGE = (ValueError, EOFError, OverflowError, RecursionError, zipfile.BadZipFile, zlib.error)
 
 
-@dataclass(frozen=True)
-class Suffix:
+class Suffix(NamedTuple):
     """What follows a member's key. `name` is the field's, and `type` is "" for raw bytes."""
 
     name: str
@@ -61,6 +63,39 @@ def parse_suffix(suffix: str) -> Suffix:
     return Suffix(usual or extension.lower(), type_, gzipped, bare=True)
 
 
+class MemberData(NamedTuple):
+    """A member's bytes, with its field's name, its type, and its place for messages."""
+
+    name: str
+    type: str
+    data: bytes
+    where: str
+
+
+def read_data(
+    stream: BinaryIO, file: Container, group: Group, known: Collection[str] = ()
+) -> Iterator[MemberData]:
+    """Where members would fill one field, the others keep their extensions: `jpg` and `png`.
+
+    So does one that is a `known` field's name, or a mask would stand in for its missing image.
+    """
+    names: dict[str, str] = {}
+    for text in sorted(group.members, key=lambda text: (parse_suffix(text).bare, text.lower())):
+        name = parse_suffix(text).name
+        names[text] = text if text in known or name in names.values() else name
+    size = 0
+    for text, member in group.members.items():
+        suffix, where = parse_suffix(text), f"{file}, member {member.name}"
+        if member.fault:
+            raise BadSample(member.fault, member.link, where)
+        stream.seek(member.offset)
+        with naming(where):
+            data = stream.read(member.size)
+            data = inflate(data) if suffix.gzipped else data
+            check_bytes(size := size + len(data))
+        yield MemberData(names[text], suffix.type, data, where)
+
+
 def kind_of_picture(name: str, data: bytes) -> Kind:
     """Whether an image file is a picture, or holds ids or measurements."""
     picture = open_picture(data, "corrupt image")
@@ -74,67 +109,58 @@ def kind_of_picture(name: str, data: bytes) -> Kind:
 
 
 @dataclass(frozen=True)
-class Decoder:
+class MemberDecoder:
     """`kinds` says which image files are not pictures, and which JSON is to stay text."""
 
     kinds: Kinds
-    allow_pickle: bool
+    allow_pickle: bool = False
+    pixels: str = "rgb"
 
-    def __call__(self, name: str, type_: str, data: bytes, where: str) -> Sample:
+    def sample(self, key: str, members: Iterable[MemberData], repairs: Counter[str]) -> Sample:
+        sample = {KEY: key}
+        for member in members:
+            with naming(member.where):
+                fields = self.fields(member, repairs)
+            for name, value in fields.items():
+                if value is not None:
+                    sample[f"{member.name}.{name}" if name in sample else name] = value
+        return sample
+
+    def fields(self, member: MemberData, repairs: Counter[str]) -> Sample:
         """Raises BadSample."""
+        name, type_, data, where = member
         kind = self.kinds.get(name)
-        if type_ == "image":
-            if kind is None or kind.role == "image":
-                return {name: EncodedImage.from_file(data)}
+        if type_ == "image" and kind and kind.role != "image":
             return {name: decode_map(data, kind)}
+        if type_ == "image":
+            return {name: EncodedImage.from_file(data, repairs, self.pixels)}
         try:
             if type_ in ("text", "integer", "json"):
-                return {name: _from_text(data.decode("utf-8-sig"), type_, kind)}
-            if type_ == "npy":
-                return _flattened(name, self._array(data, where))
-            if type_ == "npz":
-                return _flattened(name, self._arrays(data, where))
-        except (*_DAMAGE, NotImplementedError, RuntimeError) as error:
-            raise BadSample(f"corrupt {type_} member", str(error)) from error
-        return _flattened(name, self._unpickled(type_, data, where)) if type_ else {name: data}
+                return {name: _from_text(as_text(data), type_, kind)}
+            return _flattened(name, self._loaded(type_, data)) if type_ else {name: data}
+        except OclOpsError:
+            raise
+        except Exception as error:  # A pickle can raise anything, and so can NumPy's parser.
+            if "allow_pickle=False" in str(error):
+                raise refusal(where) from None
+            raise BadSample(
+                f"corrupt {type_} member", f"{type(error).__name__}: {error}"
+            ) from error
 
-    def _array(self, data: bytes, where: str) -> Any:
-        shape, fortran, dtype = _npy_header(data[: (offset := _npy_offset(data))])
-        if dtype.hasobject:
-            return self._unpickled("pickle", data[offset:], where)
-        if (needed := prod(shape) * dtype.itemsize) != len(data) - offset or not dtype.itemsize:
-            raise ValueError(f"{dtype} {shape} takes {needed} bytes, not {len(data) - offset}")
-        check_bytes(prod(length or 1 for length in shape))
-        array = np.frombuffer(data, dtype, offset=offset)
-        array = array.reshape(shape, order="F" if fortran else "C")
-        return array.astype(dtype.newbyteorder("="), copy=False)
-
-    def _arrays(self, data: bytes, where: str) -> Sample:
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            entries = archive.infolist()
-            check_bytes(sum(entry.file_size for entry in entries))
-            if any(
-                e.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for e in entries
-            ):
-                raise ValueError("it is compressed in a way that NumPy does not use")
-            return {
-                entry.filename.removesuffix(".npy"): self._array(
-                    archive.open(entry).read(entry.file_size), where
-                )
-                for entry in entries
-            }
-
-    def _unpickled(self, type_: str, data: bytes, where: str) -> Any:
+    def _loaded(self, type_: str, data: bytes) -> Any:
+        file = io.BytesIO(data)
+        if type_ == "npy":
+            return np.lib.format.read_array(file, self.allow_pickle)
+        if type_ == "npz":
+            check_bytes(sum(entry.file_size for entry in ZipFile(file).infolist()))
+            return dict(np.lib.npyio.NpzFile(file, allow_pickle=self.allow_pickle))
         if not self.allow_pickle:
-            raise refusal(where)
-        try:
-            if type_ == "pickle":
-                return pickle.loads(data)
-            import torch
+            raise refusal("A member")
+        if type_ == "pickle":
+            return pickle.load(file)
+        import torch
 
-            return torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
-        except Exception as error:  # A pickle can raise anything.
-            raise BadSample("corrupt pickle member", f"{type(error).__name__}: {error}") from error
+        return torch.load(file, map_location="cpu", weights_only=False)
 
 
 def refusal(where: str) -> SourceError:
@@ -161,22 +187,6 @@ def _from_text(text: str, type_: str, kind: Kind | None) -> Any:
     return None if value is None else array if array.dtype.kind in "biuf" else text
 
 
-def _npy_offset(data: bytes) -> int:
-    width = 2 if data[6:7] == b"\x01" else 4
-    return 8 + width + min(int.from_bytes(data[8 : 8 + width], "little"), 1 << 16)
-
-
-@lru_cache(maxsize=256)
-def _npy_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    """Remembered, since NumPy compiles it as Python, which takes longer than a small array."""
-    file = io.BytesIO(header)
-    old = npy.read_magic(file) == (1, 0)
-    try:
-        return (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
-    except Exception as error:  # Among them the tokenizer's own.
-        raise ValueError(f"its header cannot be read: {error}") from error
-
-
 def _flattened(name: str, value: Any) -> Sample:
     """Mappings give dotted names, text arrays lists, and ragged rows a padded array."""
     if isinstance(value, Mapping):
@@ -193,14 +203,12 @@ def _flattened(name: str, value: Any) -> Sample:
         except ValueError:
             value = np.fromiter(value, object)
     array = as_array(value) if is_tensor(value) else np.asarray(value)
+    check_bytes(prod(length or 1 for length in array.shape))  # Empty rows take no bytes in a file.
     if array.dtype.kind in "biuf":
-        return {name: array}
+        return {name: array.astype(array.dtype.newbyteorder("="), copy=False)}
     if array.dtype.names:
         return _flattened(name, {key: array[key] for key in array.dtype.names})
-    items = [
-        item.decode(errors="backslashreplace") if isinstance(item, bytes) else item
-        for item in array.ravel().tolist()
-    ]
+    items = [as_text(item) if isinstance(item, bytes) else item for item in array.ravel().tolist()]
     if all(isinstance(item, str) for item in items):
         return {name: items if array.ndim else items[0]}
     if not array.ndim and isinstance(items[0], Mapping):

@@ -1,28 +1,32 @@
-"""WebDataset tars as a Ray Dataset."""
+"""WebDataset: a sample from each group of a tar's members."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
-from ray.data import Dataset
 
-from ocl_ops.engine.source import read_containers
-from ocl_ops.errors import SourceError
-from ocl_ops.fields.kinds import Kind, parse_kinds
+from ocl_ops.arrays import Sample
+from ocl_ops.errors import BadSample, SourceError
+from ocl_ops.fields.kinds import KEY, Kind, parse_kinds
+from ocl_ops.sources.base import Loader, Reader
 from ocl_ops.sources.containers.finding import (
     Paths,
     find_containers,
-    in_split,
-    piece_bytes,
+    look_through,
+    of_split,
     place_of,
 )
-from ocl_ops.sources.containers.streams import Container
-from ocl_ops.sources.survey import survey
-from ocl_ops.sources.webdataset.members import parse_suffix, refusal
-from ocl_ops.sources.webdataset.shards import Piece, Shard, look_through
-from ocl_ops.sources.webdataset.tar import is_tar
-from ocl_ops.sources.webdataset.trial import learn_scanner
+from ocl_ops.sources.containers.trial import infer_schema
+from ocl_ops.sources.options import ReadOptions
+from ocl_ops.sources.webdataset.members import MemberDecoder, parse_suffix, read_data, refusal
+from ocl_ops.sources.webdataset.shards import Group, Piece, Shard, index_tar, open_tar
+from ocl_ops.sources.webdataset.tar import is_tar, is_webdataset
+from ocl_ops.sources.webdataset.trial import box_kinds, try_samples
+
+if TYPE_CHECKING:
+    from ray.data import Dataset
 
 _MOST_PICTURES = 256  # Of different names, in a dataset.
 
@@ -33,7 +37,10 @@ def read_webdataset(
     split: str | None = None,
     allow_pickle: bool = False,
     kinds: Mapping[str, Kind | str] | None = None,
-) -> Dataset:
+    box_format: str | None = None,
+    pixels: str = "rgb",
+    white: str | None = None,
+) -> "Dataset":
     """A sample for each key, with a field for each member: `image`, `label` or its own name.
 
     Args:
@@ -41,60 +48,106 @@ def read_webdataset(
         split: Keep the tars that have this word in their name or folder, such as "train".
         allow_pickle: Load pickled members, which can run any code.
         kinds: As for `apply`, for fields whose kind their name and shape do not give away.
+        box_format: Of `instance_bbox`, such as "xywh" or "xyxy", if the samples do not show it.
+        pixels, white: As for `read_images`.
     """
-    declared = parse_kinds(kinds)
-    files = in_split(find_containers(paths, is_tar, "tar"), split)
-    where = place_of(files)
-    sizes = piece_bytes(files)
-    shards = survey(look_through, [(file, max(sizes[file.name], 1)) for file in files], slow=True)
-    if not allow_pickle:
-        _refuse_pickles(files, shards)
-    _refuse_dotted_names(shards, where)
-    scan = learn_scanner(shards, declared, where, allow_pickle=allow_pickle)
+    return WebDatasetReader(
+        paths,
+        split=split,
+        allow_pickle=allow_pickle,
+        kinds=kinds,
+        box_format=box_format,
+        pixels=pixels,
+        white=white,
+    ).to_dataset()
 
-    repairs = sum((shard.repairs for shard in shards), Counter[str]())
+
+class WebDatasetReader(Reader[Piece]):
+    format = "webdataset"
+    recognises = staticmethod(is_webdataset)
+
+    def __init__(
+        self,
+        paths: Paths,
+        *,
+        split: str | None = None,
+        allow_pickle: bool = False,
+        kinds: Mapping[str, Kind | str] | None = None,
+        box_format: str | None = None,
+        pixels: str = "rgb",
+        white: str | None = None,
+    ) -> None:
+        options, declared = ReadOptions(box_format, pixels, white), parse_kinds(kinds)
+        files = of_split(find_containers(paths, is_tar, "tar"), split)
+        where, shards = place_of(files), look_through(index_tar, files)
+        _check_suffixes(shards, where, allow_pickle=allow_pickle)
+        self.decoder, samples = try_samples(
+            shards, MemberDecoder(declared, allow_pickle, pixels), where
+        )
+
+        boxes = box_kinds(shards, samples, declared, box_format, where)
+        self.schema = infer_schema(samples, boxes | self.decoder.kinds, where, options)
+        repairs = sum((shard.repairs for shard in shards), Counter[str]())
+        count = sum(len(shard.keys) for shard in shards)
+        super().__init__(_pieces(shards), self.schema.kinds, repairs=repairs, count=count)
+
+    def scan(self, item: Piece) -> Iterator[Loader]:
+        groups, repeated = item.groups(), set(item.repeated)
+        with open_tar(item.file, groups) as stream:
+            for group in groups:
+                yield partial(self._load, stream, item, group, group.number in repeated)
+
+    def _load(
+        self, stream: BinaryIO, piece: Piece, group: Group, is_repeated: bool, repairs: Counter[str]
+    ) -> Sample:
+        where = f"{piece.file}, sample {group.key}"
+        members = read_data(stream, piece.file, group, self.decoder.kinds)
+        sample = self.decoder.sample(group.key, members, repairs)
+        if is_repeated:
+            if self.schema.picture and self.schema.picture not in sample:
+                raise SourceError(
+                    f"{where} has no image, and another sample has its key, so they seem to be "
+                    "one that was cut in two. Put all of a sample's members in one tar."
+                )
+            sample[KEY] = f"{piece.file.name}/{group.number:06}/{group.key}"
+            repairs["key that several samples have, given its file and number"] += 1
+        if piece.labelled and "label" not in sample:
+            raise BadSample("missing label", "other samples in its tar have one", where)
+        return self.schema(sample, repairs, where)
+
+
+def _check_suffixes(shards: Sequence[Shard], where: str, *, allow_pickle: bool) -> None:
+    pictures, firsts = set(), set()
+    for number, shard in enumerate(shards):
+        for text, group in shard.examples.items():
+            suffix = parse_suffix(text)
+            if suffix.type in ("pickle", "torch") and not allow_pickle:
+                raise refusal(f"{shard.pieces[0].file}, member *.{text},")
+            if suffix.type == "image" and not suffix.bare:
+                pictures.add(text)
+                firsts.add((number, group.number))
+    # Where no two samples name their picture alike, the dots are part of the files' names.
     count = sum(len(shard.keys) for shard in shards)
-    found = scan.fitting.kinds
-    return read_containers("WebDataset", _pieces(shards), scan, found, repairs, count=count)
-
-
-def _refuse_pickles(files: Sequence[Container], shards: Sequence[Shard]) -> None:
-    for file, shard in zip(files, shards, strict=True):
-        for suffix in shard.examples:
-            if parse_suffix(suffix).type in ("pickle", "torch"):
-                raise refusal(f"{file}, member *.{suffix},")
-
-
-def _refuse_dotted_names(shards: Sequence[Shard], where: str) -> None:
-    """Where no two samples name their picture alike, the dots are part of the files' names."""
-    count = sum(len(shard.keys) for shard in shards)
-    suffixes = {suffix for shard in shards for suffix in shard.examples}
-    pictures = [
-        s for s in sorted(suffixes) if parse_suffix(s).type == "image" and not parse_suffix(s).bare
-    ]
-    firsts = {
-        (n, shard.examples[s])
-        for n, shard in enumerate(shards)
-        for s in shard.examples.keys() & pictures
-    }
     if len(pictures) > _MOST_PICTURES or len(pictures) >= len(firsts) > max(count / 2, 2):
         raise SourceError(
-            f"{where} has members such as *.{pictures[0]}, whose names have dots before the "
+            f"{where} has members such as *.{min(pictures)}, whose names have dots before the "
             "extension. A key ends at the first dot, so rename them, or unpack the tar."
         )
 
 
-def _pieces(shards: Sequence[Shard]) -> list[tuple[Piece, int]]:
+def _pieces(shards: Sequence[Shard]) -> Iterator[tuple[Piece, int]]:
     """Each piece with its bytes, told which of its keys repeat in the dataset."""
     keys = np.concatenate([shard.keys for shard in shards])
-    ends = np.cumsum([len(shard.keys) for shard in shards])
     ordered = np.sort(keys)
     twice = np.isin(keys, ordered[1:][ordered[1:] == ordered[:-1]])
-    pieces = []
+    ends = np.cumsum([len(shard.keys) for shard in shards])
     for shard, repeated in zip(shards, np.split(twice, ends[:-1]), strict=True):
         suffixes = map(parse_suffix, shard.examples)
         labelled = any((each.name, each.type) == ("label", "integer") for each in suffixes)
-        for share in shard.shares:
-            own = repeated[share.numbers.start : share.end].tobytes()
-            pieces.append((replace(share.piece, labelled=labelled, repeated=own), share.size))
-    return pieces
+        for piece in shard.pieces:
+            own = (
+                np.flatnonzero(repeated[piece.numbers.start : piece.numbers.stop])
+                + piece.numbers.start
+            )
+            size = piece.file.size // len(shard.pieces)
+            yield piece._replace(labelled=labelled, repeated=tuple(own.tolist())), size

@@ -1,5 +1,6 @@
 """Learn what the members hold from a few samples, on the driver."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -11,65 +12,104 @@ import numpy as np
 
 from ocl_ops.arrays import Sample
 from ocl_ops.codecs.run_length import RunLengthMask
-from ocl_ops.errors import BadSample
-from ocl_ops.fields.kinds import BOXES, CANONICAL, Kind, Kinds
-from ocl_ops.ops.boxes import convert_boxes
+from ocl_ops.errors import BadSample, SourceError
+from ocl_ops.fields.kinds import Kind, Kinds
+from ocl_ops.sources.boxes import BoxFormat, box_kind, closest_format, repair_boxes
+from ocl_ops.sources.containers.guessing import picture_shape
 from ocl_ops.sources.containers.streams import Container
-from ocl_ops.sources.containers.trial import first_good, infer_schema
-from ocl_ops.sources.webdataset.members import Decoder, kind_of_picture, parse_suffix
-from ocl_ops.sources.webdataset.sample import Part, Scanner, decode_parts, read_parts
-from ocl_ops.sources.webdataset.shards import Group, Shard, open_groups
+from ocl_ops.sources.containers.trial import first_good
+from ocl_ops.sources.webdataset.members import (
+    MemberData,
+    MemberDecoder,
+    kind_of_picture,
+    parse_suffix,
+    read_data,
+)
+from ocl_ops.sources.webdataset.shards import Group, Shard, open_tar
 
-Tried = tuple[str, list[Part]]
+Tried = tuple[str, list[MemberData]]
 
 _SAMPLES_TRIED, _BYTES_TRIED = 16, 2 << 20
-# As OCLF's converters write them.
-_OCLF_BOXES = {
-    "instance_bbox": replace(BOXES, box_format="xywh"),
-    "stuff_bbox": replace(BOXES, box_format="xywh"),
-    "objects.bbox": replace(BOXES, box_format="yxyx", box_units="unit"),
-}
 
 
-def learn_scanner(
-    shards: Sequence[Shard], declared: Kinds, where: str, *, allow_pickle: bool
-) -> Scanner:
+def try_samples(
+    shards: Sequence[Shard], decoder: MemberDecoder, where: str
+) -> tuple[MemberDecoder, list[Sample]]:
+    """The decoder, told which image files are maps and which JSON is text; and a few samples."""
     tried = first_good(_first_samples(shards), lambda read: read(), where)
-    decoder = Decoder(_picture_kinds(tried) | declared, allow_pickle)
-    samples = first_good(tried, lambda each: decode_parts(decoder, *each), where)
+    decoder = replace(decoder, kinds=_picture_kinds(tried) | decoder.kinds)
+    samples = first_good(tried, lambda each: decoder.sample(each[0], each[1], Counter()), where)
     if texts := _json_kinds(tried, samples):
         decoder = replace(decoder, kinds=texts | decoder.kinds)
-        samples = first_good(tried, lambda each: decode_parts(decoder, *each), where)
-    fitting = infer_schema(samples, _box_kinds(shards, samples) | decoder.kinds, where)
-    return Scanner(decoder, fitting)
+        samples = first_good(tried, lambda each: decoder.sample(each[0], each[1], Counter()), where)
+    return decoder, samples
+
+
+def box_kinds(
+    shards: Sequence[Shard], samples: list[Sample], declared: Kinds, stated: str | None, where: str
+) -> Kinds:
+    """For the names under which OCLF's converters write boxes."""
+    names = {parse_suffix(each).name for shard in shards for each in shard.examples}
+    kinds = {}
+    if found := names.union(*samples) & {"instance_bbox", "stuff_bbox"} - declared.keys():
+        known = stated or ("xywh" if "instance_bbox" not in found else "")
+        kinds = dict.fromkeys(sorted(found), box_kind(known or _box_format(samples, where)))
+    voc = [v for each in samples if isinstance(v := each.get("objects.bbox"), np.ndarray)]
+    if voc and all(boxes.max(initial=0) < 2 for boxes in voc):
+        kinds["objects.bbox"] = box_kind("yxyx_unit")
+    return kinds
+
+
+def _box_format(samples: Sequence[Sample], where: str) -> str:
+    """Whether `instance_bbox` is x,y,w,h, as OCLF writes it, or x1,y1,x2,y2, as is usual."""
+    written, bounds, sizes = [], [], []
+    faults = {name: Counter[str]() for name in ("xywh", "xyxy")}
+    count = 0
+    for sample in samples:
+        boxes, masks = (np.asarray(sample.get(f"instance_{n}", [])) for n in ("bbox", "mask"))
+        size = picture_shape(sample)[-3:-1]
+        if not size or boxes.dtype.kind not in "iuf" or boxes.shape[1:] != (4,):
+            continue
+        count += len(boxes)
+        for name, found in faults.items():
+            repair_boxes(np.nan_to_num(boxes), (size[0], size[1]), found, BoxFormat(name))
+        masks = masks[..., None] if masks.ndim == 3 else masks
+        if masks.shape == (len(boxes), *size, 1):
+            written += list(boxes)
+            bounds += list(RunLengthMask.of(masks).bounds())
+            sizes += [size] * len(boxes)
+    if written and (shown := closest_format(written, bounds, sizes, "")):
+        return shown
+    if count and faults["xywh"].total() == faults["xyxy"].total():
+        raise SourceError(
+            f"'instance_bbox' in {where} fits its images both as x,y,w,h and as x1,y1,x2,y2. Pass "
+            "box_format='xywh' or 'xyxy' (--box-format)."
+        )
+    return min(faults, key=lambda name: faults[name].total())
 
 
 def _first_samples(shards: Sequence[Shard]) -> Iterator[Callable[[], Tried]]:
-    """To learn the kinds from: a few samples, and for each suffix the first that has it."""
+    """A few samples, and for each suffix the first that has it."""
     seen: set[str] = set()
     count = size = 0
     for shard in shards:
-        wanted = {number for suffix, number in shard.examples.items() if suffix not in seen}
+        wanted = {each.number: each for name, each in shard.examples.items() if name not in seen}
         seen.update(shard.examples)
-        spread = range(0)
+        piece = shard.pieces[0]
         if count < _SAMPLES_TRIED and size < _BYTES_TRIED:
-            end = shard.shares[0].end
-            spread = range(0, end, ceil(end / (_SAMPLES_TRIED - count)) or 1)
-        count += len(spread)
-        for share in shard.shares:
-            piece = share.piece
-            if not (numbers := sorted(n for n in {*spread, *wanted} if n in share.numbers)):
-                continue
-            with open_groups(piece) as (stream, groups):
-                for number in numbers:
-                    if number in wanted or size < _BYTES_TRIED or number in spread[:2]:
-                        group = groups[number - piece.number]
-                        size += sum(member.size for member in group.members.values())
-                        yield partial(_tried, stream, piece.file, group)
+            for group in piece.groups()[
+                :: ceil(len(piece.numbers) / (_SAMPLES_TRIED - count)) or 1
+            ]:
+                if size < _BYTES_TRIED or count < 2:
+                    wanted[group.number] = group
+                    count, size = count + 1, size + sum(m.size for m in group.members.values())
+        if groups := sorted(wanted.values()):
+            with open_tar(piece.file, groups) as stream:
+                yield from (partial(_tried, stream, piece.file, group) for group in groups)
 
 
 def _tried(stream: BinaryIO, file: Container, group: Group) -> Tried:
-    return group.key, list(read_parts(stream, file, group))
+    return group.key, list(read_data(stream, file, group))
 
 
 def _picture_kinds(tried: Sequence[Tried]) -> Kinds:
@@ -91,23 +131,3 @@ def _json_kinds(tried: Sequence[Tried], samples: Sequence[Sample]) -> Kinds:
         if name == "json" or len(layouts) != 1 or (str, 0) in layouts:
             kinds[name] = Kind(dtype="str")
     return kinds
-
-
-def _box_kinds(shards: Sequence[Shard], samples: Sequence[Sample]) -> Kinds:
-    names = {parse_suffix(suffix).name for shard in shards for suffix in shard.examples}
-    kinds = {name: kind for name, kind in _OCLF_BOXES.items() if name in names.union(*samples)}
-    if _masks_show_corners(samples):  # OCLF's name is also this package's own.
-        kinds["instance_bbox"] = CANONICAL["instance_bbox"]
-    return kinds
-
-
-def _masks_show_corners(samples: Sequence[Sample]) -> bool:
-    """Whether `instance_bbox` fits the masks far better as x1,y1,x2,y2 than as x,y,w,h."""
-    as_corners = as_sizes = 0.0
-    for sample in samples:
-        boxes, masks = (np.asarray(sample.get(f"instance_{n}", [])) for n in ("bbox", "mask"))
-        if masks.ndim == 4 and masks.shape[-1] == 1 and boxes.shape == (len(masks), 4):
-            bounds = RunLengthMask.of(masks).bounds()
-            as_corners += np.abs(boxes - bounds).sum()
-            as_sizes += np.abs(convert_boxes(boxes, "xywh", "xyxy") - bounds).sum()
-    return bool(8 * as_corners < as_sizes)

@@ -1,0 +1,38 @@
+"""The options that readers share, for what files alone cannot settle."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ocl_ops.arrays import Array, as_array
+from ocl_ops.codecs.image import PIXELS
+from ocl_ops.codecs.run_length import RunLengthMask
+from ocl_ops.errors import one_of
+from ocl_ops.sources.black_and_white import are_black_and_white, as_two_classes
+from ocl_ops.sources.boxes import BoxFormat
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """`box_format` is one of `boxes.FORMATS`; `pixels` and `white` are as for `read_images`."""
+
+    box_format: str | None = None
+    pixels: str = "rgb"
+    white: str | None = None
+
+    def __post_init__(self) -> None:
+        BoxFormat.of(self.box_format, "", "")
+        one_of("pixels", self.pixels, *PIXELS)
+        self.is_white_object(())
+
+    def is_white_object(self, maps: Iterable[Array]) -> bool:
+        if self.white is None:
+            return are_black_and_white(maps)
+        return one_of("white", self.white, "object", "ignore") == "object"
+
+    def two_classes(self, values: Any, file: str, repairs: Counter[str]) -> RunLengthMask:
+        runs = values if isinstance(values, RunLengthMask) else np.atleast_3d(as_array(values))
+        return as_two_classes(RunLengthMask.of(runs), file, repairs, stated=bool(self.white))
