@@ -12,6 +12,7 @@ import ocl_ops
 from ocl_ops.fields.arrow import Rows, kinds_of, to_table
 from ocl_ops.fields.kinds import parse_kinds
 from ocl_ops.fields.layout import validate_and_encode
+from ocl_ops.store.appending import CannotAppendError
 from ocl_ops.store.commit import Transaction
 from ocl_ops.store.results import publish, write_tables
 
@@ -24,7 +25,9 @@ def read_all(reader):
     return by_key(reader, report=report), report
 
 
-def write_store(source, path, *, kinds=None, parts=1, format="parquet", overwrite=False):
+def write_store(
+    source, path, *, kinds=None, parts=1, format="parquet", overwrite=False, append=False
+):
     """Store a Reader's samples, or a list of samples with these `kinds`, without Ray."""
     if not isinstance(source, ocl_ops.Reader):
         report, known = ocl_ops.Report(), parse_kinds(kinds)
@@ -35,12 +38,16 @@ def write_store(source, path, *, kinds=None, parts=1, format="parquet", overwrit
         rows = [(row, own) for t in tables for own in [kinds_of(t.schema)] for row in Rows(t)]
     table = to_table(rows)
     known, edges = kinds_of(table.schema), np.linspace(0, len(table), parts + 1).astype(int)
-    transaction = Transaction(ocl_ops.Folder.at(path), format, overwrite=overwrite)
-    results = [
-        write_tables(transaction.workspace, task, [table[start:end]], known, known)
-        for task, (start, end) in enumerate(pairwise(edges))
-    ]
-    return publish(transaction, results, report)
+    transaction = Transaction(ocl_ops.Folder.at(path), format, overwrite=overwrite, append=append)
+    try:
+        results = [
+            write_tables(transaction.workspace, task, [table[start:end]], known, {})
+            for task, (start, end) in enumerate(pairwise(edges))
+        ]
+        return publish(transaction, results, report)
+    except ocl_ops.OclOpsError as error:
+        transaction.abort(for_good=isinstance(error, CannotAppendError))
+        raise
 
 
 def by_key(source, **options):

@@ -170,7 +170,7 @@ def run_harmed(nodes, job, source, out, folder, has_saved):
 def test_prepare_redoes_one_task_and_ends_with_the_same_rows(clean, nodes, source, tmp_path):
     out = tmp_path / "out"
     output = run_harmed(
-        nodes, "prepare", source, out, tmp_path, lambda: len(list(out.rglob("*.receipt"))) == 7
+        nodes, "prepare", source, out, tmp_path, lambda: len(list(out.rglob("*.result"))) == 7
     )
     assert_same(list(ocl_ops.samples(out)), list(ocl_ops.samples(clean)))
     manifest = json.loads((out / "_manifest.json").read_text())

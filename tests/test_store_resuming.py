@@ -76,7 +76,7 @@ def test_a_second_run_does_only_the_rest_and_what_has_changed(cluster, tmp_path,
     with pytest.raises(OclOpsError, match="not been committed"):
         ocl_ops.read(notes.out)
 
-    receipts = [json.loads(path.read_text()) for path in notes.out.rglob("*.receipt")]
+    receipts = [json.loads(path.read_text()) for path in notes.out.rglob("*.result")]
     [edited], [damaged] = (map(os.path.basename, each["sources"]) for each in receipts[:2])
     dates = (status := (tmp_path / edited).stat()).st_atime_ns, status.st_mtime_ns
     (tmp_path / edited).write_text(f"NOTE {edited[0]}")

@@ -33,11 +33,11 @@ def transaction(tmp_path):
 
 def do_task(transaction):
     result = write_tables(transaction.workspace, 0, [pa.table({"__key__": ["a"]})], {}, {})
-    resuming.save_result(transaction.workspace, "a.receipt", result, result.report, {})
+    resuming.save_result(transaction.workspace, "a.result", result, result.report, {})
 
 
 def holds(transaction):
-    return resuming.saved_result(transaction.workspace, "a.receipt", set())
+    return resuming.saved_result(transaction.workspace, "a.result", set())
 
 
 def publish(path, made_by=""):

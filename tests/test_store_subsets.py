@@ -77,12 +77,22 @@ def test_samples_come_by_key_by_position_and_in_turn(scenes):
         scenes["s7.jpg"]
 
 
-def test_keys_with_one_checksum_are_told_apart_and_twins_are_refused(tmp_path):
-    keys = ["plumless", "buckeroo", "twin", "twin"]
-    store = write_store([{"__key__": key, "n": n} for n, key in enumerate(keys)], tmp_path)
-    assert [store[key]["n"] for key in keys[:2]] == [0, 1]
+def test_an_indexed_lookup_reads_one_row_group_and_twins_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("ocl_ops.store.keys.INDEXED_ROWS", 300)
+    keys = [*map(str, range(298)), "twin", "twin"]
+    write_store([{"__key__": key, "n": n} for n, key in enumerate(keys)], tmp_path, parts=2)
+    store, reads = ocl_ops.open(tmp_path), []
+    monkeypatch.setattr(
+        "ocl_ops.store.row_groups.read_row_groups",
+        lambda *call: reads.append(call[2]) or parts.read_row_groups(*call),
+    )
+    assert (store["270"]["n"], "x" in store, reads) == (270, False, [[1]])
+    assert store.select(["7", "200"])["200"]["n"] == 200
     with pytest.raises(OclOpsError, match="2 samples"):
         store["twin"]
+    (index := next(tmp_path.glob("_keys-*"))).write_bytes(bytes(2400))
+    with pytest.raises(OclOpsError, match=index.name):
+        ocl_ops.open(tmp_path)["7"]
 
 
 def test_labels_hold_sizes_and_no_pixels(scenes):

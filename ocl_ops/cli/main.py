@@ -39,6 +39,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--recipe", help="run a recipe's operators, such as voc/dinosaur/eval")
     add("--max-bad", type=float, help="unreadable samples to allow: a count, or a share below 1")
     add("--overwrite", action="store_true", help="replace an existing store")
+    add("--append", action="store_true", help="add to an existing store; classes join by name")
     add("--store-format", choices=("parquet", "arrow"), default="parquet")
     add("--codec", choices=("source", "fast"), default="source", help="fast streams faster")
     add("--resize", type=int, metavar="SIDE", help="store raw pixels with this short side")

@@ -18,7 +18,7 @@ from ocl_ops.fields.kinds import Kind, Kinds, parse_kinds
 from ocl_ops.fields.layout import validate_and_encode
 from ocl_ops.io.folder import Folder
 from ocl_ops.report import Report
-from ocl_ops.store.reading import decoded
+from ocl_ops.store.store import decode_samples
 
 if TYPE_CHECKING:
     from ray.data import Dataset
@@ -108,7 +108,7 @@ class Reader(Generic[Item]):
         found = report or Report()
         for task in self.tasks():
             for table in task(found):
-                yield from decoded(table)
+                yield from decode_samples(table)
         if report is None:
             found.check_and_print(None)
 

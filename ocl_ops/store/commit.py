@@ -6,17 +6,18 @@ import time
 import uuid
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
 
 from ocl_ops.errors import StoreError
+from ocl_ops.fields.kinds import Kinds
 from ocl_ops.io.folder import Folder
 from ocl_ops.io.s3 import RetryingS3
 from ocl_ops.store.lease import LEASE_NAME, Lease
 from ocl_ops.store.manifest import FILE_NAME, MANIFEST, STAGING_PREFIX, Manifest
 
-RECEIPT_SUFFIX = ".receipt"
+RESULT_SUFFIX = ".result"
 _STAGING_NAME = re.compile(STAGING_PREFIX + "([0-9a-f]{12})")
 _STAGED_MANIFEST = re.compile(LEASE_NAME.pattern + r"\.json")
 _STARTED = "_started"
@@ -25,11 +26,16 @@ _HARMLESS = (".DS_Store", "Thumbs.db", "desktop.ini", "lost+found")
 
 @dataclass(frozen=True)
 class Workspace:
-    """Where the tasks of one write put their files."""
+    """Where the tasks of one write put their files.
+
+    Attributes:
+        existing: The kinds of the store that is being appended to.
+    """
 
     store: Folder
     id: str
     format: str
+    existing: Kinds | None = None
 
     @property
     def staging(self) -> Folder:
@@ -73,7 +79,6 @@ class Transaction:
                 self._stop_earlier_commits()
                 found = self._check_target()
                 self._append, self.appended_to = append, found if append else None
-                format = self.appended_to.parts[0].format if self.appended_to else format
                 self.workspace = self._take_workspace(format)
         except BaseException:
             self._leave()
@@ -124,13 +129,15 @@ class Transaction:
             self._sweep(self._unfinished_writes())
         self.lease.release()
 
-    def abort(self) -> None:
-        """Clear up, unless there is finished work for the next run to use."""
+    def abort(self, *, for_good: bool = False) -> None:
+        """Clear up, unless there is finished work for a next run, which could succeed, to use."""
         with suppress(OSError, StoreError):  # The error that led here is the one to report.
             names = self.workspace.staging.files()
-            if self.lease.is_held() and not any(name.endswith(RECEIPT_SUFFIX) for name in names):
+            if for_good or not any(name.endswith(RESULT_SUFFIX) for name in names):
                 self.keep_only(())
-                if not self._folder.is_remote:  # There, it marks a straggler's parts as ours.
+                # On S3 the folder marks a straggler's parts as ours, and guards a late PUT's.
+                settled = for_good and not any(map(_STAGED_MANIFEST.fullmatch, names))
+                if settled or not self._folder.is_remote:
                     self._sweep({self.workspace.id})
         self._leave()
 
@@ -164,8 +171,10 @@ class Transaction:
 
     def _take_workspace(self, format: str) -> Workspace:
         folder = self._folder
-        earlier = (Workspace(folder, write, format) for write in self._unfinished_writes())
         fresh = Workspace(folder, uuid.uuid4().hex[:12], format)
+        if old := self.appended_to:
+            fresh = replace(fresh, format=old.parts[0].format, existing=old.kinds)
+        earlier = (replace(fresh, id=write) for write in self._unfinished_writes())
         workspace = max(earlier, key=lambda each: len(each.staging.files()), default=fresh)
         self._mark(workspace.id)
         if not folder.is_remote:
@@ -191,7 +200,8 @@ class Transaction:
             if not self._may_exist:
                 raise StoreError(
                     f"{folder} already holds a store of {old.rows:,} samples. Pass overwrite=True "
-                    "(--overwrite) to replace it, or name another folder."
+                    "(--overwrite) to replace it or append=True (--append) to add to it, or name "
+                    "another folder."
                 )
             return old
         names, unfinished = (*folder.files(), *folder.folders()), self._unfinished_writes()

@@ -1,20 +1,37 @@
-"""Find samples by key, and keys that come twice."""
+"""Find samples by key."""
 
-import zlib
-from collections import Counter
-from collections.abc import Sequence
+import time
+from collections.abc import Iterable, Sequence
 from functools import cached_property
+from hashlib import blake2b
 
 import numpy as np
 import pyarrow as pa
+from zlib_ng import zlib_ng
 
 from ocl_ops.arrays import Array
 from ocl_ops.errors import StoreError
 from ocl_ops.fields.kinds import KEY
+from ocl_ops.store.commit import Workspace, writing_to
+from ocl_ops.store.manifest import KeyIndex
 from ocl_ops.store.row_groups import RowGroupReader
 
 # A smaller store has no index of its keys, since they are all read in a moment.
 INDEXED_ROWS = 10_000
+
+
+def hash_keys(keys: Iterable[str]) -> Array:
+    """(N,) uint64."""
+    return np.frombuffer(b"".join(blake2b(k.encode(), digest_size=8).digest() for k in keys), "<u8")
+
+
+def write_index(workspace: Workspace, hashes: Array) -> KeyIndex | None:
+    if len(hashes) < INDEXED_ROWS:
+        return None
+    name, data = f"_keys-{workspace.id}-{time.time_ns()}.bin", hashes.data.cast("B")
+    with writing_to(workspace.store):
+        workspace.parts.write(name, data)
+    return KeyIndex(name, len(data), zlib_ng.crc32(data))
 
 
 class KeyFinder:
@@ -25,44 +42,36 @@ class KeyFinder:
     def keys(self) -> pa.ChunkedArray:
         return self._store.read_columns([KEY])[KEY]
 
-    @cached_property
     def hashes(self) -> Array:
-        """(N,) uint32: the CRC-32 of each key."""
-        store, index = self._store, self._store.manifest.key_index
-        if index and store.folder.exists(index.name):  # An append replaces it.
-            data = store.folder.read(index.name)
-            if zlib.crc32(data) != index.crc32:
-                raise StoreError(f"{store.folder / index.name} is altered. Delete or restore it.")
-            hashes = np.frombuffer(data, "<u4")[: store.manifest.rows]
-            return hashes if store.chosen is None else hashes[store.chosen]
-        keys = (part.read_columns([KEY])[KEY].cast(pa.binary()) for part in store.by_part())
-        return np.fromiter((zlib.crc32(key) for each in keys for key in each.to_pylist()), "<u4")
+        """(N,) uint64, as `hash_keys` gives them."""
+        return hash_keys(self.keys.to_pylist()) if self._index is None else self._index
 
     def candidates(self, key: str) -> list[int]:
-        """The positions of the samples with this key and, rarely, of another."""
-        positions: list[int] = np.flatnonzero(self.hashes == zlib.crc32(key.encode())).tolist()
-        return positions
+        """The positions of the samples with this key and, very rarely, of another."""
+        found = (
+            self.find_all([key])[0]
+            if self._index is None
+            else np.flatnonzero(self._index == hash_keys([key]))
+        )
+        return [int(position) for position in found]
 
     def find_all(self, keys: Sequence[str]) -> tuple[Array, list[str]]:
         """The positions of the samples with these keys, and the keys that none has."""
         import pyarrow.compute as pc
 
         wanted = pa.array(keys, pa.string())
-        missing = wanted.filter(pc.invert(pc.is_in(wanted, self.keys.combine_chunks())))
-        return np.flatnonzero(pc.is_in(self.keys, wanted)), missing.to_pylist()
+        found = pc.is_in(self.keys, wanted)
+        missing = pc.invert(pc.is_in(wanted, self.keys.filter(found).combine_chunks()))
+        return np.flatnonzero(found), wanted.filter(missing).to_pylist()
 
-
-def repeated_keys(stores: Sequence[RowGroupReader], hashes: Sequence[Array]) -> Counter[str]:
-    """Key -> its count, for the last store's keys that come more than once in all of them."""
-    distinct, counts = np.unique(np.concatenate(hashes), return_counts=True)
-    suspects = np.intersect1d(distinct[counts > 1], hashes[-1])
-    if not len(suspects):
-        return Counter()
-    found = [
-        Counter(
-            store.at(np.flatnonzero(np.isin(own, suspects))).read_columns([KEY])[KEY].to_pylist()
-        )
-        for store, own in zip(stores, hashes, strict=True)
-    ]
-    total = sum(found, Counter[str]())
-    return Counter({key: total[key] for key in found[-1] if total[key] > 1})
+    @cached_property
+    def _index(self) -> Array | None:
+        store, index = self._store, self._store.manifest.key_index
+        if not index or not store.folder.exists(index.name):  # An append replaces it.
+            return None
+        with store.folder.open(index.name) as file:
+            data = file.read_buffer()
+        if zlib_ng.crc32(data) != index.crc32:
+            raise StoreError(f"{store.folder / index.name} is altered. Restore or delete it.")
+        hashes = np.frombuffer(data, "<u8")[: store.manifest.rows]
+        return hashes if store.chosen is None else hashes[store.chosen]

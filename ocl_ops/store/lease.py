@@ -1,6 +1,5 @@
 """One writer to a folder at a time, on any file system, with no lock that a kill could leave."""
 
-import logging
 import os
 import re
 import socket
@@ -14,10 +13,10 @@ import psutil
 
 from ocl_ops.errors import StoreError
 from ocl_ops.io.folder import Folder
+from ocl_ops.logs import logger
 
 LEASE_NAME = re.compile("_lease-[0-9a-f]{32}")
 _BEAT_SECONDS, _SILENCE_SECONDS = 2, 30
-_log = logging.getLogger(__name__)
 
 
 class _Claim(NamedTuple):
@@ -80,7 +79,7 @@ class Lease:
                 heard = time.monotonic()
             else:
                 if silence > 2 * _BEAT_SECONDS and not told:
-                    _log.warning("Waiting to be sure that no one writes %s.", self._folder)
+                    logger.warning("Waiting to be sure that no one writes %s.", self._folder)
                     told = True
                 time.sleep(_BEAT_SECONDS / 10)
             last = claim

@@ -9,11 +9,10 @@ import pyarrow as pa
 
 from ocl_ops.arrays import Sample
 from ocl_ops.errors import StoreError
-from ocl_ops.fields.arrow import Rows, kinds_of, normalize_table
-from ocl_ops.fields.layout import expand, present
+from ocl_ops.fields.arrow import normalize_table
 from ocl_ops.io.folder import PathLike
 from ocl_ops.report import Report, check_max_bad
-from ocl_ops.store.store import Store
+from ocl_ops.store.store import Store, decode_samples
 
 if TYPE_CHECKING:
     from ray.data import Dataset
@@ -40,7 +39,7 @@ def samples(
 
     `max_bad` applies to a Dataset, as in `write`.
     """
-    return (sample for table in tables(source, max_bad) for sample in decoded(table))
+    return (sample for table in tables(source, max_bad) for sample in decode_samples(table))
 
 
 def tables(
@@ -52,12 +51,6 @@ def tables(
     if ray_data and isinstance(source, ray_data.Dataset):
         return _dataset_tables(source, max_bad)
     return Store.open(source).tables()  # type: ignore[arg-type]
-
-
-def decoded(table: pa.Table) -> Iterator[Sample]:
-    """A table's rows as dicts of NumPy arrays."""
-    kinds = kinds_of(table.schema)
-    return (expand(present(sample, kinds)) for sample in Rows(table))
 
 
 @dataclass

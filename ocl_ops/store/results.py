@@ -3,18 +3,19 @@
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
-from hashlib import blake2b
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from ocl_ops.fields.arrow import Rows, kinds_of, normalize_table, schema_of, to_table
 from ocl_ops.fields.kinds import KEY, Kind, Kinds, merge_kinds
 from ocl_ops.report import Report
+from ocl_ops.store.appending import as_appended, check_new_keys, joined
 from ocl_ops.store.commit import Transaction, Workspace, writing_to
+from ocl_ops.store.keys import KeyFinder, hash_keys, write_index
+from ocl_ops.store.labels import first_axes
 from ocl_ops.store.manifest import Manifest
 from ocl_ops.store.parts import Part, PartWriter
 from ocl_ops.store.recoding import with_fast_codec
@@ -91,13 +92,15 @@ def write_tables(
             if not len(table):
                 continue
             table = normalize_table(table, known)
+            if workspace.existing:
+                table = as_appended(table, workspace.existing)
             if codec == "fast":
                 table = with_fast_codec(table, result.report.repairs)
             own = kinds_of(table.schema)
             result.counts.update({name: len(table) - table[name].null_count for name in own})
             per_instance = (table[name] for name, kind in own.items() if kind.per_instance)
-            result.instances += max(map(_first_axes, per_instance), default=0)
-            result.key_hashes += b"".join(map(_key_hash, table[KEY].to_pylist()))
+            result.instances += max((int(first_axes(c).sum()) for c in per_instance), default=0)
+            result.key_hashes += hash_keys(table[KEY].to_pylist()).tobytes()
             wider = merge_kinds(kinds, own)
             if list(own.items()) != list(wider.items()):
                 table = to_table((sample, wider) for sample in Rows(table))
@@ -129,20 +132,14 @@ def publish(
     kinds, parts = written[0][1], [part for part, _ in written]
     counts = {name: sum(result.counts[name] for result in results) for name in kinds}
     instances = sum(result.instances for result in results)
-    keys = np.frombuffer(b"".join(result.key_hashes for result in results), np.uint64)
+    keys = np.frombuffer(b"".join(result.key_hashes for result in results), "<u8")
     report.repairs += Counter({DUPLICATE_KEYS: int((np.diff(np.sort(keys)) == 0).sum())})
-    folder = transaction.workspace.store
-    manifest = Manifest(folder, kinds, counts, instances, parts, report.to_json(), made_by)
+    workspace = transaction.workspace
+    manifest = Manifest(workspace.store, kinds, counts, instances, parts, report.to_json(), made_by)
+    if old := transaction.appended_to:
+        old_keys = KeyFinder(Store(old)).hashes()
+        check_new_keys(Store(replace(manifest, folder=workspace.parts)), keys, old_keys)
+        manifest, keys = joined(old, manifest), np.concatenate([old_keys, keys])
+    manifest = replace(manifest, key_index=write_index(workspace, keys))
     transaction.commit(manifest)
     return Store(manifest)
-
-
-def _key_hash(key: object) -> bytes:
-    return blake2b(str(key).encode(), digest_size=8).digest()
-
-
-def _first_axes(column: pa.ChunkedArray) -> int:
-    """The sum of the first axis over a column's samples."""
-    if pa.types.is_struct(column.type):
-        return pc.sum(pc.list_element(pc.struct_field(column, "shape"), 0)).as_py() or 0
-    return pc.sum(pc.list_value_length(column)).as_py() or 0

@@ -25,7 +25,7 @@ from ocl_ops.engine.source import Lineage
 from ocl_ops.io.folder import Folder, local_stamp
 from ocl_ops.logs import logger
 from ocl_ops.report import Report
-from ocl_ops.store.commit import RECEIPT_SUFFIX, Workspace, writing_to
+from ocl_ops.store.commit import RESULT_SUFFIX, Workspace, writing_to
 from ocl_ops.store.results import WriteResult
 from ocl_ops.store.verify import fault_of
 
@@ -60,7 +60,7 @@ class Resumable:
         try:
             shared = job._digest((_own_version(), settings, lineage.stages))
             for index, task in lineage.tasks.items():
-                job.names[index] = job._digest((shared, index, task)) + RECEIPT_SUFFIX
+                job.names[index] = job._digest((shared, index, task)) + RESULT_SUFFIX
         except Exception as error:  # Pickling runs other people's code, which may raise anything.
             logger.info("This write cannot be resumed, since its settings do not pickle: %s", error)
             return cls()
@@ -68,7 +68,7 @@ class Resumable:
 
     def finished(self, workspace: Workspace, resume: bool | None) -> dict[str, WriteResult]:
         """The results of earlier runs that still hold, by name. `resume` is as in `write`."""
-        saved = [name for name in workspace.staging.files() if name.endswith(RECEIPT_SUFFIX)]
+        saved = [name for name in workspace.staging.files() if name.endswith(RESULT_SUFFIX)]
         names = list(set(saved).intersection(self.names.values()))
         if resume and not self.names:
             logger.warning("Only a reader followed by `apply`s can resume; all is done anew.")

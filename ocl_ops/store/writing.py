@@ -14,6 +14,7 @@ from ocl_ops.io.folder import Folder, PathLike
 from ocl_ops.io.progress import progress_bar
 from ocl_ops.logs import logger
 from ocl_ops.report import Report, check_max_bad
+from ocl_ops.store.appending import CannotAppendError
 from ocl_ops.store.commit import Transaction, Workspace, writing_to
 from ocl_ops.store.manifest import MANIFEST
 from ocl_ops.store.parts import FORMATS, read_part
@@ -34,6 +35,7 @@ def write(
     format: str = "parquet",
     codec: str = "source",
     overwrite: bool = False,
+    append: bool = False,
     resume: bool | None = None,
     max_bad: float | None = None,
     made_by: str = "",
@@ -42,9 +44,11 @@ def write(
 
     Args:
         store: A new or empty folder or, with `overwrite`, a store. It may be an s3:// address.
-        format: "parquet", or "arrow" for larger files that are memory-mapped when local.
+        format: "parquet", or "arrow" for larger files that need no decompressing.
         codec: "source" keeps each image's own bytes. "fast" stores forms that decode several times
             faster, and in part, at up to 1.5 times the size of JPEGs. Neither loses anything.
+        append: Add to the store that is there, if there is one, in its own format. Classes join
+            by name. A key that it already has, or a field that clashes, is an error.
         resume: Whether to keep what a killed or failed run of the same call had finished. By
             default it is kept if only our readers and operators ran. True promises that your own
             functions, and whatever they read, have not changed since.
@@ -56,17 +60,19 @@ def write(
     if format not in FORMATS:
         raise SettingError(f"Unknown format {format!r}. Choose from {list(FORMATS)}.")
     one_of("codec", codec, *CODECS)
+    if overwrite and append:
+        raise SettingError("Pass overwrite=True or append=True, not both.")
     check_max_bad(max_bad)
     run = Run(ds)
     with writing_to(folder):
-        transaction = Transaction(folder, format, overwrite=overwrite)
+        transaction = Transaction(folder, format, overwrite=overwrite, append=append)
     try:
         results, report = _write_parts(ds, run, transaction, resume, codec)
         _check_result(results, report, max_bad, transaction)
         results = _with_one_schema(transaction.workspace, results)
         written = publish(transaction, results, report, made_by)
-    except BaseException:
-        transaction.abort()
+    except BaseException as error:
+        transaction.abort(for_good=isinstance(error, CannotAppendError))
         raise
     for line in report.summary():
         logger.warning(line)
@@ -80,7 +86,7 @@ def _write_parts(
 ) -> tuple[list[WriteResult], Report]:
     """Every task's result in the Dataset's order, whichever run did the task."""
     workspace, count = transaction.workspace, run.origin.count
-    job = Resumable.of(ds, workspace.format, codec)
+    job = Resumable.of(ds, workspace.format, codec, workspace.existing)
     check_shared([workspace.store, workspace.store / transaction.lease.name, *job.folders])
     finished = job.finished(workspace, resume)
     results, report = list(finished.values()), Report()

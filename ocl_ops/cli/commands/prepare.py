@@ -40,6 +40,7 @@ def run(args: argparse.Namespace) -> None:
         format=args.store_format,
         codec=args.codec,
         overwrite=args.overwrite,
+        append=args.append,
         max_bad=args.max_bad,
         made_by="ocl-ops prepare",
     )
