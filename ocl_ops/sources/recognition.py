@@ -1,18 +1,20 @@
 """Tell a source's format from its files."""
 
 from dataclasses import dataclass, field
+from importlib import import_module
+from itertools import islice
+from typing import Any
 
 from ocl_ops.errors import SourceError
 from ocl_ops.io.folder import Folder
 from ocl_ops.sources.base import Reader
-from ocl_ops.sources.coco.layout import is_coco
 from ocl_ops.sources.folders import IMAGE_SUFFIXES, base_name, is_system_file
 from ocl_ops.sources.listing import stem_of, with_suffix
-from ocl_ops.sources.tfrecord.records import is_tfrecord
 from ocl_ops.sources.video.layout import VIDEO_SUFFIXES, is_davis
-from ocl_ops.sources.webdataset.tar import TAR_NAME, is_webdataset
+from ocl_ops.sources.webdataset.tar import TAR_NAME
 
 _VOC_FOLDERS = {"segmentationobject", "segmentationclass"}
+_ARCHIVES = ("tfrecord", "webdataset")
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,15 @@ class _ListedOnce(Folder):
         if (self.path, recursive) not in self.listings:
             self.listings[self.path, recursive] = super().files(recursive=recursive)
         return self.listings[self.path, recursive]
+
+
+def known_readers() -> dict[str, type[Reader[Any]]]:
+    """Format -> its Reader: those behind the package's `read_*` functions, and any others."""
+    package = import_module("ocl_ops")
+    for name in dir(package):
+        if name.startswith("read_"):
+            getattr(package, name)  # A Reader is known once its module is imported.
+    return Reader.formats()
 
 
 def recognise(location: Folder) -> str:
@@ -41,8 +52,11 @@ def recognise(location: Folder) -> str:
     stems = {stem_of(name) for name in (*images, *videos)}
     xml = with_suffix(names, ".xml")
     voc = voc_masks or any(not stems or stem_of(name) in stems for name in xml)
-    claims = ["voc"] * voc + ["coco"] * is_coco(location)
-    claims += [name for name, reader in Reader.formats().items() if reader.recognises(location)]
+    readers = known_readers()
+    claims = ["voc"] * voc
+    claims += [n for n in sorted(readers) if n not in _ARCHIVES and readers[n].recognises(location)]
+    # An archive beside a dataset's own files is their download or a copy, so it is asked last.
+    claims = claims or list(islice((n for n in _ARCHIVES if readers[n].recognises(location)), 1))
     if voc and xml and "coco" not in claims:
         _check_not_above(location, xml[0])
     if len(claims) > 1:
@@ -52,16 +66,12 @@ def recognise(location: Folder) -> str:
         )
     if claims:
         return claims[0]
-    if is_tfrecord(location):
-        return "tfrecord"
-    if is_webdataset(location):
-        return "webdataset"
     if is_davis(location) or (videos and len(videos) >= len(images)):
         return "video"
     if not images or location.is_file():
         raise SourceError(
             f"{location} is not a dataset of a known format. Expected one of "
-            f"{', '.join(sorted(Reader.formats()))}; unpack a zip file first."
+            f"{', '.join(sorted(readers))}; unpack a zip file first."
         )
     if videos:
         raise SourceError(f"{location} holds both images and videos. Choose with --format.")

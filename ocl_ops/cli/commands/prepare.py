@@ -12,15 +12,8 @@ from ocl_ops.errors import SettingError, one_of, whole_number
 from ocl_ops.io.folder import Folder
 from ocl_ops.report import check_max_bad
 from ocl_ops.sources.base import Reader
-from ocl_ops.sources.recognition import recognise
+from ocl_ops.sources.recognition import known_readers, recognise
 from ocl_ops.store.store import is_store
-
-_FUNCTIONS = {
-    "tfrecord": "read_tfrecords",
-    "webdataset": "read_webdataset",
-    "video": "read_videos",
-    "store": "read",
-}
 
 
 def run(args: argparse.Namespace) -> None:
@@ -49,14 +42,6 @@ def run(args: argparse.Namespace) -> None:
     print(f"Its fields are {', '.join(store.kinds)}.")
 
 
-def _readers() -> dict[str, Callable[..., Any]]:
-    """Format -> a Reader, or a function that gives a Dataset."""
-    for name in dir(ocl_ops):
-        if name.startswith("read_"):
-            getattr(ocl_ops, name)  # A Reader is known once its module is imported.
-    return {name: getattr(ocl_ops, own) for name, own in _FUNCTIONS.items()} | Reader.formats()
-
-
 def _find_format(source: Folder, options: dict[str, Any]) -> str:
     if options.keys() & {"label_maps", "instance_maps", "depth", "flow"}:
         return "images"
@@ -65,7 +50,8 @@ def _find_format(source: Folder, options: dict[str, Any]) -> str:
 
 def _read(args: argparse.Namespace, source: Folder) -> tuple[str, Any]:
     """The source's format, and its Dataset."""
-    readers, options = _readers(), dict(args.options)
+    readers: dict[str, Callable[..., Any]] = {"store": ocl_ops.read, **known_readers()}
+    options = dict(args.options)
     format_ = one_of("--format", args.format or _find_format(source, options), *sorted(readers))
     if foreign := options.keys() - signature(readers[format_]).parameters.keys():
         flag = "--" + min(foreign).replace("_", "-")
