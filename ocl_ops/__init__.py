@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from ocl_ops.sources.video.reader import read_videos as read_videos
     from ocl_ops.sources.voc.reader import read_voc as read_voc
     from ocl_ops.sources.webdataset.reader import read_webdataset as read_webdataset
+    from ocl_ops.store.exports.export import export as export
     from ocl_ops.store.reading import read as read
     from ocl_ops.store.reading import samples as samples
     from ocl_ops.store.store import Store as Store
@@ -53,6 +54,7 @@ _HOMES = {
     "Store": "store.store",
     "Stream": "stream.stream",
     "apply": "engine.apply",
+    "export": "store.exports.export",
     "export_coco": "inference.export",
     "export_masks": "inference.export",
     "from_torch": "sources.torch_dataset",

@@ -1,6 +1,8 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 import zlib
 from pathlib import Path
 
@@ -11,14 +13,14 @@ import pyarrow.dataset
 import pyarrow.parquet as pq
 import pytest
 import ray
-from helpers import assert_same, by_key, reference_sample
+from helpers import assert_same, by_key, reference_sample, write_store
 
 import ocl_ops
 from ocl_ops import OclOpsError
 from ocl_ops.store.parts import FORMATS, ROW_GROUP_BYTES, _reader
 from ocl_ops.store.verify import verify
 
-pytestmark = pytest.mark.usefixtures("cluster")
+on_ray = pytest.mark.usefixtures("cluster")
 
 
 def numbered(count, make=lambda n: {}, blocks=2, **kinds):
@@ -26,6 +28,10 @@ def numbered(count, make=lambda n: {}, blocks=2, **kinds):
         [{"__key__": str(n)} for n in range(count)], override_num_blocks=blocks
     )
     return ocl_ops.apply(keys, lambda sample: make(int(sample["__key__"])), kinds)
+
+
+def samples(count, make=lambda n: {}):
+    return [{"__key__": str(n)} | make(n) for n in range(count)]
 
 
 def contents(folder):
@@ -68,6 +74,7 @@ def test_plain_pyarrow_and_duckdb_read_a_store(real, real_store):
     assert duckdb.sql(query).fetchall() == [(500, [103, 77, 375, 183])]
 
 
+@on_ray
 def test_read_gives_the_dataset_back(store, synthetic, tmp_path):
     expected = by_key(ocl_ops.read_voc(synthetic))
     assert ocl_ops.read(store).count() == 60
@@ -76,6 +83,7 @@ def test_read_gives_the_dataset_back(store, synthetic, tmp_path):
     assert ocl_ops.write(ocl_ops.read(store), tmp_path).class_names[2] == "rectangle"
 
 
+@on_ray
 def test_the_same_source_gives_the_same_files(real, tmp_path):
     for name in "ab":
         ocl_ops.write(ocl_ops.read_voc(real), tmp_path / name)
@@ -87,6 +95,7 @@ def test_the_same_source_gives_the_same_files(real, tmp_path):
 
 
 @pytest.mark.parametrize("format", FORMATS)
+@on_ray
 def test_every_kind_of_value_round_trips_even_if_few_samples_have_it(tmp_path, format):
     def make(n):
         rare = {
@@ -121,8 +130,8 @@ def test_every_kind_of_value_round_trips_even_if_few_samples_have_it(tmp_path, f
 
 
 def test_row_groups_are_capped_in_bytes(tmp_path):
-    ocl_ops.write(
-        numbered(30, lambda n: {"image": np.zeros((100 + 30 * n, 600, 3), np.uint8)}, 1), tmp_path
+    write_store(
+        samples(30, lambda n: {"image": np.zeros((100 + 30 * n, 600, 3), np.uint8)}), tmp_path
     )
     [file] = map(pq.read_metadata, tmp_path.glob("*.parquet"))
     sizes = [file.row_group(index).total_byte_size for index in range(file.num_row_groups)]
@@ -130,6 +139,7 @@ def test_row_groups_are_capped_in_bytes(tmp_path):
     assert max(sizes) <= ROW_GROUP_BYTES
 
 
+@on_ray
 def test_rays_own_steps_can_come_between(synthetic, store, tmp_path):
     ds = (
         ocl_ops.read_voc(synthetic)
@@ -141,6 +151,7 @@ def test_rays_own_steps_can_come_between(synthetic, store, tmp_path):
     assert written.class_names[1] == "ellipse"
 
 
+@on_ray
 def test_joined_class_names_are_judged_by_each_branch_before_any_work(tmp_path):
     def named(ds, *names):
         kind = ocl_ops.Kind(class_names=dict(enumerate(names)))
@@ -157,6 +168,7 @@ def test_joined_class_names_are_judged_by_each_branch_before_any_work(tmp_path):
     assert ocl_ops.write(both[0].union(both[1]), tmp_path).class_names == {0: "ant", 1: "bee"}
 
 
+@on_ray
 def test_replacing_needs_overwrite_and_never_mixes(tmp_path):
     ocl_ops.write(numbered(9, blocks=3), tmp_path)
     (tmp_path / "notes.txt").write_text("mine")
@@ -187,10 +199,11 @@ def test_a_folder_that_is_not_a_store_is_left_alone(tmp_path, name):
     (tmp_path / name).write_text("{}")
     before = contents(tmp_path)
     with pytest.raises(OclOpsError, match="not a store"):
-        ocl_ops.write(numbered(2), tmp_path, overwrite=True)
+        write_store(samples(2), tmp_path, overwrite=True)
     assert contents(tmp_path) == before
 
 
+@on_ray
 def test_a_failed_write_changes_nothing(tmp_path):
     failing = numbered(40, lambda n: {"x": 1 // (n - 39)}, blocks=8)
     with pytest.raises(OclOpsError, match="ZeroDivisionError"):
@@ -211,11 +224,12 @@ def test_what_a_killed_write_left_is_no_store_and_is_cleared(store, tmp_path):
     shutil.copy(next(store.glob("*.parquet")), tmp_path / "part-0123456789ab-00000.parquet")
     with pytest.raises(OclOpsError, match=r"not a store.*not been committed"):
         ocl_ops.samples(tmp_path)
-    ocl_ops.write(numbered(3), tmp_path)
+    write_store(samples(3), tmp_path)
     assert len(pq.read_table(tmp_path)) == 3
     assert not list(tmp_path.glob("*-00000.parquet")) + list(tmp_path.glob("_writing*"))
 
 
+@on_ray
 def test_a_killed_worker_loses_and_doubles_nothing(synthetic, tmp_path):
     def die_once(sample):
         if sample["__key__"] == "000030" and not (tmp_path / "died").exists():
@@ -241,9 +255,10 @@ def test_a_manifest_that_cannot_be_trusted_is_refused(store, tmp_path, edit, mes
     edit(manifest)
     (tmp_path / "_manifest.json").write_text(json.dumps(manifest))
     with pytest.raises(OclOpsError, match=message):
-        ocl_ops.read(tmp_path)
+        ocl_ops.open(tmp_path)
 
 
+@on_ray
 def test_wrong_arguments(store, tmp_path):
     with pytest.raises(OclOpsError, match="does not exist"):
         ocl_ops.read(tmp_path / "nothing")
@@ -259,6 +274,7 @@ def test_wrong_arguments(store, tmp_path):
         ocl_ops.write(ray.data.from_arrow(pa.table({"x": [1]})), tmp_path)
 
 
+@on_ray
 def test_empty_lists_take_the_type_of_the_others(tmp_path):
     make = lambda n: {"words": ["a"] * (n // 3), "ids": [2**53 + 1] * (n // 3)}  # noqa: E731
     stored = by_key(ocl_ops.write(numbered(4, make), tmp_path))
@@ -266,6 +282,7 @@ def test_empty_lists_take_the_type_of_the_others(tmp_path):
     assert [stored[key]["ids"].tolist() for key in "023"] == [[], [], [2**53 + 1]]
 
 
+@on_ray
 def test_kinds_that_rays_steps_drop_are_restored_or_missed_aloud(store, tmp_path):
     scored = ocl_ops.apply(
         ocl_ops.read(store),
@@ -297,6 +314,7 @@ def test_a_version_1_store_opens_whole():
     assert batch["instance_category"].tolist() == [[1, 2]] * 3
 
 
+@on_ray
 def test_an_arrow_store_holds_the_same(store, tmp_path):
     ocl_ops.write(ocl_ops.read(store), tmp_path, format="arrow")
     assert_same(by_key(tmp_path), by_key(store))
@@ -308,8 +326,8 @@ def tiny(request, tmp_path):
     """A store of one small file, and that file."""
     rng = np.random.default_rng(0)
     image = rng.integers(0, 255, (4, 6, 3), np.uint8)
-    ds = numbered(3, lambda n: {"image": image + n, "image.note": "x" * n}, blocks=1)
-    store = ocl_ops.write(ds, tmp_path, format=request.param)
+    rows = samples(3, lambda n: {"image": image + n, "image.note": "x" * n})
+    store = write_store(rows, tmp_path, format=request.param)
     return store, tmp_path / store.parts[0].name
 
 
@@ -322,6 +340,7 @@ def test_columns_and_members_come_as_asked(tiny):
         store.read_row_group(file.name, 0, ["image.depth"])
 
 
+@pytest.mark.slow
 def test_no_altered_byte_gives_other_rows(tiny, monkeypatch):
     monkeypatch.setattr("ocl_ops.io.folder._READ_PAUSES", ())
     store, file = tiny
@@ -349,3 +368,24 @@ def test_a_missing_cut_or_altered_file_is_found_and_named(tiny, monkeypatch):
         assert line.startswith(f"{file} is {fault}")
         with pytest.raises(OclOpsError, match=file.name):
             list(ocl_ops.Stream(file.parent, batch_size=2))
+
+
+CUT_WHILE_STREAMING = """
+import os, sys, ocl_ops
+store = ocl_ops.open(sys.argv[1])
+held = next(store.tables())
+os.truncate(store.folder.join(store.parts[0].name), 0)
+print(len(held["image"].to_pylist()))
+try:
+    list(store)
+except ocl_ops.OclOpsError as error:
+    print(error)
+"""
+
+
+def test_an_arrow_part_that_is_cut_while_in_use_is_an_error_and_no_crash(tmp_path):
+    rows = samples(4, lambda n: {"image": np.full((64, 64, 3), n, np.uint8)})
+    store = write_store(rows, tmp_path, format="arrow")
+    command = [sys.executable, "-c", CUT_WHILE_STREAMING, tmp_path]
+    count, error = subprocess.check_output(command, text=True, timeout=60).splitlines()
+    assert (count, store.parts[0].name in error) == ("4", True)

@@ -89,3 +89,14 @@ def test_a_write_puts_no_folder_marker_on_s3(s3):  # noqa: F811
         "_manifest.json",
         store.parts[0].name,
     ]
+
+
+def test_a_killed_workers_upload_is_aborted_and_no_other(s3):  # noqa: F811
+    killed = Transaction(Folder.at("s3://bucket/uploads"), "parquet", overwrite=False)
+    client, part = s3.client(), killed.workspace.new_part_name(0)
+    for name in (part, "theirs.bin"):
+        client.create_multipart_upload(Bucket="bucket", Key=f"uploads/{name}")
+    killed.abort()
+    write_store(keyed("a"), "s3://bucket/uploads")
+    uploads = client.list_multipart_uploads(Bucket="bucket")["Uploads"]
+    assert [each["Key"] for each in uploads] == ["uploads/theirs.bin"]

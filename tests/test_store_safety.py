@@ -13,7 +13,7 @@ from ocl_ops import OclOpsError, demo
 from ocl_ops.cli.commands import prepare, preview
 from ocl_ops.cli.main import build_parser
 from ocl_ops.io.folder import Folder
-from ocl_ops.sources.containers.finding import expand_braces, find_containers
+from ocl_ops.sources.containers.finding import find_containers
 from ocl_ops.store import resuming
 from ocl_ops.store.commit import Transaction
 from ocl_ops.store.manifest import MANIFEST, Manifest
@@ -124,9 +124,11 @@ def test_a_suffix_goes_on_the_path(tmp_path):
     assert job_for("--out", tmp_path / "why?").beside("-val") == f"{tmp_path}/why?-val"
 
 
-def test_a_refused_range_does_not_show_keys():
+def test_a_refused_range_does_not_show_keys(monkeypatch):
+    bucket = pafs._MockFileSystem()
+    monkeypatch.setattr(pafs, "FileSystem", SimpleNamespace(from_uri=lambda _: (bucket, "b")))
     with pytest.raises(OclOpsError, match="more than") as raised:
-        expand_braces("s3://KEY:SECRET@b/{0..9999999}.tar")
+        find_containers("s3://KEY:SECRET@b/{0..9999999}.tar", bool, "tar")
     assert "SECRET" not in str(raised.value)
 
 

@@ -53,6 +53,14 @@ def build_parser() -> argparse.ArgumentParser:
     add("--duplicates", action="store_true", help="also read every image, to find exact copies")
     add("--against", metavar="STORE", help="also find the images that this other store has too")
 
+    add = command("export", "write a store's images and labels as COCO or YOLO")
+    add("store", help="it becomes the split train")
+    add("folder", help="a new or empty folder")
+    add("--format", choices=("coco", "yolo"), required=True)
+    add("--val", metavar="STORE", help="another store or saved subset, for the split val")
+    add("--test", metavar="STORE", help="the same, for the split test")
+    add("--task", choices=("detect", "segment", "pose", "obb"), help="yolo; default: the fullest")
+
     add = command("preview", "draw a contact sheet of a store's batches")
     _add_stream_options(add, batch_size=8)
     add("-o", "--output", default="preview.png", metavar="PNG", help="default: preview.png")

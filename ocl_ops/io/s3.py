@@ -1,7 +1,7 @@
 """pyarrow's S3 file system, made to wait out an outage and to reach workers as it is here.
 
-botocore does the two things that pyarrow cannot: a conditional PUT, and a DELETE that leaves no
-marker for a folder behind.
+botocore does what pyarrow cannot: a conditional PUT, a DELETE that leaves no marker for a folder
+behind, and aborting another process's upload.
 """
 
 import math
@@ -102,6 +102,17 @@ class RetryingS3(pafs.S3FileSystem):  # type: ignore[misc]
         inside = self.get_file_info(pafs.FileSelector(path, allow_not_found=True, recursive=True))
         with ThreadPoolExecutor(_CONNECTIONS) as pool:
             list(pool.map(self.delete_file, [*(each.path for each in inside), f"{path}/"]))
+
+    def abort_uploads(self, prefix: str) -> None:
+        """Drop the uploads that killed workers left incomplete, which are billed but not listed."""
+        bucket, _, start = prefix.partition("/")
+        with _as_os_errors():
+            pages = self._client.get_paginator("list_multipart_uploads")
+            for page in pages.paginate(Bucket=bucket, Prefix=start):
+                for upload in page.get("Uploads", ()):
+                    self._client.abort_multipart_upload(
+                        Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"]
+                    )
 
     @cached_property
     def _client(self) -> Any:

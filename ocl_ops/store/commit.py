@@ -229,6 +229,11 @@ class Transaction:
         self._check_lease()  # After the listing, which therefore holds no successor's files.
         self._folder.delete(unlisted)
         for write in writes:
+            if self._s3:
+                with suppress(
+                    OSError
+                ):  # A role may lack this right, and needs it for nothing else.
+                    self._s3.abort_uploads(self._folder.join(f"part-{write}-"))
             self._folder.fs.delete_dir(self._folder.join(STAGING_PREFIX + write))
 
 

@@ -1,0 +1,1 @@
+"""Write a store out again, as a dataset that other tools read."""

@@ -1,0 +1,93 @@
+"""An export's image files."""
+
+import io
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+from urllib.parse import quote
+
+import numpy as np
+import pyarrow as pa
+from PIL import ExifTags, Image
+
+from ocl_ops.arrays import Sample
+from ocl_ops.codecs.image import EncodedImage, open_picture, parse_codec
+from ocl_ops.errors import FieldError
+from ocl_ops.fields.arrow import Rows
+from ocl_ops.fields.kinds import KEY
+from ocl_ops.io.folder import Folder
+from ocl_ops.io.progress import progress_bar
+from ocl_ops.store.store import RowGroup, Store
+
+T = TypeVar("T")
+
+_SUFFIXES = {
+    "JPEG": ".jpg",
+    "MPO": ".jpg",
+    "PNG": ".png",
+    "BMP": ".bmp",
+    "WEBP": ".webp",
+    "TIFF": ".tif",
+}
+_REMOTE_THREADS = 32
+
+
+def file_stem(key: str) -> str:
+    """The key itself, unless it would lead out of the folder or name a hidden file."""
+    if "\\" in key or "\0" in key or any(part[:1] in ("", ".") for part in key.split("/")):
+        return quote(key, safe="").replace(".", "%2E") or "%"
+    return key
+
+
+def check_names(keys: Sequence[str]) -> None:
+    for stem, count in Counter(map(file_stem, keys)).most_common(1):
+        if count > 1:
+            raise FieldError(
+                f"{count} samples have the key {stem!r}, and would share one file. Give them "
+                "other keys with ocl_ops.apply."
+            )
+
+
+def write_images(store: Store, folder: Folder, describe: Callable[[Sample, str], T]) -> Iterator[T]:
+    """Save each image, and give what `describe` makes of its compact sample and its file's name."""
+
+    def write(group: RowGroup) -> list[T]:
+        results = []
+        for sample in Rows(store.read_row_group(group.file, group.index)):
+            data, suffix = _as_file(sample["image"], sample[KEY])
+            name = file_stem(sample[KEY]) + suffix
+            if not folder.is_remote and folder.exists(name):
+                raise FieldError(f"Two keys differ only in case, and both name {folder / name}.")
+            folder.save(name, data)
+            results.append(describe(sample, name))
+        return results
+
+    threads = _REMOTE_THREADS if folder.is_remote or store.is_remote else pa.cpu_count()
+    with (
+        ThreadPoolExecutor(threads) as pool,
+        progress_bar("Exporting", len(store), "images") as bar,
+    ):
+        for results in pool.map(write, store.row_groups):
+            bar.update(len(results))
+            yield from results
+
+
+def _as_file(image: EncodedImage, key: str) -> tuple[bytes, str]:
+    """The source's own file if it shows the same pixels, and otherwise a PNG."""
+    if parse_codec(image.codec)[0] in ("jpeg", "file"):
+        picture = open_picture(data := bytes(image.data), "corrupt image")
+        # Labels may have been drawn without the turn that the file asks for.
+        turn = picture.getexif().get(ExifTags.Base.Orientation, 1)
+        if picture.format in _SUFFIXES and turn == image.orientation:
+            return data, _SUFFIXES[picture.format]
+    pixels = np.asarray(image)
+    if (pixels.dtype.name, pixels.shape[2]) not in (("uint8", 1), ("uint8", 3), ("uint16", 1)):
+        raise FieldError(
+            f"Sample {key!r} has {pixels.shape[2]} bands of {pixels.dtype}, which a PNG cannot "
+            "hold. Convert the images with ocl_ops.apply."
+        )
+    Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0]).save(
+        file := io.BytesIO(), "PNG", compress_level=1
+    )
+    return file.getvalue(), ".png"

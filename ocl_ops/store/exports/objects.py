@@ -1,0 +1,48 @@
+"""A sample's objects, as every export needs them."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow.compute as pc
+
+from ocl_ops.arrays import Array, Sample
+from ocl_ops.store.store import Store
+
+
+def class_names(stores: Sequence[Store]) -> dict[int, str]:
+    """Ascending id -> name, for all objects. One without a name is named by its id."""
+    names: dict[int, str] = {}
+    for store in stores:
+        used = (
+            {0}
+            if store.counts.get("instance_category", 0) < store.counts["instance_bbox"]
+            else set()
+        )
+        if kind := store.kinds.get("instance_category"):
+            ids = store.read_columns(["instance_category"])[0]
+            used |= set(pc.list_flatten(ids).unique().to_pylist())
+            names |= dict(kind.class_names)
+        names = {id_: str(id_) for id_ in used} | names
+    return dict(sorted(names.items()))
+
+
+def class_ids(sample: Sample) -> list[int]:
+    """Objects without classes are all of class 0."""
+    if "instance_category" not in sample:
+        return [0] * len(sample.get("instance_bbox", ()))
+    ids: list[int] = sample["instance_category"].tolist()
+    return ids
+
+
+def count_points(store: Store) -> int:
+    """The number of keypoints that each object has."""
+    shapes = store.read_columns(["instance_keypoints.shape"]).flatten()[0]
+    return pc.max(pc.list_element(shapes, 1)).as_py() or 0
+
+
+def masks_of(sample: Sample, prefix: str = "instance") -> Iterator[Array | None]:
+    """Each object's (H,W) bool mask, painted one at a time; None where it has none."""
+    masks, drawn = sample.get(f"{prefix}_mask", ()), sample.get(f"{prefix}_has_mask")
+    for k in range(len(masks)):
+        has_mask = drawn is None or drawn[k]
+        yield np.asarray(masks.take(np.array([k])))[0, ..., 0] != 0 if has_mask else None

@@ -1,0 +1,107 @@
+"""A store as YOLO's folders, label files and data.yaml."""
+
+import posixpath
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+import yaml
+
+from ocl_ops.arrays import Array, Sample
+from ocl_ops.errors import SettingError, one_of
+from ocl_ops.io.folder import Folder
+from ocl_ops.logs import logger
+from ocl_ops.store.exports.images import write_images
+from ocl_ops.store.exports.objects import class_ids, class_names, count_points, masks_of
+from ocl_ops.store.exports.polygons import outline
+from ocl_ops.store.store import Store
+
+_FIELDS = {
+    "detect": "instance_bbox",
+    "segment": "instance_mask",
+    "pose": "instance_keypoints",
+    "obb": "instance_obb",
+}
+
+
+def write_yolo(splits: Mapping[str, Store], target: Folder, task: str | None) -> list[str]:
+    """Returns the fields that the task holds."""
+    stores = list(splits.values())
+    names = class_names(stores)
+    task = one_of("task", task, *_FIELDS) if task else _fullest_task(stores, len(names))
+    if not _all_have(stores, _FIELDS[task]):
+        raise SettingError(f"task={task!r} needs {_FIELDS[task]!r} wherever there are boxes.")
+    numbers, crowds = {id_: number for number, id_ in enumerate(names)}, 0
+    settings: dict[str, Any] = {"task": task}
+    for split, store in splits.items():
+        settings[split] = images = f"images/{split}"
+        describe = partial(_write_labels, target, images, task, numbers)
+        crowds += sum(write_images(store, target / images, describe))
+    settings |= {"nc": len(names), "names": dict(enumerate(names.values()))}
+    if task == "pose":
+        kind = stores[0].kinds["instance_keypoints"]
+        settings["kpt_shape"] = [max(map(count_points, stores)), 3]
+        if kind.point_names:
+            settings["kpt_names"] = {number: list(kind.point_names) for number in numbers.values()}
+    # Last, so that an export that was cut short is no dataset.
+    target.save("data.yaml", yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).encode())
+    if crowds:
+        logger.warning("%d crowds are left out: YOLO would train on each as one object.", crowds)
+    return ["instance_bbox", "instance_category", "instance_crowd", _FIELDS[task]]
+
+
+def _fullest_task(stores: Sequence[Store], classes: int) -> str:
+    masked = _all_have(stores, "instance_mask") and all(map(_has_every_mask, stores))
+    if _all_have(stores, "instance_obb"):
+        return "obb"
+    # Among many classes with masks, as in COCO, only a few have keypoints.
+    if _all_have(stores, "instance_keypoints") and (classes == 1 or not masked):
+        return "pose"
+    return "segment" if masked else "detect"
+
+
+def _all_have(stores: Sequence[Store], field: str) -> bool:
+    return all(store.counts.get(field, -1) >= store.counts["instance_bbox"] for store in stores)
+
+
+def _has_every_mask(store: Store) -> bool:
+    if "instance_has_mask" not in store.kinds:
+        return True
+    drawn = pc.list_flatten(store.read_columns(["instance_has_mask"])[0])
+    return bool(pc.all(drawn, min_count=0).as_py())
+
+
+def _write_labels(
+    target: Folder, images: str, task: str, numbers: Mapping[int, int], sample: Sample, file: str
+) -> int:
+    """Returns the number of crowds, which are left out."""
+    ids = class_ids(sample)
+    crowds = sample.get("instance_crowd", np.zeros(len(ids), bool))
+    lines = [
+        " ".join(
+            [str(numbers[id_]), *(f"{value:.8f}".rstrip("0").rstrip(".") for value in row.tolist())]
+        )
+        for id_, row, crowd in zip(ids, _rows(sample, task), crowds, strict=False)
+        if not crowd
+    ]
+    # YOLO's tools look for the labels where the last "images" in the path is "labels".
+    path = "/labels/".join(f"/{images}/{posixpath.splitext(file)[0]}.txt".rsplit("/images/", 1))
+    target.save(path[1:], "".join(f"{line}\n" for line in lines).encode())
+    return int(crowds.sum())
+
+
+def _rows(sample: Sample, task: str) -> Iterator[Array]:
+    """Each object's numbers, as shares of the image's width and height."""
+    size, masks = np.array(sample["image"].shape[1::-1], float), masks_of(sample)
+    for k, box in enumerate(sample.get("instance_bbox", ())):
+        low, high = box.reshape(2, 2) / size
+        row = np.concatenate([(low + high) / 2, high - low])
+        if task == "obb":
+            row = sample["instance_obb"][k] / size
+        elif task == "pose":
+            row = np.append(row, sample["instance_keypoints"][k] / [*size, 1])
+        elif task == "segment" and (mask := next(masks)) is not None and mask.any():
+            row = outline(mask) / size
+        yield row.ravel()

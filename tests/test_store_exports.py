@@ -1,0 +1,129 @@
+"""Without Ray: exports, read back by our readers and by pycocotools and Pillow."""
+
+import numpy as np
+import pytest
+import yaml
+from helpers import assert_same, by_key, exif, file_bytes, photo, write_store
+from hypothesis import given
+from hypothesis.extra.numpy import array_shapes, arrays
+from PIL import Image, ImageOps
+from pycocotools import mask as coco_masks
+from pycocotools.coco import COCO
+from test_store_subsets import NAMES, named, objects, scene
+
+import ocl_ops
+from ocl_ops import Kind, OclOpsError
+from ocl_ops.cli.commands import export
+from ocl_ops.cli.main import build_parser
+from ocl_ops.codecs.image import EncodedImage
+from ocl_ops.demo.coco import generate_coco
+from ocl_ops.sources.coco.reader import CocoReader
+from ocl_ops.store.exports.polygons import outline
+
+BOX = {"instance_bbox": [[1, 1, 5, 3]]}
+
+
+@given(arrays(bool, array_shapes(min_dims=2, max_dims=2, max_side=12)).filter(np.any))
+def test_an_outline_fills_to_its_mask_with_holes_and_pieces(mask):
+    [runs] = coco_masks.frPyObjects([outline(mask).ravel().tolist()], *mask.shape)
+    assert_same(coco_masks.decode(runs).astype(bool), mask)
+
+
+@pytest.mark.parametrize("data", ["generated", "real"])
+def test_coco_comes_back_whole(request, tmp_path, data):
+    if data == "real":
+        source = CocoReader(request.getfixturevalue("shared") / "coco2017", split="train")
+    else:
+        source = CocoReader(generate_coco(tmp_path / "coco", count=6), split="train")
+    subset = write_store(source, tmp_path / "store").split(0.3 if data == "real" else 0.7)[0]
+    assert ocl_ops.export(subset, tmp_path / "out", format="coco") == len(subset)
+    again = write_store(CocoReader(tmp_path / "out", split="train"), tmp_path / "again")
+    assert (again.kinds, again.report["repairs"]) == (subset.kinds, {})
+    assert_same(by_key(again), by_key(subset))
+
+    coco = COCO(tmp_path / "out/annotations/instances_train.json")
+    for sample in subset:
+        annotations = coco.imgToAnns[sample["image_id"]]
+        masks = [coco.annToMask(each).tolist() for each in annotations[:1]]
+        assert masks == sample["instance_mask"][:1, ..., 0].tolist()
+
+
+def test_yolo_files_hold_what_its_tools_expect(tmp_path, caplog):
+    names = {3: "no", 7: "007", 9: "猫: a"}
+    sample = {
+        "__key__": "images/a.b",
+        "image": photo(10, 20),
+        "instance_bbox": [[0, 0, 20, 10], [2, 1, 6, 4], [1, 1, 2, 2]],
+        "instance_category": [9, 3, 3],
+        "instance_crowd": [False, False, True],
+        "camera": "left",
+    }
+    empty = {"__key__": "b", "image": photo(4, 4)}
+    kinds = {"instance_category": Kind(class_names=names)}
+    store = write_store([sample, empty], tmp_path / "store", kinds=kinds)
+    store.select(["b"]).save(tmp_path / "val.json")
+    store.select(["images/a.b"]).save(tmp_path / "train.json")
+    arguments = [tmp_path / "train.json", out := tmp_path / "out", "--val", tmp_path / "val.json"]
+    export.run(build_parser().parse_args(["export", "--format", "yolo", *map(str, arguments)]))
+
+    assert yaml.safe_load((out / "data.yaml").read_bytes()) == {
+        "task": "detect",
+        "train": "images/train",
+        "val": "images/val",
+        "nc": 3,
+        "names": dict(enumerate(names.values())),
+    }
+    text = (out / "images/train/labels/a.b.txt").read_text()
+    assert text == "2 0.5 0.5 1 1\n0 0.2 0.25 0.2 0.3\n"
+    assert (out / "labels/val/b.txt").read_text() == ""
+    assert "1 crowds are left out" in caplog.text
+    assert "has no place for camera" in caplog.text
+
+
+def test_images_keep_their_bytes_only_where_that_shows_the_same(tmp_path):
+    plain, turned = (file_bytes(photo(8, 12), "JPEG", exif=exif(turn)) for turn in (1, 6))
+    images = {
+        "plain": EncodedImage.from_file(plain),
+        "turned": EncodedImage.from_file(turned),
+        "unturned": EncodedImage.from_file(turned).as_labelled((8, 12)),
+        "../raw": photo(8, 12),
+    }
+    store = write_store(
+        [{"__key__": k, "image": v} | BOX for k, v in images.items()], tmp_path / "s"
+    )
+    ocl_ops.export(store, tmp_path / "out", format="coco")
+    files = [
+        tmp_path / "out/train" / name
+        for name in ("plain.jpg", "turned.jpg", "unturned.png", "%2E%2E%2Fraw.png")
+    ]
+    assert [file.read_bytes() for file in files[:2]] == [plain, turned]
+    for file, sample in zip(files, store, strict=True):
+        shown = np.array(ImageOps.exif_transpose(Image.open(file)), int)
+        assert np.abs(shown - sample["image"]).max() <= 2
+
+
+@pytest.mark.parametrize(
+    ("samples", "options", "words"),
+    [
+        ([{"__key__": "a", "image": photo(4, 6)}], {}, "needs .* 'instance_bbox'"),
+        ([{"__key__": "a", "image": photo(4, 6)} | BOX] * 2, {}, "2 samples have the key 'a'"),
+        ([scene(1)], {"task": "pose"}, "needs 'instance_keypoints'"),
+        ([scene(1)], {"format": "voc"}, "format must be"),
+    ],
+)
+def test_what_cannot_be_exported_is_refused_before_any_file(tmp_path, samples, options, words):
+    store = write_store(samples, tmp_path / "store")
+    with pytest.raises(OclOpsError, match=words):
+        ocl_ops.export(store, tmp_path / "out", **{"format": "yolo"} | options)
+    assert not (tmp_path / "out").exists()
+
+
+def test_splits_share_their_class_ids_and_a_full_folder_is_left_alone(tmp_path):
+    train = write_store([scene(3)], tmp_path / "a", kinds=named(NAMES))
+    val = write_store([scene(2, (1, 2))], tmp_path / "b", kinds=named({1: "fox", 2: "cat"}))
+    with pytest.raises(OclOpsError, match="not empty"):
+        ocl_ops.export(train, tmp_path, format="coco")
+    ocl_ops.export({"train": train, "val": val}, tmp_path / "out", format="coco")
+    again = write_store(CocoReader(tmp_path / "out"), tmp_path / "again")
+    assert again.class_names == NAMES | {4: "fox"}
+    assert objects(again, "val/s2") == objects(val, "s2")
