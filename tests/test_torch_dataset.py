@@ -13,7 +13,6 @@ from torchvision.transforms import v2
 import ocl_ops
 from ocl_ops import augment
 from ocl_ops.errors import FieldError, OperatorError, SettingError, SourceError
-from ocl_ops.sources.options import ReadOptions
 from ocl_ops.sources.torch_dataset import TorchReader
 
 PIXELS = photo(20, 30)
@@ -90,11 +89,16 @@ def test_widths_taken_for_corners_are_an_error_until_the_format_is_stated():
     with pytest.raises(SourceError, match=r"9 of 9 boxes in this list .* as xyxy.*box_format="):
         by_key(TorchReader(items))
     typed = tv_tensors.BoundingBoxes([[20, 9, 25, 15]], format="XYXY", canvas_size=(20, 30))
-    found, report = read_all(
-        TorchReader([*items, (PIXELS, {"boxes": typed})], options=ReadOptions("xywh"))
-    )
+    found, report = read_all(TorchReader([*items, (PIXELS, {"boxes": typed})], box_format="xywh"))
     assert [each["instance_bbox"].tolist() for each in found.values()] == [[[20, 9, 25, 15]]] * 10
     assert not report.repairs
+
+
+def test_boxes_that_their_masks_contradict_are_an_error_though_they_fit_the_image():
+    masks = np.zeros((1, 20, 30), bool)
+    masks[:, 3:15, 4:24] = True
+    with pytest.raises(SourceError, match="box_format='xywh'"):
+        TorchReader([(PIXELS, {"boxes": [[4, 3, 20, 12]], "masks": masks})])
 
 
 def test_a_files_bytes_are_stored_as_they_are():
@@ -121,7 +125,7 @@ def test_white_masks_mark_an_object_and_ignored_objects_are_crowds():
     mask = np.eye(20, 30, dtype=np.uint8)
     items = [(PIXELS, Image.fromarray(mask * 255))]
     assert_same(by_key(TorchReader(items))["0"]["class_map"][..., 0], mask)
-    kept = by_key(TorchReader(items, options=ReadOptions(white="ignore")))
+    kept = by_key(TorchReader(items, white="ignore"))
     assert_same(kept["0"]["class_map"][..., 0], mask * 255)
     target = {"boxes": torch.tensor([[1, 1, 5, 5]] * 2), "ignore": torch.tensor([0, 1])}
     assert by_key(TorchReader([(PIXELS, target)]))["0"]["instance_crowd"].tolist() == [False, True]

@@ -1,12 +1,13 @@
 """How a dataset writes its boxes, and the repairs that they get in any format."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ocl_ops.arrays import Array, Sample, Size, as_array
+from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.errors import BadSample, one_of
 from ocl_ops.fields.clips import length_of, select
 from ocl_ops.fields.kinds import BOX_FORMATS, PLAIN, Kind, Kinds, is_per_instance
@@ -54,6 +55,19 @@ def closest_format(
         fitting[name] = (np.abs(corners - targets) <= slack).all(axis=1).sum()
     best = max(fitting, key=lambda name: fitting[name])
     return best if fitting[best] > len(boxes) / 2 else usual
+
+
+def format_shown_by_masks(samples: Iterable[Sample]) -> str:
+    """The format of `instance_bbox` by `instance_mask`, (K,H,W) or (K,H,W,1); or "" for unknown."""
+    written, bounds, sizes = [], [], []
+    for sample in samples:
+        boxes, masks = (as_array(sample.get(f"instance_{n}", [])) for n in ("bbox", "mask"))
+        masks = masks[..., None] if masks.ndim == 3 else masks
+        if masks.shape[3:] == (1,) and boxes.shape == (len(masks), 4):
+            written += list(boxes)
+            bounds += list(RunLengthMask.of(masks).bounds())
+            sizes += [masks.shape[1:3]] * len(boxes)
+    return closest_format(written, bounds, sizes, "") if written else ""
 
 
 def repair_boxes(

@@ -17,17 +17,25 @@ from PIL import Image, UnidentifiedImageError
 from ocl_ops.arrays import Sample, as_array, is_tensor
 from ocl_ops.codecs.image import EncodedImage
 from ocl_ops.codecs.image_files import to_rgb
-from ocl_ops.errors import BadSample, FieldError, OclOpsError, OperatorError, SettingError
+from ocl_ops.errors import (
+    BadSample,
+    FieldError,
+    OclOpsError,
+    OperatorError,
+    SettingError,
+    SourceError,
+)
 from ocl_ops.fields.kinds import CANONICAL, KEY, Kind, parse_kinds
 from ocl_ops.fields.layout import validate_and_encode
 from ocl_ops.ops.boxes import convert_boxes
 from ocl_ops.ops.chain import generators_restored, seed_generators
 from ocl_ops.sources.base import Reader
-from ocl_ops.sources.boxes import BoxFormat, repair_objects
+from ocl_ops.sources.boxes import BoxFormat, format_shown_by_masks, repair_objects
 from ocl_ops.sources.containers.guessing import as_keypoints, guess_kind
 from ocl_ops.sources.containers.pixels import as_rgb, channels_last
 from ocl_ops.sources.containers.trial import first_good
 from ocl_ops.sources.files import naming
+from ocl_ops.sources.functions import dataset_function
 from ocl_ops.sources.options import ReadOptions
 
 if TYPE_CHECKING:
@@ -45,15 +53,7 @@ _TARGET_FIELDS = {
 _ITEMS_TRIED = 10
 
 
-def from_torch(
-    dataset: Any,
-    convert: Callable[[Any], Sample] | None = None,
-    kinds: Mapping[str, Kind | str] | None = None,
-    *,
-    box_format: str | None = None,
-    pixels: str = "rgb",
-    white: str | None = None,
-) -> "Dataset":
+class TorchReader(Reader[int]):
     """Each `dataset[i]` once, keyed by its number, with the global generators seeded from that.
 
     An item is an image; (image, class id); (image, label map); (image, torchvision's detection
@@ -65,41 +65,41 @@ def from_torch(
         box_format: Of boxes that are no `BoundingBoxes`, if it is not "xyxy".
         pixels, white: As for `read_images`.
     """
-    options = ReadOptions(box_format, pixels, white)
-    return TorchReader(dataset, convert, kinds, options).to_dataset()
 
-
-class TorchReader(Reader[int]):
     def __init__(
         self,
         dataset: Any,
         convert: Callable[[Any], Sample] | None = None,
         kinds: Mapping[str, Kind | str] | None = None,
-        options: ReadOptions | None = None,
+        *,
+        box_format: str | None = None,
+        pixels: str = "rgb",
+        white: str | None = None,
     ) -> None:
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and len(dataset)):
             raise SettingError(
                 f"from_torch takes a Dataset that has a length above 0 and can be indexed; this "
                 f"{type(dataset).__name__} is not one. For an iterable, use ray.data.from_items."
             )
-        self.dataset, self.convert, self.options = dataset, convert, options or ReadOptions()
+        self.dataset, self.convert = dataset, convert
+        self.options = ReadOptions(box_format, pixels, white)
         self.folder, self.digits = Path.cwd(), len(str(len(dataset) - 1))
         self.reference: Any = None
         where = f"this {type(dataset).__name__}"
-        self.box_format = BoxFormat.of(self.options.box_format, "xyxy", where)
+        self.box_format = BoxFormat.of(box_format, "xyxy", where)
         spread = range(0, len(dataset), -(-len(dataset) // _ITEMS_TRIED))
         with generators_restored():
             tried = first_good(spread, lambda index: self._item(index, Counter()), where)
+        if box_format is None and (shown := format_shown_by_masks(tried)) not in ("", "xyxy"):
+            raise SourceError(
+                f"The masks in {where} show its boxes to be {shown}, not x1, y1, x2, y2. Pass "
+                f"box_format={shown!r}."
+            )
         maps = (as_array(each["class_map"]) for each in tried if "class_map" in each)
         self.is_white_object = self.options.is_white_object(maps)
 
         # Points and boxes under other names must not stay behind unnoticed when the image moves.
-        guessed = {
-            n: guess_kind(n, v, ())
-            for each in tried
-            for n, v in each.items()
-            if np.size(getattr(v, "shape", ()))
-        }
+        guessed = {n: guess_kind(n, v, ()) for each in tried for n, v in each.items()}
         self.kinds = {n: k for n, k in guessed.items() if k.detached or n == "instance_keypoints"}
         self.kinds |= parse_kinds(kinds)
         first, found = validate_and_encode(self._finish(tried[0], Counter()), self.kinds)
@@ -172,6 +172,9 @@ class TorchReader(Reader[int]):
             size = sample["image"].shape[-3:-1]
             return repair_objects(sample, size, self.kinds, repairs, self.box_format)
         return sample
+
+
+from_torch = dataset_function("from_torch", TorchReader)
 
 
 def _fields(item: Any) -> Sample:

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -30,19 +29,10 @@ from ocl_ops.sources.coco.objects import (
     segment_planes,
 )
 from ocl_ops.sources.files import naming, parse_file, settle_with_masks
-
-if TYPE_CHECKING:
-    from ray.data import Dataset
+from ocl_ops.sources.functions import dataset_function
 
 
-def read_coco(
-    annotations: PathLike | Sequence[PathLike],
-    images: PathLike | None = None,
-    *,
-    split: str | None = None,
-    box_format: str | None = None,
-    pixels: str = "rgb",
-) -> "Dataset":
+class CocoReader(Reader[CocoImage]):
     """Images with whatever their JSON has: instances, stuff, segments, keypoints and captions.
 
     Args:
@@ -52,13 +42,6 @@ def read_coco(
         box_format: What `bbox` really holds, if the file shows that it is not "xywh".
         pixels: As for `read_images`.
     """
-    return CocoReader(
-        annotations, images, split=split, box_format=box_format, pixels=pixels
-    ).to_dataset()
-
-
-class CocoReader(Reader[CocoImage]):
-    """Every sample gets every field that the dataset has at all."""
 
     format = "coco"
     recognises = staticmethod(is_coco)
@@ -203,6 +186,9 @@ class CocoReader(Reader[CocoImage]):
             if not (picture and objects[role]):
                 join_objects(objects[role], own)
         return objects, captions
+
+
+read_coco = dataset_function("read_coco", CocoReader)
 
 
 def _by_role(documents: list[Document]) -> dict[Role, list[Document]]:

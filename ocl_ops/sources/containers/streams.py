@@ -101,9 +101,6 @@ class _Unpacking(io.RawIOBase):
             pass
         return self._position
 
-    def tell(self) -> int:
-        return self._position
-
     def close(self) -> None:
         self._stream.close()
         super().close()

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from math import ceil
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ocl_ops.arrays import Sample
 from ocl_ops.errors import SourceError
@@ -21,6 +21,7 @@ from ocl_ops.sources.containers.finding import (
 from ocl_ops.sources.containers.streams import Container
 from ocl_ops.sources.containers.trial import first_good, infer_schema
 from ocl_ops.sources.files import naming
+from ocl_ops.sources.functions import dataset_function
 from ocl_ops.sources.options import ReadOptions
 from ocl_ops.sources.tfrecord.described import parse_features
 from ocl_ops.sources.tfrecord.detection import IMAGE, Detection
@@ -35,23 +36,12 @@ from ocl_ops.sources.tfrecord.records import (
 )
 from ocl_ops.sources.tfrecord.tfds import FEATURES_FILE, read_features
 
-if TYPE_CHECKING:
-    from ray.data import Dataset
-
 Record = tuple[Container, int, bytes]  # With its number in its file.
 
 _FILES_TRIED, _RECORDS_TRIED, _BYTES_TRIED = 4, 32, 2 << 20
 
 
-def read_tfrecords(
-    paths: Paths,
-    features: Mapping[str, Any] | None = None,
-    *,
-    split: str | None = None,
-    box_format: str | None = None,
-    pixels: str = "rgb",
-    white: str | None = None,
-) -> "Dataset":
+class TfrecordReader(Reader[RecordRange]):
     """Records of `tf.train.Example`, with their checksums verified.
 
     Args:
@@ -63,12 +53,7 @@ def read_tfrecords(
         box_format: What the objects' boxes really hold, such as "xywh" or "yxyx_unit".
         pixels, white: As for `read_images`.
     """
-    return TfrecordReader(
-        paths, features, split=split, box_format=box_format, pixels=pixels, white=white
-    ).to_dataset()
 
-
-class TfrecordReader(Reader[RecordRange]):
     format = "tfrecord"
     recognises = staticmethod(is_tfrecord)
 
@@ -106,6 +91,9 @@ class TfrecordReader(Reader[RecordRange]):
             fields = self.layout.read(Example(data), repairs, where, self.options)
         key = f"{file.name}/{number:06}"
         return {KEY: key} | {name: value for name, value in fields.items() if value is not None}
+
+
+read_tfrecords = dataset_function("read_tfrecords", TfrecordReader)
 
 
 def _place(record: Record) -> str:

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,13 +16,11 @@ from ocl_ops.fields.kinds import IGNORE, KEY, Kind
 from ocl_ops.io.folder import Folder, PathLike
 from ocl_ops.sources.base import Loader, Reader
 from ocl_ops.sources.files import check_mask_size, in_frame_of, naming, open_mask, parse_only_file
+from ocl_ops.sources.functions import dataset_function
 from ocl_ops.sources.labels import Labels, find_classes, only_label
 from ocl_ops.sources.options import ReadOptions
 from ocl_ops.sources.video.layout import Video, find_layout, frame_order, own_folder, split_keys
 from ocl_ops.sources.voc.masks import ids_in
-
-if TYPE_CHECKING:
-    from ray.data import Dataset
 
 _IDS = "ids"  # A working field, which `_finish` turns into one mask for each object of the clip.
 _CLIP_KINDS = {KEY: Kind(dtype="str"), "image": Kind("image", dtype="uint8", ndim=4)}
@@ -35,17 +32,7 @@ _TRACK_KINDS = {
 }
 
 
-def read_videos(
-    root: PathLike,
-    *,
-    split: str | None = None,
-    clip_length: int | None = None,
-    stride: int = 1,
-    labels: Labels = "auto",
-    resolution: str | None = None,
-    pixels: str = "rgb",
-    white: str | None = None,
-) -> "Dataset":
+class VideoReader(Reader[tuple[Video, dict[str, int] | None]]):
     """Clips whose frames stay compressed, with each object's masks where there are any.
 
     Args:
@@ -57,19 +44,7 @@ def read_videos(
         resolution: Which of DAVIS's to read, if it has several. The default is "480p".
         pixels, white: As for `read_images`. Video files are always RGB.
     """
-    return VideoReader(
-        root,
-        split=split,
-        clip_length=clip_length,
-        stride=stride,
-        labels=labels,
-        resolution=resolution,
-        pixels=pixels,
-        white=white,
-    ).to_dataset()
 
-
-class VideoReader(Reader[tuple[Video, dict[str, int] | None]]):
     format = "video"
 
     def __init__(
@@ -149,6 +124,9 @@ class VideoReader(Reader[tuple[Video, dict[str, int] | None]]):
             return {"image": clip}
         annotated = np.array([mask is not None for mask in masks])
         return {"image": clip, "frame_has_mask": annotated} | _tracks(masks, modes, clip)
+
+
+read_videos = dataset_function("read_videos", VideoReader)
 
 
 def _tracks(masks: list[RunLengthMask | None], modes: set[str], clip: EncodedVideo) -> Sample:

@@ -3,7 +3,6 @@
 from collections import Counter
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from ocl_ops.io.folder import Folder, PathLike
 from ocl_ops.sources.base import Reader
 from ocl_ops.sources.boxes import BoxFormat, repair_boxes
 from ocl_ops.sources.files import parse_only_file, settle_with_masks
+from ocl_ops.sources.functions import dataset_function
 from ocl_ops.sources.options import ReadOptions
 from ocl_ops.sources.text import nfc
 from ocl_ops.sources.voc.annotation import VocAnnotation, VocObject, parse_annotation
@@ -23,18 +23,8 @@ from ocl_ops.sources.voc.classes import find_classes
 from ocl_ops.sources.voc.layout import VocFiles, find_layout, split_keys
 from ocl_ops.sources.voc.masks import join_masks, read_class_map, read_instances, some_maps
 
-if TYPE_CHECKING:
-    from ray.data import Dataset
 
-
-def read_voc(
-    root: PathLike,
-    split: str | None = None,
-    *,
-    box_format: str | None = None,
-    pixels: str = "rgb",
-    white: str | None = None,
-) -> "Dataset":
+class VocReader(Reader[VocFiles]):
     """Images with their boxes, classes, difficult flags and, where there are any, masks.
 
     Args:
@@ -44,11 +34,6 @@ def read_voc(
         box_format: What xmin, ymin, xmax and ymax really hold, if most boxes misfit as "xyxy".
         pixels, white: As for `read_images`.
     """
-    return VocReader(root, split, box_format=box_format, pixels=pixels, white=white).to_dataset()
-
-
-class VocReader(Reader[VocFiles]):
-    """Where a dataset has masks or class maps at all, every sample gets those fields."""
 
     format = "voc"
 
@@ -136,6 +121,9 @@ class VocReader(Reader[VocFiles]):
             "instance_difficult": np.array([each.difficult for each in objects], bool)[kept],
             "instance_has_mask": np.zeros(kept.sum(), bool),
         }
+
+
+read_voc = dataset_function("read_voc", VocReader)
 
 
 def _count_header_faults(

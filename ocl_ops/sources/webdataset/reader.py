@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 
@@ -19,28 +19,17 @@ from ocl_ops.sources.containers.finding import (
     place_of,
 )
 from ocl_ops.sources.containers.trial import infer_schema
+from ocl_ops.sources.functions import dataset_function
 from ocl_ops.sources.options import ReadOptions
 from ocl_ops.sources.webdataset.members import MemberDecoder, parse_suffix, read_data, refusal
 from ocl_ops.sources.webdataset.shards import Group, Piece, Shard, index_tar, open_tar
 from ocl_ops.sources.webdataset.tar import is_tar, is_webdataset
 from ocl_ops.sources.webdataset.trial import box_kinds, try_samples
 
-if TYPE_CHECKING:
-    from ray.data import Dataset
-
 _MOST_PICTURES = 256  # Of different names, in a dataset.
 
 
-def read_webdataset(
-    paths: Paths,
-    *,
-    split: str | None = None,
-    allow_pickle: bool = False,
-    kinds: Mapping[str, Kind | str] | None = None,
-    box_format: str | None = None,
-    pixels: str = "rgb",
-    white: str | None = None,
-) -> "Dataset":
+class WebDatasetReader(Reader[Piece]):
     """A sample for each key, with a field for each member: `image`, `label` or its own name.
 
     Args:
@@ -51,18 +40,7 @@ def read_webdataset(
         box_format: Of `instance_bbox`, such as "xywh" or "xyxy", if the samples do not show it.
         pixels, white: As for `read_images`.
     """
-    return WebDatasetReader(
-        paths,
-        split=split,
-        allow_pickle=allow_pickle,
-        kinds=kinds,
-        box_format=box_format,
-        pixels=pixels,
-        white=white,
-    ).to_dataset()
 
-
-class WebDatasetReader(Reader[Piece]):
     format = "webdataset"
     recognises = staticmethod(is_webdataset)
 
@@ -114,6 +92,9 @@ class WebDatasetReader(Reader[Piece]):
         if piece.labelled and "label" not in sample:
             raise BadSample("missing label", "other samples in its tar have one", where)
         return self.schema(sample, repairs, where)
+
+
+read_webdataset = dataset_function("read_webdataset", WebDatasetReader)
 
 
 def _check_suffixes(shards: Sequence[Shard], where: str, *, allow_pickle: bool) -> None:

@@ -1,10 +1,13 @@
-"""The members of a tar, by `tarfile`, with an error wherever that would stop without a word."""
+"""The headers of a tar: POSIX's, pax's and GNU's.
+
+With `tarfile`, reading takes a fifth longer for photographs and twice as long for thumbnails. It
+also ends quietly at a damaged header, which would lose the rest of a shard.
+"""
 
 import posixpath
 import re
-import tarfile
 from collections.abc import Iterator
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from ocl_ops.errors import SourceError
 from ocl_ops.io.folder import Folder
@@ -12,9 +15,15 @@ from ocl_ops.limits import MAX_BYTES
 from ocl_ops.sources.containers.finding import containers_in
 from ocl_ops.sources.containers.streams import Container, damaged
 from ocl_ops.sources.folders import IMAGE_SUFFIXES
+from ocl_ops.sources.text import as_text
 
+_BLOCK = 512
+_ZEROS = bytes(_BLOCK)
 TAR_NAME = re.compile(r"\.(tar(\.gz|\.bz2|\.zst)?|tgz)$", re.I)
-_BLOCK, _MOST_HEADER_BYTES = tarfile.BLOCKSIZE, 1 << 20
+_PAX_RECORD = re.compile(rb"(\d{1,8}) ([^=]+)=")
+_MOST_HEADER_BYTES = 1 << 20
+_FILES, _LINKS, _FOLDER, _SPARSE = (b"0", b"\0", b"7"), (b"1", b"2"), b"5", b"S"
+_LONG_NAMES = {b"L": b"path", b"K": b"linkpath"}
 
 
 class Member(NamedTuple):
@@ -41,64 +50,108 @@ def is_tar(file: Container) -> bool:
 
 
 def is_header(block: bytes) -> bool:
-    try:
-        return bool(tarfile.TarInfo.frombuf(block, "latin-1", "strict"))
-    except tarfile.HeaderError:
-        return False
+    stated = block[148:156]
+    return len(block) == _BLOCK and _number(stated) == sum(block) - sum(stated) + 8 * ord(" ")
 
 
 def read_members(stream: BinaryIO, file: Container) -> Iterator[Member]:
-    """Everything but folders, also of tars that were joined end to end. Damage is a SourceError."""
-    headers: Any = _Headers(stream, file)
-    is_ended = False
+    """Everything but folders. Damage is a SourceError."""
+    position, is_ended = 0, False
+    extended: dict[bytes, bytes] = {}
     while True:
-        try:
-            tar: Any = tarfile.TarFile(fileobj=headers, encoding="utf-8", errors="backslashreplace")
-            while info := tar.next():
-                tar.members.clear()  # It would keep them all.
-                is_ended = False
-                if not info.isdir() and info.type != b"V":
-                    yield _member(info, file)
-        except (tarfile.TarError, ValueError, RecursionError):
-            is_ended = is_ended and len(headers.last) < _BLOCK
-        at, is_whole = stream.tell() - len(headers.last), len(headers.last) == _BLOCK
-        if is_whole and any(headers.last):
-            doubt = "" if at else ", so this may not be a tar"
-            raise damaged(file, at, f"a header fails its checksum{doubt}")
-        if not is_whole:
-            if is_ended and not any(headers.last):
+        stream.seek(position)
+        block, at = stream.read(_BLOCK), position
+        position += _BLOCK
+        if block == _ZEROS:  # Another tar may have been appended.
+            is_ended = True
+            continue
+        if len(block) < _BLOCK:
+            if is_ended and not block.strip(b"\0"):
                 return
             raise damaged(file, at, "the tar is cut off before its end mark")
-        is_ended = True
+        if not is_header(block):
+            doubt = "" if at else ", so this may not be a tar"
+            raise damaged(file, at, f"a header fails its checksum{doubt}")
+
+        type_, size, is_ended = block[156:157], _number(block[124:136]), False
+        if type_ in b"xgLK":
+            if not 0 <= size <= _MOST_HEADER_BYTES:
+                raise damaged(file, at, f"an extended header claims {size:,} bytes")
+            data = stream.read(size)
+            if type_ != b"g":
+                long_name = _LONG_NAMES.get(type_)
+                extended |= {long_name: _cut(data)} if long_name else _pax(data, file, at)
+            position += _in_blocks(size)
+            continue
+        if type_ == _SPARSE or b"GNU.sparse.name" in extended or b"GNU.sparse.size" in extended:
+            raise SourceError(
+                f"{file}, at offset {at}: a sparse member could unpack to any size. "
+                "Make the tar again without --sparse."
+            )
+        if b"size" in extended:
+            size = int(extended[b"size"][:20]) if extended[b"size"].isdigit() else -1
+        if size < 0:
+            raise damaged(file, at, "a header has no valid size")
+        if size > MAX_BYTES:
+            raise SourceError(
+                f"{file}, at offset {at}: a member of {size:,} bytes is over the limit of "
+                f"{MAX_BYTES:,}. Leave it out of the tar."
+            )
+        if type_ in (*_LINKS, _FOLDER):  # They have no data, whatever size they state.
+            size = 0
+        if member := _member(block, extended, position, size):
+            yield member
+        position, extended = position + _in_blocks(size), {}
 
 
-class _Headers:
-    """A stream that keeps what was last read, which shows why `tarfile` has stopped."""
-
-    def __init__(self, stream: BinaryIO, file: Container) -> None:
-        self._stream, self._file, self.last = stream, file, b""
-        self.seek, self.tell = stream.seek, stream.tell
-
-    def read(self, size: int) -> bytes:
-        if not 0 <= size <= _MOST_HEADER_BYTES:
-            raise damaged(self._file, self.tell(), f"an extended header claims {size:,} bytes")
-        self.last = self._stream.read(size)
-        return self.last
-
-
-def _member(info: tarfile.TarInfo, file: Container) -> Member:
-    if info.issparse() or not 0 <= info.size <= MAX_BYTES:
-        cause = "is sparse" if info.issparse() else f"is over the limit of {MAX_BYTES:,} bytes"
-        raise SourceError(
-            f"{file}, at offset {info.offset}: {info.name!r} {cause}. Make the tar again, without "
-            "such members or --sparse."
-        )
-    name = posixpath.normpath(info.name).lstrip("/")
+def _member(block: bytes, extended: dict[bytes, bytes], offset: int, size: int) -> Member | None:
+    type_, written = block[156:157], _cut(block[:100])
+    if block[257:263] == b"ustar\0" and block[345]:
+        written = _cut(block[345:500]) + b"/" + written
+    name = _as_name(extended.get(b"path", written))
+    if type_ in (_FOLDER, b"V") or name.endswith("/"):
+        return None
+    name, link, fault = posixpath.normpath(name).lstrip("/"), "", ""
+    if type_ in _LINKS:
+        link = _as_name(extended.get(b"linkpath", _cut(block[157:257])))
+        folder = posixpath.dirname(name) if type_ == b"2" else ""  # A hard link starts at the top.
+        link, fault = posixpath.normpath(posixpath.join(folder, link)), "link to no earlier member"
+    elif type_ not in _FILES:
+        fault = "member that is not a file"
     if ".." in name and ".." in re.split(r"[/\\]", name):
-        return Member(name, 0, 0, fault="name that leaves the tar")
-    if info.issym() or info.islnk():
-        folder = posixpath.dirname(name) if info.issym() else ""  # A hard link starts at the top.
-        link = posixpath.normpath(posixpath.join(folder, info.linkname))
-        return Member(name, 0, 0, link, "link to no earlier member")
-    fault = "" if info.isreg() else "member that is not a file"
-    return Member(name, info.offset_data, info.size, fault=fault)
+        link, fault = "", "name that leaves the tar"
+    return Member(name, offset, size, link, fault)
+
+
+def _pax(data: bytes, file: Container, offset: int) -> dict[bytes, bytes]:
+    """Records of "<length> <key>=<value>\\n"."""
+    records, at = {}, 0
+    while at < len(data) and data[at]:
+        match = _PAX_RECORD.match(data, at)
+        if not match or not match.end() < at + int(match[1]) <= len(data):
+            raise damaged(file, offset, "an extended header is damaged or cut off")
+        at += int(match[1])
+        records[match[2]] = data[match.end() : at - 1]
+    return records
+
+
+def _as_name(data: bytes) -> str:
+    return as_text(data, errors="backslashreplace")
+
+
+def _in_blocks(size: int) -> int:
+    return -(-size // _BLOCK) * _BLOCK
+
+
+def _cut(text: bytes) -> bytes:
+    return text.partition(b"\0")[0]
+
+
+def _number(field: bytes) -> int:
+    """Octal, or GNU's binary form; -1 for anything else."""
+    if field[:1] == b"\x80":
+        return int.from_bytes(field[1:], "big")
+    try:
+        return int(_cut(field).strip() or b"0", 8)
+    except ValueError:
+        return -1

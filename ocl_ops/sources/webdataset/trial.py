@@ -11,10 +11,9 @@ from typing import BinaryIO
 import numpy as np
 
 from ocl_ops.arrays import Sample
-from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.errors import BadSample, SourceError
 from ocl_ops.fields.kinds import Kind, Kinds
-from ocl_ops.sources.boxes import BoxFormat, box_kind, closest_format, repair_boxes
+from ocl_ops.sources.boxes import BoxFormat, box_kind, format_shown_by_masks, repair_boxes
 from ocl_ops.sources.containers.guessing import picture_shape
 from ocl_ops.sources.containers.streams import Container
 from ocl_ops.sources.containers.trial import first_good
@@ -62,24 +61,15 @@ def box_kinds(
 
 def _box_format(samples: Sequence[Sample], where: str) -> str:
     """Whether `instance_bbox` is x,y,w,h, as OCLF writes it, or x1,y1,x2,y2, as is usual."""
-    written, bounds, sizes = [], [], []
-    faults = {name: Counter[str]() for name in ("xywh", "xyxy")}
-    count = 0
-    for sample in samples:
-        boxes, masks = (np.asarray(sample.get(f"instance_{n}", [])) for n in ("bbox", "mask"))
-        size = picture_shape(sample)[-3:-1]
-        if not size or boxes.dtype.kind not in "iuf" or boxes.shape[1:] != (4,):
-            continue
-        count += len(boxes)
-        for name, found in faults.items():
-            repair_boxes(np.nan_to_num(boxes), (size[0], size[1]), found, BoxFormat(name))
-        masks = masks[..., None] if masks.ndim == 3 else masks
-        if masks.shape == (len(boxes), *size, 1):
-            written += list(boxes)
-            bounds += list(RunLengthMask.of(masks).bounds())
-            sizes += [size] * len(boxes)
-    if written and (shown := closest_format(written, bounds, sizes, "")):
+    if shown := format_shown_by_masks(samples):
         return shown
+    faults, count = {name: Counter[str]() for name in ("xywh", "xyxy")}, 0
+    for sample in samples:
+        boxes, size = np.asarray(sample.get("instance_bbox", [])), picture_shape(sample)[-3:-1]
+        if size and boxes.dtype.kind in "iuf" and boxes.shape[1:] == (4,):
+            count += len(boxes)
+            for name, found in faults.items():
+                repair_boxes(np.nan_to_num(boxes), (size[0], size[1]), found, BoxFormat(name))
     if count and faults["xywh"].total() == faults["xyxy"].total():
         raise SourceError(
             f"'instance_bbox' in {where} fits its images both as x,y,w,h and as x1,y1,x2,y2. Pass "
@@ -97,9 +87,8 @@ def _first_samples(shards: Sequence[Shard]) -> Iterator[Callable[[], Tried]]:
         seen.update(shard.examples)
         piece = shard.pieces[0]
         if count < _SAMPLES_TRIED and size < _BYTES_TRIED:
-            for group in piece.groups()[
-                :: ceil(len(piece.numbers) / (_SAMPLES_TRIED - count)) or 1
-            ]:
+            step = ceil(len(piece.numbers) / (_SAMPLES_TRIED - count)) or 1
+            for group in piece.groups()[::step]:
                 if size < _BYTES_TRIED or count < 2:
                     wanted[group.number] = group
                     count, size = count + 1, size + sum(m.size for m in group.members.values())
