@@ -26,6 +26,7 @@ def suites(data):
         "interfaces": [["interfaces.py", voc]],
         "predict": [["predict.py", voc]],
         "scale": [["scale.py"]],
+        "open": [["open_store.py", voc]],
         "operators": [["operators.py"]],
     }
 
