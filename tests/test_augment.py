@@ -13,13 +13,13 @@ from torchvision.transforms import InterpolationMode, v2
 from torchvision.transforms.v2 import functional as F
 
 from ocl_ops import OclOpsError, augment
-from ocl_ops.augment import Geometry
-from ocl_ops.augment.draw import draw_geometry
-from ocl_ops.augment.geometry import Filter
-from ocl_ops.augment.settings import INTERPOLATIONS
+from ocl_ops.augment import Geometry, View
+from ocl_ops.augment.planning import plan_transform
 from ocl_ops.fields.kinds import NAMED
 from ocl_ops.fields.layout import validate_and_encode
 from ocl_ops.render.renderer import Renderer
+from ocl_ops.transforms import Interpolation
+from ocl_ops.transforms.base import INTERPOLATIONS
 
 
 def render(sample, geometry, **kinds):
@@ -28,7 +28,7 @@ def render(sample, geometry, **kinds):
     )
     return {
         name: value[0]
-        for name, value in Renderer(kinds, list(kinds))([sample], [geometry]).finish().items()
+        for name, value in Renderer(kinds, list(kinds))([View(geometry)], [sample]).finish().items()
     }
 
 
@@ -71,7 +71,7 @@ def test_any_chain_moves_image_masks_and_boxes_as_torchvision_does(size, chain):
             image, masks, boxes = map(F.vflip if arguments[0] else F.hflip, (image, masks, boxes))
         else:
             target, mode, antialias = arguments
-            geometry = geometry.resize(target, Filter(mode, antialias))
+            geometry = geometry.resize(target, Interpolation(mode, antialias))
             image = (
                 F.resize(image.double(), target, mode, antialias=antialias).clamp(0, 255).round()
             )
@@ -106,7 +106,7 @@ PAIRS = [
 @pytest.mark.parametrize("size", [(37, 79), (79, 43)])
 def test_fixed_steps_equal_torchvisions(ours, theirs, size):
     pixels, box = photo(*size), np.array([[15.5, 12, 35, 36.25]])
-    out = render({"image": pixels, "instance_bbox": box}, draw_geometry([ours], size, ""))
+    out = render({"image": pixels, "instance_bbox": box}, plan_transform([ours], size, ""))
     image, boxes = theirs(
         tv_tensors.Image(pixels.transpose(2, 0, 1)),
         tv_tensors.BoundingBoxes(box, format="XYXY", canvas_size=size),
@@ -127,7 +127,7 @@ def test_random_crop_reaches_the_same_windows_as_torchvision():
     ):
         step = augment.RandomCrop(**options)
         ours = (
-            render({"image": pixels}, draw_geometry([step], (4, 5), str(n))) for n in range(150)
+            render({"image": pixels}, plan_transform([step], (4, 5), str(n))) for n in range(150)
         )
         theirs = (v2.RandomCrop(**options)(tensor).numpy() for _ in range(150))
         assert {each["image"].tobytes() for each in ours} == {each.tobytes() for each in theirs}
@@ -164,14 +164,14 @@ def test_a_crop_drops_an_object_from_every_instance_field(with_boxes):
 def test_boxes_stay_on_their_pixels_when_a_centre_crop_pads_unevenly():
     # Here torchvision's boxes are a pixel off its own image, so it is no reference.
     sample = {"image": np.full((2, 2, 3), 9, np.uint8), "instance_bbox": [[0, 0, 2, 2]]}
-    out = render(sample, draw_geometry([augment.CenterCrop((2, 5))], (2, 2), ""))
+    out = render(sample, plan_transform([augment.CenterCrop((2, 5))], (2, 2), ""))
     assert out["image"][0, 0].tolist() == [0, 9, 9, 0, 0]
     assert out["instance_bbox"].tolist() == [[1, 0, 3, 2]]
 
 
 def test_padding_that_a_crop_adds_is_ignored_in_the_class_map():
     sample = {"image": photo(2, 2), "class_map": np.zeros((2, 2, 1), np.uint8)}
-    out = render(sample, draw_geometry([augment.CenterCrop((2, 4))], (2, 2), ""))
+    out = render(sample, plan_transform([augment.CenterCrop((2, 4))], (2, 2), ""))
     assert out["class_map"].tolist() == [[255, 0, 0, 255]] * 2
 
 

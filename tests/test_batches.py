@@ -15,16 +15,16 @@ from torchvision.ops import box_iou
 from torchvision.transforms import v2
 
 from ocl_ops import IMAGENET, Kind, Stream, augment
-from ocl_ops.augment.draw import draw_steps
-from ocl_ops.augment.geometry import Filter
+from ocl_ops.augment.colour import ColourEdit
+from ocl_ops.augment.planning import plan_view
 from ocl_ops.codecs.image import EncodedImage
 from ocl_ops.errors import SettingError
 from ocl_ops.fields.kinds import merge_kinds
 from ocl_ops.fields.layout import validate_and_encode
-from ocl_ops.render.colour import recolour
 from ocl_ops.render.device import deliver, to_tensors
 from ocl_ops.render.renderer import Renderer
 from ocl_ops.sampling.budget import Padding
+from ocl_ops.transforms import Interpolation
 
 NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_CUDA)]
@@ -56,9 +56,11 @@ def scene(seed, frames=()):
 
 def render(scenes, steps, staging="none", **options):
     samples, kinds = [s for s, _ in scenes], reduce(merge_kinds, (k for _, k in scenes))
-    draws = [draw_steps(steps, s["image"].shape, s["__key__"]) for s in samples]
+    views = [
+        plan_view(steps, s["image"].shape, s["__key__"], source=b) for b, s in enumerate(samples)
+    ]
     renderer = Renderer(kinds, list(kinds), **options)
-    return renderer(samples, [draw.geometry for draw in draws], staging=staging).finish()
+    return renderer(views, samples, staging).finish()
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -131,7 +133,7 @@ def test_a_batch_is_its_samples_rendered_alone_and_padding(steps, seed, is_clip)
     for b, (sample, kinds) in enumerate(scenes):
         alone = render([(sample, kinds)], steps)
         for name in sample.keys() - {"__key__"}:
-            expected = np.full_like(batch[name][b], kinds[name].fill)
+            expected = np.full_like(batch[name][b], kinds[name].padding)
             expected[tuple(map(slice, alone[name].shape[1:]))] = alone[name][0]
             np.testing.assert_array_equal(batch[name][b], expected, name)
 
@@ -200,21 +202,22 @@ def test_colours_change_as_torchvisions_do(name, amount):
     pixels = np.concatenate([photo(30, 40), np.full((2, 40, 3), 77, np.uint8)])
     tensor = torch.from_numpy(pixels).permute(2, 0, 1)
     expected = getattr(v2.functional, f"adjust_{name}")(tensor, amount).permute(1, 2, 0).numpy()
-    gap = np.abs(recolour(pixels, ((name, amount),)).astype(int) - expected)
+    ColourEdit(name, (float(amount),))(planes := tensor.contiguous().numpy())
+    gap = np.abs(planes.transpose(1, 2, 0).astype(int) - expected)
     assert gap.max() <= 1
     assert gap.mean() < 0.1
 
 
 def test_colour_jitter_draws_within_its_ranges_and_in_any_order():
     step = augment.ColorJitter(0.4, (0.9, 1.0), hue=0.1)
-    draws = [draw_steps([step], (5, 5, 3), str(n)).colour for n in range(200)]
+    draws = [plan_view([step], (5, 5, 3), str(n)).edits for n in range(200)]
     assert len({tuple(dict(draw)) for draw in draws}) == 6
     for name, limits in {
         "brightness": (0.6, 1.4),
         "contrast": (0.9, 1),
         "hue": (-0.1, 0.1),
     }.items():
-        amounts = [dict(draw)[name] for draw in draws]
+        amounts = [dict(draw)[name][0] for draw in draws]
         assert (min(amounts), max(amounts)) == pytest.approx(limits, abs=0.03)
 
 
@@ -222,20 +225,20 @@ def test_colour_jitter_draws_within_its_ranges_and_in_any_order():
 def test_scales_are_torchvisions(height, width, side):
     image = torch.zeros(1, height, width)
     theirs = v2.RandomShortestSize([side], 333).make_params([image])["size"]
-    ours = draw_steps([augment.RandomShortestSize([side], 333)], (height, width, 3), "")
-    assert ours.geometry.size == tuple(max(length, 1) for length in theirs)
+    ours = plan_view([augment.RandomShortestSize([side], 333)], (height, width, 3), "")
+    assert ours.size == tuple(max(length, 1) for length in theirs)
     scaled = v2.ScaleJitter((side, side), (1.5, 1.5)).make_params([image])["size"]
-    ours = draw_steps([augment.LargeScaleJitter(side, (1.5, 1.5))], (height, width, 3), "")
-    resized = ours.geometry.rows[-1].source, ours.geometry.columns[-1].source
-    assert ours.geometry.size == tuple(min(length, side) for length in resized)
+    ours = plan_view([augment.LargeScaleJitter(side, (1.5, 1.5))], (height, width, 3), "")
+    resized = ours.transform.rows[-1].source, ours.transform.columns[-1].source
+    assert ours.size == tuple(min(length, side) for length in resized)
     assert np.abs(np.subtract(resized, scaled)).max() <= 1
 
 
 def test_ssds_crop_and_zoom_are_distributed_as_torchvisions():
     boxes = np.array([[10, 10, 60, 70], [90, 20, 190, 95], [150, 5, 160, 12]], np.float32)
     steps = [augment.RandomZoomOut(), augment.RandomIoUCrop()]
-    draws = [draw_steps(steps, (100, 200, 3), str(n), boxes) for n in range(250)]
-    ours = [(*d.geometry.size, 3 if d.kept is None else len(d.kept)) for d in draws]
+    draws = [plan_view(steps, (100, 200, 3), str(n), boxes=boxes) for n in range(250)]
+    ours = [(*d.size, 3 if (kept := d.layers[0].objects) is None else len(kept)) for d in draws]
     torch.manual_seed(0)
     chain = v2.Compose([v2.RandomZoomOut(), v2.RandomIoUCrop()])
     given_boxes = tv_tensors.BoundingBoxes(boxes, format="XYXY", canvas_size=(100, 200))
@@ -244,14 +247,12 @@ def test_ssds_crop_and_zoom_are_distributed_as_torchvisions():
     np.testing.assert_allclose(np.mean(ours, axis=0), np.mean(theirs, axis=0), rtol=0.12)
 
     for seed in range(30):
-        draw = draw_steps(
-            [augment.RandomIoUCrop(sampler_options=[0.5])], (100, 200, 3), str(seed), boxes
+        draw = plan_view(
+            [augment.RandomIoUCrop(sampler_options=[0.5])], (100, 200, 3), str(seed), boxes=boxes
         )
-        left, top = draw.geometry.columns[0].first, draw.geometry.rows[0].first
-        window = torch.tensor(
-            [[left, top, left + draw.geometry.size[1], top + draw.geometry.size[0]]]
-        )
-        assert box_iou(torch.from_numpy(boxes[draw.kept]), window).max() >= 0.5
+        left, top = draw.transform.columns[0].first, draw.transform.rows[0].first
+        window = torch.tensor([[left, top, left + draw.size[1], top + draw.size[0]]])
+        assert box_iou(torch.from_numpy(boxes[draw.layers[0].objects]), window).max() >= 0.5
 
 
 def test_ssds_crop_drops_an_object_from_every_field(store):
@@ -279,7 +280,7 @@ def test_ssds_crop_drops_an_object_from_every_field(store):
         lambda: augment.RandomShortestSize([]),
         lambda: augment.RandomIoUCrop(max_scale=2),
         lambda: augment.RandomClip(0),
-        lambda: draw_steps([augment.RandomClip(2)], (4, 4, 3), ""),
+        lambda: plan_view([augment.RandomClip(2)], (4, 4, 3), ""),
     ],
 )
 def test_steps_that_cannot_work_are_refused(make):
@@ -318,12 +319,12 @@ def test_a_large_jpeg_decodes_small_and_gives_what_its_full_pixels_would(
 
 def test_a_reduced_image_that_a_crop_misses_is_black():
     image = EncodedImage.from_file(file_bytes(photo(300, 400), "JPEG"))
-    whole, bicubic = augment.Geometry.identity((300, 400)), Filter("bicubic", True)
+    whole, bicubic = augment.Geometry.identity((300, 400)), Interpolation("bicubic", True)
     missed = [
         whole.crop(*corner, (400, 400)).resize((16, 16), bicubic) for corner in ((900, 0), (0, 900))
     ]
     batch = Renderer({"image": Kind("image", ndim=3)}, ["image"])(
-        [{"image": image}] * 2, missed
+        list(map(augment.View, missed)), [{"image": image}]
     ).finish()
     assert not batch["image"].any()
 

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from test_predict_local import run
 
 from ocl_ops import augment
-from ocl_ops.augment.geometry import Geometry
 from ocl_ops.inference.detections import Detections
 from ocl_ops.inference.sliced import SlicedImage
+from ocl_ops.transforms.geometry import Geometry
 
 
 def detector(masks=True, score=lambda area: 0.9, label=lambda area: 1, seen=None):

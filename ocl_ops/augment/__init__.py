@@ -1,29 +1,75 @@
 """Per-epoch changes for a Stream: image, boxes, masks, keypoints and flow move together."""
 
-from ocl_ops.augment.content import ColorJitter, RandomClip
+from ocl_ops.augment.affine import RandomAffine, RandomPerspective, RandomRotate90
+from ocl_ops.augment.clips import RandomClip
+from ocl_ops.augment.colour import (
+    ColorJitter,
+    GaussianBlur,
+    RandomErasing,
+    RandomGrayscale,
+    RandomHSV,
+    RandomSolarize,
+)
+from ocl_ops.augment.containers import During, RandomApply, RandomChoice, Views
 from ocl_ops.augment.detection import (
+    FilterBoxes,
     LargeScaleJitter,
     RandomIoUCrop,
     RandomShortestSize,
     RandomZoomOut,
 )
-from ocl_ops.augment.draw import Augmentation, Step
-from ocl_ops.augment.geometry import Geometry
-from ocl_ops.augment.transforms import CenterCrop, RandomCrop, RandomFlip, RandomResizedCrop, Resize
+from ocl_ops.augment.mixing import CopyPaste, CutMix, MixUp, Mosaic
+from ocl_ops.augment.rand_augment import RandAugment
+from ocl_ops.augment.spatial import (
+    CenterCrop,
+    Letterbox,
+    RandomCrop,
+    RandomFlip,
+    RandomResizedCrop,
+    Resize,
+)
+from ocl_ops.augment.step import Augmentation, Context, Step
+from ocl_ops.augment.view import Layer, View
+from ocl_ops.transforms import Effect, Geometry, Transform, Warp
 
 __all__ = [
     "Augmentation",
     "CenterCrop",
     "ColorJitter",
+    "Context",
+    "CopyPaste",
+    "CutMix",
+    "During",
+    "Effect",
+    "FilterBoxes",
+    "GaussianBlur",
     "Geometry",
     "LargeScaleJitter",
+    "Layer",
+    "Letterbox",
+    "MixUp",
+    "Mosaic",
+    "RandAugment",
+    "RandomAffine",
+    "RandomApply",
+    "RandomChoice",
     "RandomClip",
     "RandomCrop",
+    "RandomErasing",
     "RandomFlip",
+    "RandomGrayscale",
+    "RandomHSV",
     "RandomIoUCrop",
+    "RandomPerspective",
     "RandomResizedCrop",
+    "RandomRotate90",
     "RandomShortestSize",
+    "RandomSolarize",
     "RandomZoomOut",
     "Resize",
     "Step",
+    "Transform",
+    "View",
+    "Views",
+    "Warp",
 ]

@@ -1,21 +1,32 @@
 """The random scales and crops that detectors are trained with."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from random import Random
 from typing import Any
 
 import numpy as np
 
-from ocl_ops.augment.draw import Augmentation, Draw, Step
-from ocl_ops.augment.geometry import Geometry
-from ocl_ops.augment.settings import as_filter, check_probability, check_range, whole_numbers
-from ocl_ops.augment.transforms import FixedSize, Sides
+from ocl_ops.arrays import Array
+from ocl_ops.augment.settings import (
+    Fill,
+    as_colour,
+    as_interpolation,
+    check_probability,
+    check_range,
+    whole_numbers,
+)
+from ocl_ops.augment.spatial import FixedSize, Sides, with_sizes
+from ocl_ops.augment.step import Augmentation, Context, SizeDraws, Step
+from ocl_ops.augment.view import ObjectFilter, View
 from ocl_ops.errors import SettingError, whole_number
+from ocl_ops.transforms import Effect, Geometry
 
 
 @dataclass(frozen=True)
-class RandomShortestSize(Augmentation):
+class RandomShortestSize(Step):
     """Resize the short side to one of `min_size`, or less if the long one would pass `max_size`."""
 
     min_size: Sides
@@ -23,18 +34,29 @@ class RandomShortestSize(Augmentation):
     interpolation: Any = "bilinear"
     antialias: bool = True
 
+    effects = Effect.MOVE
+
     def __post_init__(self) -> None:
         object.__setattr__(self, "min_size", whole_numbers("min_size", self.min_size))
-        as_filter(self.interpolation, self.antialias)
+        as_interpolation(self.interpolation, self.antialias)
         if self.max_size is not None:
             whole_number("max_size", self.max_size)
 
-    def __call__(self, geometry: Geometry, rng: Random) -> Geometry:
-        assert isinstance(self.min_size, tuple)
-        scale = rng.choice(self.min_size) / min(geometry.size)
-        if self.max_size is not None:
-            scale = min(scale, self.max_size / max(geometry.size))
-        return _scaled(geometry, scale, self)
+    def plan(self, view: View, context: Context) -> None:
+        scale = float(self._scales(*sorted(view.size), context.sizes))
+        view.move(lambda geometry: _scaled(geometry, scale, self))
+
+    def extents(self, extents: Array, draws: SizeDraws) -> Array:
+        _, heights, widths = extents.T
+        scales = self._scales(np.minimum(heights, widths), np.maximum(heights, widths), draws)
+        return with_sizes(extents, np.maximum(extents[:, 1:] * scales[:, None], 1))
+
+    def _scales(self, short: Any, long: Any, draws: SizeDraws) -> Any:
+        """For one image's sides, or for arrays of them."""
+        sides = np.asarray(self.min_size)
+        return np.minimum(
+            sides[draws.choose(len(sides))] / short, (self.max_size or math.inf) / long
+        )
 
 
 @dataclass(frozen=True)
@@ -51,7 +73,7 @@ class LargeScaleJitter(FixedSize):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_range("scale_range", self.scale_range)
-        as_filter(self.interpolation, self.antialias)
+        as_interpolation(self.interpolation, self.antialias)
 
     def __call__(self, geometry: Geometry, rng: Random) -> Geometry:
         fit = min(want / have for want, have in zip(self._size, geometry.size, strict=True))
@@ -61,17 +83,24 @@ class LargeScaleJitter(FixedSize):
         height, width = map(min, scaled.size, self._size)
         return scaled.crop(top, left, (height, width))
 
+    def extents(self, extents: Array, draws: SizeDraws) -> None:
+        return None
+
 
 @dataclass(frozen=True, kw_only=True)
 class RandomZoomOut(Augmentation):
-    """With probability `p`, put the image anywhere on a black canvas `side_range` times as wide."""
+    """With probability `p`, put the image anywhere on a canvas `side_range` times as wide."""
 
     side_range: tuple[float, float] = (1.0, 4.0)
     p: float = 0.5
+    fill: Fill = None
+
+    effects = Effect.MOVE
 
     def __post_init__(self) -> None:
         check_range("side_range", self.side_range, lowest=1)
         check_probability(self.p)
+        as_colour(self.fill)
 
     def __call__(self, geometry: Geometry, rng: Random) -> Geometry:
         if rng.random() >= self.p:
@@ -106,11 +135,16 @@ class RandomIoUCrop(Step):
         if self.sampler_options is not None and not len(self.sampler_options):
             raise SettingError("sampler_options needs at least one overlap.")
 
-    def add_to(self, draw: Draw, rng: Random) -> None:
-        if draw.boxes is None:
+    def plan(self, view: View, context: Context) -> None:
+        rng, stored = context.rng, context.boxes and context.boxes(view.sources[0])
+        if stored is None:
             return
-        numbers = np.arange(len(draw.boxes)) if draw.kept is None else draw.kept
-        boxes = draw.geometry.move_boxes(draw.boxes[numbers])
+        innermost = view
+        while isinstance(source := innermost.layers[0].source, View):
+            innermost = source
+        kept = innermost.layers[0].objects
+        numbers = np.arange(len(stored)) if kept is None else kept
+        boxes = view.transform.move_boxes(stored[numbers])
         shown = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
         numbers, boxes = numbers[shown], boxes[shown]
         for _ in range(self._MOST_ROUNDS if len(boxes) else 0):
@@ -121,7 +155,7 @@ class RandomIoUCrop(Step):
             shares = (
                 np.frombuffer(rng.randbytes(16 * self.trials), "<u4").reshape(2, -1, 1, 2) / 2**32
             )
-            whole = np.array(draw.geometry.size[::-1])
+            whole = np.array(view.size[::-1])
             scales = self.min_scale + (self.max_scale - self.min_scale) * shares[0]
             sides = np.maximum(np.floor(whole * scales), 1)
             low = np.floor((whole - sides) * shares[1])
@@ -135,11 +169,45 @@ class RandomIoUCrop(Step):
             if good.any():
                 trial = int(good.argmax())
                 (left, top), (width, height) = (map(int, each[trial, 0]) for each in (low, sides))
-                draw.geometry = draw.geometry.crop(top, left, (height, width))
-                draw.kept = numbers[inside[trial]]
+                innermost.layers = (innermost.layers[0]._replace(objects=numbers[inside[trial]]),)
+                view.move(partial(Geometry.crop, top=top, left=left, size=(height, width)))
                 return
+
+
+@dataclass(frozen=True)
+class FilterBoxes(Step):
+    """Drop the objects whose boxes end up too small, too thin or mostly out of sight.
+
+    Attributes:
+        min_size: The least height and width, in the batch's pixels.
+        min_visibility: The least share of a box's area that crops may leave.
+        max_aspect_ratio: The most that one side may be of the other.
+    """
+
+    min_size: float = 1.0
+    min_visibility: float = 0.0
+    max_aspect_ratio: float = math.inf
+
+    effects, needs_boxes = Effect.NONE, True
+
+    def __post_init__(self) -> None:
+        if not (self.min_size >= 0 and 0 <= self.min_visibility <= 1 <= self.max_aspect_ratio):
+            raise SettingError(
+                f"{self}: min_size must be 0 or more, min_visibility from 0 to 1, and "
+                "max_aspect_ratio 1 or more."
+            )
+
+    def plan(self, view: View, context: Context) -> None:
+        _filter(view, ObjectFilter(self.min_size, self.min_visibility, self.max_aspect_ratio))
+
+
+def _filter(view: View, rule: ObjectFilter) -> None:
+    view.object_filter = rule
+    for layer in view.layers:
+        if isinstance(layer.source, View):  # Its crops count too, but its sizes are not the last.
+            _filter(layer.source, ObjectFilter(0, rule.min_visibility, math.inf))
 
 
 def _scaled(geometry: Geometry, scale: float, step: Any) -> Geometry:
     height, width = (max(int(side * scale), 1) for side in geometry.size)
-    return geometry.resize((height, width), as_filter(step.interpolation, step.antialias))
+    return geometry.resize((height, width), as_interpolation(step.interpolation, step.antialias))

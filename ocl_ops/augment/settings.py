@@ -4,10 +4,13 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ocl_ops.augment.geometry import Filter
-from ocl_ops.errors import SettingError, whole_number
+import numpy as np
 
-INTERPOLATIONS = ("nearest", "nearest-exact", "bilinear", "bicubic")
+from ocl_ops.arrays import Array
+from ocl_ops.errors import SettingError, whole_number
+from ocl_ops.transforms.base import INTERPOLATIONS, Interpolation
+
+Fill = float | Sequence[float] | None
 
 
 def whole_numbers(
@@ -36,8 +39,26 @@ def check_probability(p: float) -> None:
         raise SettingError(f"p must be between 0 and 1, not {p!r}.")
 
 
-def as_filter(interpolation: Any, antialias: bool) -> Filter:
+def as_interpolation(interpolation: Any, antialias: bool) -> Interpolation:
     name = getattr(interpolation, "value", interpolation)  # torchvision's InterpolationMode.
     if name not in INTERPOLATIONS:
         raise SettingError(f"interpolation must be one of {INTERPOLATIONS}, not {interpolation!r}.")
-    return Filter(name, bool(antialias))
+    return Interpolation(name, bool(antialias))
+
+
+def as_colour(fill: Fill, name: str = "fill") -> Array | None:
+    """(3,) float32 from one level or three, or None."""
+    if fill is None:
+        return None
+    levels = np.asarray(fill)
+    is_numbers = levels.dtype.kind in "iuf" and levels.shape in ((), (1,), (3,))
+    if not (is_numbers and ((levels >= 0) & (levels <= 255)).all()):
+        raise SettingError(f"{name} must be one level from 0 to 255, or three, not {fill!r}.")
+    return np.rint(np.broadcast_to(levels, 3)).astype(np.float32)
+
+
+def symmetric_range(name: str, given: Any) -> tuple[float, float]:
+    """(low, high), from that or from the most to stray from 0."""
+    pair = tuple(given) if isinstance(given, Iterable) else (-given, given)
+    check_range(name, pair, -math.inf)
+    return pair[0], pair[1]

@@ -10,8 +10,8 @@ from ocl_ops.arrays import Sample
 from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.codecs.video import EncodedVideo
 from ocl_ops.errors import FieldError
-from ocl_ops.fields.kinds import KEY, Kind, frame_axis
-from ocl_ops.fields.layout import COMPACT
+from ocl_ops.fields.kinds import KEY, Kind
+from ocl_ops.fields.storage import COMPACT
 
 
 def select(value: Any, index: Any, axis: int = 0) -> Any:
@@ -40,8 +40,10 @@ def select_frames(
     """These frames of every field that runs in time, in a clip of `length` frames."""
     chosen = dict(sample)
     for name, kind in kinds.items():
-        axis = frame_axis(name, kind)
-        if axis is None or name not in sample:
+        if name not in sample:
+            continue
+        if (axis := kind.frame_axis(name)) is None:
+            _check_has_no_frames(sample, name, kind, length)
             continue
         if (own := length_of(sample[name], axis)) != length:
             raise FieldError(
@@ -50,3 +52,13 @@ def select_frames(
             )
         chosen[name] = select(sample[name], frames, axis)
     return chosen
+
+
+def _check_has_no_frames(sample: Sample, name: str, kind: Kind, length: int) -> None:
+    # Short axes are as likely to be coordinates.
+    axis = getattr(sample[name], "shape", ())[kind.per_instance :][:1]
+    if not kind.moves and kind.per_frame is None and axis == (length,) and length > 4:
+        raise FieldError(
+            f"Sample {sample[KEY]!r}: {name!r} has an axis as long as the clip, {length}. Say "
+            f"whether that is its frames, with kinds={{{name!r}: Kind(per_frame=True)}} or False."
+        )

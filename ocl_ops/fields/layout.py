@@ -1,49 +1,26 @@
 """Bring a sample into the compact, checked form that Arrow columns and the renderer rely on."""
 
+import reprlib
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from ocl_ops.arrays import Array, Sample, Size, as_array, is_tensor
-from ocl_ops.codecs.image import EncodedImage
-from ocl_ops.codecs.run_length import RunLengthMask
-from ocl_ops.codecs.video import EncodedVideo
-from ocl_ops.errors import FieldError, NoKindError
-from ocl_ops.fields.kinds import (
-    CANONICAL,
-    KEY,
-    NAMED,
-    PLAIN,
-    RUN_ROLES,
-    SPATIAL_ROLES,
-    Kind,
-    Kinds,
-    is_per_instance,
-)
+from ocl_ops.arrays import Sample, Size, as_array, is_tensor
+from ocl_ops.errors import BadSample, FieldError, NoKindError
+from ocl_ops.fields import Boxes, ImageKind
+from ocl_ops.fields.base import wrong_shape
+from ocl_ops.fields.kinds import CANONICAL, KEY, NAMED, PLAIN, Kind, Kinds, is_per_instance
+from ocl_ops.fields.storage import COMPACT as COMPACT
 
-COMPACT = (EncodedImage, EncodedVideo, RunLengthMask)
-
-_LAYOUTS = {
-    "image": "(H,W,3)",
-    "masks": "(K,H,W,1)",
-    "label_map": "(H,W,1)",
-    "dense": "(H,W,C)",
-    "flow": "(H,W,2)",
-    "boxes": "(K,4)",
-}
+_TRACKS = {"instance_mask": "H,W,1", "instance_bbox": "4", "instance_keypoints": "P,3"}
 
 
 def present(sample: Sample, kinds: Mapping[str, Kind]) -> Sample:
-    """A stored sample with its planar fields in the layout that they were given in."""
-    shown = {}
-    for name, kind in kinds.items():
-        if kind.planar and name in sample:
-            stored = np.asarray(sample[name])
-            shown[name] = stored[..., 0] if kind.role in RUN_ROLES else np.moveaxis(stored, -1, -3)
+    """A stored sample with its fields in the layout that they were given in."""
+    shown = {n: kind.present(sample[n]) for n, kind in kinds.items() if kind.planar and n in sample}
     return sample | shown if shown else sample
 
 
@@ -68,12 +45,12 @@ def validate_and_encode(sample: Sample, kinds: Mapping[str, Kind]) -> tuple[Samp
     try:
         for name in sorted(sample, key=lambda name: (name != KEY, name != "image")):
             if sample[name] is not None:
-                values[name], found[name] = _conform_field(
+                values[name], found[name] = _validate_field(
                     name, sample[name], kinds.get(name), size, picture_ndim
                 )
-                if size is None and found[name].role in SPATIAL_ROLES:
+                if size is None and found[name].on_pixels:
                     size = values[name].shape[-3:-1]
-        _check_undeclared(values, kinds, size)
+        found |= _undeclared_positions(values, found, kinds, size)
         _check_instance_counts(values, found)
         _check_tracks(values)
     except FieldError as error:
@@ -84,102 +61,68 @@ def validate_and_encode(sample: Sample, kinds: Mapping[str, Kind]) -> tuple[Samp
 def _picture_ndim(sample: Sample, kinds: Mapping[str, Kind]) -> int:
     """4 for a clip, and otherwise 3."""
     names = [
-        n for n, kind in kinds.items() if kind.role == "image" and not is_per_instance(n, kind)
+        n
+        for n, kind in kinds.items()
+        if isinstance(kind, ImageKind) and not is_per_instance(n, kind)
     ]
     return 3 + any(getattr(sample.get(name), "ndim", 0) == 4 for name in ("image", *names))
 
 
-def _conform_field(
-    name: str, value: Any, given: Kind | None, size: Size | None, picture_ndim: int
-) -> tuple[Any, Kind]:
+def kind_for(name: str, given: Kind | None) -> Kind:
+    """A field's kind, from what is declared and what its name says. Raises FieldError."""
     canonical = CANONICAL.get(name)
-    kind = given or canonical or PLAIN
-    if canonical and kind.role == "plain" != canonical.role and not kind.detached:
-        kind = canonical  # Renamed from a field that nothing was known about.
-    if canonical and (kind.role != canonical.role or _has_odd_boxes(kind)):
+    if not (canonical and given):
+        return given or canonical or PLAIN
+    if type(given) is Kind and type(canonical) is not Kind and not given.detached:
+        return canonical  # Renamed from a field that nothing was known about.
+    has_odd_boxes = isinstance(given, Boxes) and not given.is_pixel_corners
+    if given.role != canonical.role or has_odd_boxes:
         raise FieldError(
-            f"{name!r} always holds {_describe(canonical)}, but here it is {_describe(kind)}. "
+            f"{name!r} always holds {_describe(canonical)}, but here it is {_describe(given)}. "
             "Convert it, or put it under another name."
         )
-    text = _text_layout(value)
-    if text == ("unknown", 1) and (canonical or kind.role != "plain"):
+    fill = canonical.fill if given.fill is None else given.fill
+    return given.updated(fill=fill, box_units=canonical.box_units)
+
+
+def _validate_field(
+    name: str, value: Any, given: Kind | None, size: Size | None, picture_ndim: int
+) -> tuple[Any, Kind]:
+    kind, canonical = kind_for(name, given), CANONICAL.get(name)
+    is_file = isinstance(kind, ImageKind) and isinstance(value, bytes)
+    text = None if is_file else _text_layout(value)
+    if text == ("unknown", 1) and (canonical or kind.moves):
         text = None  # An empty list of numbers.
     if text:
         dtype, ndim = text
-        if kind.role != "plain" or (canonical and (canonical.dtype, canonical.ndim) != text):
-            raise FieldError(f"{name!r} cannot hold {value!r}. Use another name for it.")
-        return (list(value) if ndim else value), _settled(name, kind, dtype, ndim, False, False)
-
-    as_given, value = value, _as_numbers(name, value)
-    planar, detached = False, kind.detached
-    if kind.role in SPATIAL_ROLES:
-        planar = is_planar(name, as_given if is_tensor(as_given) else value, kind, size)
-        value = _channels_last(value, kind, planar)
-    elif kind.role == "boxes":
-        value = np.asarray(value, np.float32).reshape(value.shape if value.size else (0, 4))
-        detached = _has_odd_boxes(kind)
-    coded = kind.role == "flow" and value.dtype == np.uint16  # See Kind.is_coded_flow.
-    if kind.role in ("flow", "keypoints") and not coded:
-        value = np.asarray(value, np.float32)
-    _check_shape(name, value.shape, kind, canonical)
-    if kind.role in SPATIAL_ROLES:
-        detached = coded or (size is not None and value.shape[-3:-1] != size)
-        if detached and canonical:
+        if kind.moves or (canonical and (canonical.dtype, canonical.ndim) != text):
             raise FieldError(
-                f"{name!r} is {value.shape[-3:-1]} but the image is {size}, as (height, width). "
-                "Resize them together, as Stream's `augment` does, or use another name."
+                f"{name!r} cannot hold {reprlib.repr(value)}. Use another name for it."
             )
-
-    if wanted := canonical.dtype if canonical else "uint8" if kind.role == "image" else "":
-        value = _cast(name, value, wanted)
-    elif canonical and value.dtype.kind not in "iu":
-        value = _cast(name, value, "int64")
-
-    if kind.role in RUN_ROLES:
-        value = RunLengthMask.of(value)
-    elif kind.role != "image" or value.ndim > 4:
-        value = np.asarray(value)
-    elif isinstance(value, EncodedVideo):
-        value = value.trimmed()
-    elif value.ndim == 4:
-        value = EncodedVideo.from_pixels(np.asarray(value))
-    elif not isinstance(value, EncodedImage):
-        value = EncodedImage.from_pixels(np.asarray(value))
-    planar = planar and not canonical and kind.role != "image"
-    return value, _settled(name, kind, value.dtype, value.ndim, planar, detached, picture_ndim)
-
-
-def _has_odd_boxes(kind: Kind) -> bool:
-    return kind.role == "boxes" and (kind.box_format != "xyxy" or kind.box_units == "unit")
+        return (list(value) if ndim else value), _with_layout(name, kind, dtype, ndim, 3)
+    try:
+        value, kind = kind.validate(
+            name, value if is_file else _as_numbers(name, value, kind), size
+        )
+    except BadSample as bad:
+        raise FieldError(f"{name!r} holds bytes that cannot be read as an image: {bad}.") from None
+    if canonical:
+        _check_standard_field(name, value.shape, kind, canonical, size)
+        if wanted := canonical.dtype or ("" if value.dtype.kind in "iu" else "int64"):
+            value = kind.cast(name, value, wanted)
+    return value, _with_layout(name, kind, value.dtype, value.ndim, picture_ndim)
 
 
 def _describe(kind: Kind) -> str:
-    if kind.role == "boxes":
+    if isinstance(kind, Boxes):
         return f"{kind.box_format} boxes in {kind.box_units or 'pixels'}"
     return f"a field of kind {kind.role!r}"
 
 
 @lru_cache(maxsize=1024)
-def _settled(
-    name: str,
-    kind: Kind,
-    dtype: Any,
-    ndim: int,
-    planar: bool,
-    detached: bool,
-    picture_ndim: int = 3,
-) -> Kind:
-    canonical = CANONICAL.get(name, kind)
-    return replace(
-        kind,
-        per_instance=is_per_instance(name, replace(kind, ndim=ndim), picture_ndim),
-        planar=planar,
-        detached=detached,
-        box_units=canonical.box_units,
-        fill=canonical.fill,
-        dtype=str(dtype),
-        ndim=ndim,
-    )
+def _with_layout(name: str, kind: Kind, dtype: Any, ndim: int, picture_ndim: int) -> Kind:
+    kind = kind.updated(dtype=str(dtype), ndim=ndim, planar=kind.planar and name not in CANONICAL)
+    return kind.updated(per_instance=is_per_instance(name, kind, picture_ndim))
 
 
 def _text_layout(value: Any) -> tuple[str, int] | None:
@@ -193,7 +136,7 @@ def _text_layout(value: Any) -> tuple[str, int] | None:
     return None
 
 
-def _as_numbers(name: str, value: Any) -> Any:
+def _as_numbers(name: str, value: Any, kind: Kind) -> Any:
     if isinstance(value, COMPACT):
         return value
     try:
@@ -205,84 +148,44 @@ def _as_numbers(name: str, value: Any) -> Any:
             f"{name!r} holds a {type(value).__name__} that cannot be stored. Use a number, "
             "an array of numbers, bytes, a string or a list of strings."
         )
-    return array
+    # That it came as a tensor is a hint of its layout.
+    return value.detach().cpu() if kind.on_pixels and is_tensor(value) else array
 
 
-def is_planar(name: str, value: Any, kind: Kind, size: Size | None) -> bool:
-    """Whether a field that lies on pixels is in torch's layout, beside an image of this size."""
-    shape = tuple(value.shape)
-    if isinstance(value, COMPACT) or len(shape) < 2:
-        return False
-    ends_in_size = shape[-2:] == size
-    if kind.role in RUN_ROLES:
-        # In an image one pixel wide, the last axis does not tell.
-        short = len(shape) < (4 if kind.role == "masks" else 3)
-        lacks_axis = short and (name in CANONICAL or len(shape) == 2 or ends_in_size)
-        return shape[-1] != 1 or lacks_axis or (kind.planar and ends_in_size)
-    if len(shape) == 2:
-        return False
-    if kind.role == "image":
-        return bool(shape[-3] == 3 and shape[-1] != 3)
-    if ends_in_size != (shape[-3:-1] == size):
-        return ends_in_size
-    return kind.planar or (is_tensor(value) and shape[-3] < shape[-1])
-
-
-def _channels_last(value: Any, kind: Kind, planar: bool) -> Any:
-    if kind.role in RUN_ROLES:
-        return value[..., None] if planar else value
-    if value.ndim == 2:
-        return value[..., None]
-    return np.moveaxis(value, -3, -1) if planar else value
-
-
-def _check_shape(name: str, shape: tuple[int, ...], kind: Kind, canonical: Kind | None) -> None:
-    if kind.role == "plain":
-        fits, layout = True, f"with {canonical.ndim} axes" if canonical else ""
-    elif kind.role == "boxes":
-        fits, layout = len(shape) == 2 and shape[1] == 4, _LAYOUTS["boxes"]
-    elif kind.role == "keypoints":
-        points = len(kind.point_names)
-        fits = len(shape) >= 2 and shape[-1] == 3 and points in (0, shape[-2])
-        layout = f"(K,{points or 'P'},3)"
-    else:
-        fits, layout = len(shape) >= 3 and 0 not in shape[-3:], _LAYOUTS[kind.role]
-        fits = fits and shape[-1] == {"image": 3, "flow": 2, "dense": shape[-1]}.get(kind.role, 1)
-    if canonical:
-        frames = kind.role in SPATIAL_ROLES
-        fits = fits and len(shape) in (canonical.ndim, canonical.ndim + frames)
-    if not fits:
+def _check_standard_field(
+    name: str, shape: tuple[int, ...], kind: Kind, canonical: Kind, size: Size | None
+) -> None:
+    has_frames = len(shape) == canonical.ndim + 1 and kind.moves
+    if len(shape) != canonical.ndim and not has_frames:
+        raise wrong_shape(name, getattr(kind, "layout", f"with {canonical.ndim} axes"), shape)
+    if kind.on_pixels and kind.detached:
         raise FieldError(
-            f"{name!r} must be shaped {layout}, not {shape}. Keep that layout, or use another "
-            "name and declare its kind."
+            f"{name!r} is {shape[-3:-1]} but the image is {size}, as (height, width). "
+            "Resize them together, as Stream's `augment` does, or use another name."
         )
 
 
-def _cast(name: str, value: Any, dtype: str) -> Any:
-    if value.dtype == dtype:
-        return value
-    if isinstance(value, RunLengthMask):
-        return value.relabel(_cast(name, value.values, dtype))
-    with np.errstate(invalid="ignore"):
-        cast: Array = np.asarray(value).astype(dtype)
-    if not np.array_equal(cast, value):
-        remedy = f"Convert them, or {'use another name' if name in CANONICAL else 'pass kinds='}"
-        if name == "image":
-            remedy = "Leave floats to the Stream's `normalize`, or use another name"
-        raise FieldError(
-            f"{name!r} must be {dtype}, and its {value.dtype} values do not fit. {remedy}."
-        )
-    return cast
-
-
-def _check_undeclared(sample: Sample, declared: Mapping[str, Kind], size: Size | None) -> None:
+def _undeclared_positions(
+    sample: Sample, found: Kinds, declared: Mapping[str, Kind], size: Size | None
+) -> Kinds:
+    """Refuse an undeclared map, and detach what may be points or boxes: they would stay put."""
+    detached = {}
     for name, value in sample.items():
-        shape = getattr(value, "shape", ())
-        if name not in declared and name not in CANONICAL and size and size in pairwise(shape):
+        if name in declared or name in CANONICAL or not size or found[name].ndim < 2:
+            continue
+        if size in pairwise(value.shape):
             raise NoKindError(
-                f"{name!r} is the size of the image, {shape}, and has no kind, so it would stay "
-                f"put when the image moves. Pass kinds={{{name!r}: ...}}, one of {list(NAMED)}."
+                f"{name!r} is the size of the image, {value.shape}, and has no kind, so it would "
+                f"stay put when the image moves. Pass kinds={{{name!r}: ...}}, one of "
+                f"{list(NAMED)}."
             )
+        # Three numbers in a row are as often a colour, or a place in space.
+        has_pairs = value.shape[-1] in (2, 4) or (value.shape[-1] == 3 and value.ndim > 2)
+        if has_pairs and value.size:
+            places = value[..., :2]
+            if places.max() > 1 and ((places >= -1) & (places <= size[::-1])).all():
+                detached[name] = found[name].updated(detached=True)
+    return detached
 
 
 def _check_instance_counts(sample: Sample, kinds: Kinds) -> None:
@@ -300,10 +203,14 @@ def _check_instance_counts(sample: Sample, kinds: Kinds) -> None:
 
 
 def _check_tracks(sample: Sample) -> None:
-    masks, image = (getattr(sample.get(name), "shape", ()) for name in ("instance_mask", "image"))
-    if len(masks) == 5 and image and masks[1:-1] != image[:-1]:
-        raise FieldError(
-            f"'instance_mask' must be shaped (K,H,W,1), or (K,T,H,W,1) in a clip of T frames, not "
-            f"{masks} beside an image of {image}. Choose the same frames from both, as "
-            "read_videos' clip_length and augment.RandomClip do, or use another name."
-        )
+    """A clip's standard fields have its frames, or none."""
+    frames = getattr(sample.get("image"), "shape", ())[:-3]
+    for name, layout in _TRACKS.items():
+        shape = getattr(sample.get(name), "shape", ())
+        if len(shape) > CANONICAL[name].ndim and "image" in sample and shape[1:2] != frames:
+            raise FieldError(
+                f"{name!r} must be shaped (K,{layout}), or (K,T,{layout}) in a clip of T frames, "
+                f"not {shape} beside an image of {sample['image'].shape}. Choose the same frames "
+                "from both, as read_videos' clip_length and augment.RandomClip do, or use another "
+                "name."
+            )

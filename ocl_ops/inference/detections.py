@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from ocl_ops.arrays import Array, Sample, Size, as_array, as_tensor
-from ocl_ops.augment.geometry import Geometry
 from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.errors import ModelError
 from ocl_ops.inference.inverse import restore_boxes, restore_planes
 from ocl_ops.render.device import download, send
+from ocl_ops.transforms.geometry import Geometry
 
 _REQUIRED = ("boxes", "scores", "labels")
 _MOST_PAIRS = 100  # COCO's evaluation looks no further.

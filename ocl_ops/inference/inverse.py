@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ocl_ops.arrays import Array, Size
-from ocl_ops.augment.geometry import Geometry, Span
+from ocl_ops.transforms.geometry import Geometry, Span
 
 
 def restore_boxes(boxes: Array, geometry: Geometry) -> Array:

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from ocl_ops.arrays import Size
-from ocl_ops.augment.geometry import Geometry
 from ocl_ops.errors import ModelError
 from ocl_ops.fields.kinds import CANONICAL, IGNORE, LABEL_MAP, PER_INSTANCE, PLAIN, Kind, Kinds
 from ocl_ops.inference.inverse import restore_planes
 from ocl_ops.inference.settings import PredictSettings
+from ocl_ops.transforms.geometry import Geometry
 
 PREDICTION = "prediction"
 # The most numbers to enlarge at once: 150 classes of a large image would take gigabytes.

@@ -6,7 +6,7 @@ from typing import Any
 
 from ray.data import Dataset
 
-from ocl_ops.augment.draw import Augmentation, steps_in
+from ocl_ops.augment.step import Augmentation, steps_in
 from ocl_ops.engine.execution import Origin
 from ocl_ops.engine.plans import gpus_taken, source_extent
 from ocl_ops.engine.startup import start_ray

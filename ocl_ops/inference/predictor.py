@@ -13,10 +13,9 @@ import torch
 from torch import Tensor
 
 from ocl_ops.arrays import Sample, Size
-from ocl_ops.augment.draw import draw_geometry
-from ocl_ops.augment.geometry import Geometry
+from ocl_ops.augment.planning import plan_view
 from ocl_ops.codecs.image import EncodedImage
-from ocl_ops.errors import ModelError
+from ocl_ops.errors import ModelError, SettingError
 from ocl_ops.fields.arrow import Rows, recover_kinds, to_tables
 from ocl_ops.fields.kinds import KEY, Kinds
 from ocl_ops.fields.layout import present, validate_and_encode
@@ -32,6 +31,7 @@ from ocl_ops.inference.sliced import DEFAULT_OVERLAP, SlicedImage
 from ocl_ops.inference.tiling import Stitcher, Tiling
 from ocl_ops.render.device import download
 from ocl_ops.sampling.bucketing import group_by_shape
+from ocl_ops.transforms.geometry import Geometry
 
 Predictions = Iterator[tuple[ModelInput, Sample]]
 
@@ -84,7 +84,10 @@ class Predictor:
 
     def _input(self, sample: Sample) -> ModelInput:
         key, image = sample[KEY], sample["image"]
-        return ModelInput(key, image, draw_geometry(self._settings.augment, image.shape[:2], key))
+        view = plan_view(self._settings.augment, image.shape, key)
+        if not isinstance(view.transform, Geometry) or view.fill is not None:
+            raise SettingError("predict's augment may resize, crop and flip, and pads with black.")
+        return ModelInput(key, image, view.transform)
 
     def _tensors(self, images: Sequence[ModelInput]) -> Predictions:
         """Maps and values."""

@@ -15,17 +15,18 @@ import torch
 from torch import Tensor
 
 from ocl_ops.arrays import Size
-from ocl_ops.augment.geometry import Geometry
+from ocl_ops.augment.view import View
 from ocl_ops.errors import ModelError
 from ocl_ops.fields.kinds import CANONICAL
 from ocl_ops.inference.loading import blaming_model
 from ocl_ops.inference.model import Model
 from ocl_ops.inference.outputs import agree
 from ocl_ops.inference.settings import MAPS, PredictSettings
-from ocl_ops.render.canvas import Staging
+from ocl_ops.render.collator import Staging
 from ocl_ops.render.device import finish, send, to_tensors
 from ocl_ops.render.renderer import PendingBatch, Renderer
 from ocl_ops.stream.ahead import Rendering, render_ahead
+from ocl_ops.transforms.geometry import Geometry
 
 _STRANGENESS = 100  # Beyond any image's extremes, but not so far that float16 overflows.
 
@@ -78,8 +79,9 @@ class Runner:
             yield from self._run(batch, None)
 
     def _lay_out(self, batch: Batch) -> PendingBatch:
-        samples, geometries = [{"image": p.image} for p in batch], [p.geometry for p in batch]
-        fields, tasks = self._renderer(samples, geometries, staging=_staging(self._model.device))
+        samples = [{"__key__": each.key, "image": each.image} for each in batch]
+        views = [View(each.geometry, b) for b, each in enumerate(batch)]
+        fields, tasks = self._renderer(views, samples, _staging(self._model.device))
         return PendingBatch({"image": fields["image"]}, tasks)
 
     def _within_limit(self, batch: Batch) -> list[Batch]:

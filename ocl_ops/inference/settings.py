@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from ocl_ops.augment.draw import Step
+from ocl_ops.augment.step import Step
 from ocl_ops.errors import SettingError, one_of, whole_number
 from ocl_ops.fields.kinds import KEY
 from ocl_ops.render.normalization import Normalization

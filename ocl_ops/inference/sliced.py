@@ -14,9 +14,9 @@ import torch
 from torch.nn import functional
 
 from ocl_ops.arrays import Array, Size
-from ocl_ops.augment.geometry import Filter, Geometry
 from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.inference.detections import Detections
+from ocl_ops.transforms import Geometry, Interpolation
 
 DEFAULT_OVERLAP = 0.2
 _LEAST_AGREEMENT, _NEARLY_ALL = 0.5, 0.8  # As IoU.
@@ -40,7 +40,7 @@ class SlicedImage:
         self._overview = len(corners) if whole_image and len(corners) > 1 else None
         if self._overview:
             rows, columns = (max(round(n * tile / max(self._size)), 1) for n in self._size)
-            self.tiles.append(geometry.resize((rows, columns), Filter("bilinear", True)))
+            self.tiles.append(geometry.resize((rows, columns), Interpolation("bilinear", True)))
             windows.append((0, 0, width, height))
         self._windows = np.array(windows)
         # Only an edge inside the image can cut an object.

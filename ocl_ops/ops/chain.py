@@ -27,7 +27,7 @@ from ocl_ops.fields.kinds import (
     Kinds,
     is_per_instance,
 )
-from ocl_ops.fields.layout import is_planar, present, validate_and_encode
+from ocl_ops.fields.layout import present, validate_and_encode
 from ocl_ops.ops.base import FieldOperator, Operator, as_samples, call_on_arrays, steps_of
 from ocl_ops.ops.guards import MovementGuard, check_class_ids
 from ocl_ops.ops.wrappers import Map
@@ -194,7 +194,7 @@ def _laid_out(kind: Kind, sample: Sample, name: str) -> Kind:
         return kind
     image: Any = getattr(sample.get("image"), "shape", ())
     size = (image[-3], image[-2]) if len(image) > 2 and image[-1] == 3 else None
-    return replace(kind, planar=is_planar(name, sample[name], kind, size))
+    return replace(kind, planar=kind.is_channels_first(name, sample[name], size))
 
 
 def _without_placeholder_rows(before: Sample, after: Sample, kinds: Kinds) -> Sample:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ocl_ops.arrays import Size, as_tensor
-from ocl_ops.augment.transforms import Resize, centred_start
+from ocl_ops.augment.spatial import Resize, centred_start
 from ocl_ops.codecs.run_length import as_bits
 from ocl_ops.fields.kinds import Kind
 from ocl_ops.ops.base import FieldOperator

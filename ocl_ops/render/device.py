@@ -1,6 +1,7 @@
 """Finish staged batches in torch: pad, normalise and paint. The same code runs on any device."""
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from math import prod
 from typing import Any
 
@@ -10,9 +11,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from ocl_ops.arrays import as_tensor
-from ocl_ops.augment.geometry import Geometry, Span
 from ocl_ops.errors import SettingError, import_extra
 from ocl_ops.render.staged import StagedImages, StagedMasks
+from ocl_ops.transforms.geometry import Geometry, Span
 
 Batch = dict[str, Any]
 
@@ -54,6 +55,8 @@ def to_tensors(rendered: Batch, device: torch.device) -> Batch:
             value.pixels = host(value.pixels)
         elif isinstance(value, StagedMasks):
             value.spans = host(value.spans)
+        elif isinstance(value, dict):  # A group of views.
+            value = to_tensors(value, device)
         batch[name] = host(value) if isinstance(value, np.ndarray) else value
     return batch
 
@@ -75,7 +78,8 @@ def deliver(batches: Iterable[Batch], device: torch.device) -> Iterator[Batch]:
         (batch, done), ahead = ahead, next(started, None)
         user = torch.cuda.current_stream(device)
         user.wait_event(done)
-        for value in batch.values():
+        groups = (each.values() for each in batch.values() if isinstance(each, dict))
+        for value in chain(batch.values(), *groups):
             if isinstance(value, Tensor):
                 value.record_stream(user)  # Or its memory could go to a later batch while in use.
         yield batch
@@ -88,6 +92,8 @@ def finish(batch: Batch, device: torch.device) -> Batch:
             value = _images(value, device)
         elif isinstance(value, StagedMasks):
             value = _masks(value, device)
+        elif isinstance(value, dict):
+            value = finish(value, device)
         finished[name] = send(value, device) if isinstance(value, Tensor) else value
     return finished
 

@@ -4,12 +4,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ocl_ops.arrays import Array
 from ocl_ops.errors import SettingError
 
 
 class Normalization(NamedTuple):
     mean: tuple[float, ...]
     std: tuple[float, ...]
+
+    @property
+    def levels(self) -> Array:
+        """(2,C) float32: the gain and bias that do this to pixels in 0..255."""
+        mean, std = np.array(self)
+        return np.array([1 / (255 * std), -mean / std], np.float32)
 
     @classmethod
     def of(cls, given: Any) -> "Normalization":

@@ -1,82 +1,136 @@
-"""The objects of a batch: which of them the crops leave, and their rows once padded."""
+"""Which objects a view keeps, and their boxes once they have turned or been covered."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
-from ocl_ops.arrays import Array, Sample, edges_of
-from ocl_ops.fields.kinds import Kinds
-from ocl_ops.render.placement import Placement
+from ocl_ops.arrays import Array, Sample
+from ocl_ops.augment.view import ObjectFilter
+from ocl_ops.fields import Boxes, Kind, Masks, OrientedBoxes
+from ocl_ops.fields.clips import select
+from ocl_ops.transforms import Transform
+
+_LEAST_SIDE = 1e-3  # In pixels. Less is what rounding leaves of a box that was cut away.
 
 
-class Objects:
-    """All samples' objects, end to end.
+class Locators(NamedTuple):
+    """The fields that say where the objects are; "" where there is none.
 
-    Attributes:
-        given, counts: (B,) how many each sample has before and after its crop.
-        kept: (N,) bool.
+    Other masks, such as those of parts, may vanish while their objects stay.
     """
 
-    def __init__(self, given: Sequence[int], kept: Array | None = None) -> None:
-        self.given = np.array(given, np.int64)
-        self.edges = edges_of(self.given)
-        self.kept = np.ones(self.edges[-1], bool) if kept is None else kept
-        self.kept_before = edges_of(self.kept)
-        self.counts = np.diff(self.kept_before[self.edges])
+    boxes: str
+    masks: str
+    oriented: str
 
-    def kept_of(self, sample: int) -> Array | None:
-        """The numbers of a sample's objects that are left, unless that is all of them."""
-        if self.counts[sample] == self.given[sample]:
-            return None
-        return np.flatnonzero(self.kept[self.edges[sample] : self.edges[sample + 1]])
+    @classmethod
+    def among(cls, kinds: Mapping[str, Kind], names: Collection[str] | None = None) -> "Locators":
+        def first(family: type[Kind], standard: str, *, only_standard: bool = False) -> str:
+            found = [
+                name
+                for name, kind in kinds.items()
+                if isinstance(kind, family) and kind.per_instance and not kind.detached
+                if not (kind.holds_ids and kind.padding) and (names is None or name in names)
+            ]
+            return standard if standard in found else "" if only_standard else next(iter(found), "")
+
+        boxes = first(Boxes, "instance_bbox")
+        masks = first(Masks, "instance_mask", only_standard=bool(boxes))
+        return cls(boxes, masks, first(OrientedBoxes, "instance_obb"))
+
+    def after_moving(
+        self,
+        kinds: Mapping[str, Kind],
+        before: Sample,
+        after: Sample,
+        transform: Transform,
+        rule: ObjectFilter | None,
+    ) -> Sample:
+        """`after`, with turned boxes made tight, and less the objects that no longer show."""
+        bounds = {name: kinds[name].bounds(after[name]) for name in self if name in after}
+        if self.oriented in bounds:  # They are not clipped when they move.
+            corners = kinds[self.oriented].bounds(before[self.oriented])
+            bounds[self.oriented] = _overlap(bounds[self.oriented], transform.move_boxes(corners))
+        if self.boxes in bounds and not transform.keeps_boxes_upright:
+            for name in (self.oriented, self.masks):
+                bounds[self.boxes] = _tightened(bounds[self.boxes], bounds.get(name))
+            after[self.boxes] = bounds[self.boxes]
+        keep = np.True_
+        for name, boxes in bounds.items():
+            if not (shows := _have_area(boxes)).all():  # What had no area was not cut away.
+                keep = keep & (shows | ~_have_area(kinds[name].bounds(before[name])))
+        if rule and self.boxes in bounds:
+            sides = bounds[self.boxes][..., 2:] - bounds[self.boxes][..., :2]
+            short, long = sides.min(axis=-1), sides.max(axis=-1)
+            passes = (short >= rule.min_size) & (long / rule.max_aspect_ratio <= short)
+            if rule.min_visibility:
+                passes &= transform.visible_shares(before[self.boxes]) >= rule.min_visibility
+            keep = keep & _in_any_frame(passes)
+        return after if keep.all() else select_objects(after, kinds, keep.nonzero()[0])
+
+    def after_covering(
+        self, kinds: Mapping[str, Kind], before: Sample, after: Sample, hidden: Array
+    ) -> Sample:
+        """`after`, with boxes around what an (h,w) bool leaves of them, and less any it hides."""
+        count = count_objects(after, kinds)
+        had_mask, keep = np.zeros(count, bool), np.ones(count, bool)
+        boxes = after[self.boxes].copy() if self.boxes in after else None
+        if self.masks in after:
+            kind = kinds[self.masks]
+            assert isinstance(kind, Masks)
+            was, now = kind.spans(before[self.masks]).areas(), after[self.masks].areas()
+            had_mask, keep = was > 0, (now > 0) | (was == 0)
+            if boxes is not None:
+                boxes[now < was] = after[self.masks].bounds()[now < was]
+        if boxes is not None:
+            for k in (~had_mask & _have_area(boxes)).nonzero()[0]:
+                boxes[k] = _uncovered(boxes[k], hidden)
+                keep[k] = boxes[k].any()
+            after[self.boxes] = boxes
+        return after if keep.all() else select_objects(after, kinds, keep.nonzero()[0])
 
 
-def objects_left(
-    samples: Sequence[Sample], kinds: Kinds, placements: Mapping[str, Placement]
-) -> Objects:
-    """Those that no crop cuts away, by the first of the `instance_locators` that a sample has."""
-    given = [0] * len(samples)
-    for name in (name for name, kind in kinds.items() if kind.per_instance):
-        given = [
-            count or len(each.get(name, ())) for count, each in zip(given, samples, strict=True)
-        ]
-        if all(name in each for each in samples):
-            break
-    kept, undecided = None, list(range(len(samples)))
-    for name in instance_locators(kinds):
-        geometries = placements[name].geometries
-        cropped = [b for b in undecided if name in samples[b] and geometries[b].hides_pixels]
-        undecided = [b for b in undecided if name not in samples[b]]
-        if not cropped:
-            continue
-        located: Any = [samples[b][name] for b in cropped]
-        is_masks = kinds[name].role == "masks"
-        before = np.concatenate([each.bounds() for each in located] if is_masks else located)
-        chosen = np.bincount(cropped, minlength=len(samples)) > 0
-        after = placements[name].move_boxes(before, chosen * given)
-        kept = np.ones(sum(given), bool) if kept is None else kept
-        # What had no area was not cut away.
-        kept[chosen.repeat(given)] = _has_area(after) | ~_has_area(before)
-    return Objects(given, kept)
+def count_objects(sample: Sample, kinds: Mapping[str, Kind]) -> int:
+    for name, kind in kinds.items():
+        if kind.per_instance and name in sample:
+            return len(sample[name])
+    return 0
 
 
-def instance_locators(kinds: Kinds) -> list[str]:
-    """The fields that can tell whether a crop cuts an object away, best first."""
-    names = [
-        name
-        for name, kind in kinds.items()
-        if kind.per_instance and not kind.detached
-        if (kind.role, kind.ndim) in (("boxes", 2), ("masks", 4))
-    ]
-    return sorted(names, key=lambda name: (kinds[name].role != "boxes", name != "instance_bbox"))
+def select_objects(sample: Sample, kinds: Mapping[str, Kind], numbers: Array) -> Sample:
+    """These rows of every field that has one for each object."""
+    rows = numbers.tolist()
+    own = (name for name, kind in kinds.items() if kind.per_instance and name in sample)
+    return sample | {name: select(sample[name], rows) for name in own}
 
 
-def leading(counts: Sequence[int] | Array, length: int) -> Array:
-    """(B,length) bool, true in each row's first `count` places."""
-    return np.arange(length) < np.asarray(counts)[:, None]
+def _have_area(boxes: Array) -> Array:
+    sides = boxes[..., 2:] - boxes[..., :2]
+    return _in_any_frame(np.minimum(sides[..., 0], sides[..., 1]) > _LEAST_SIDE)
 
 
-def _has_area(boxes: Array) -> Array:
-    positive: Array = (boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1])
-    return positive
+def _in_any_frame(truths: Array) -> Array:
+    return truths if truths.ndim == 1 else truths.any(axis=tuple(range(1, truths.ndim)))
+
+
+def _overlap(boxes: Array, others: Array) -> Array:
+    return boxes.clip(np.tile(others[..., :2], 2), np.tile(others[..., 2:], 2))
+
+
+def _tightened(boxes: Array, outlines: Array | None) -> Array:
+    if outlines is None or outlines.shape != boxes.shape:
+        return boxes
+    has_outline = (outlines[..., 2:] > outlines[..., :2]).all(axis=-1, keepdims=True)
+    return np.where(has_outline, outlines, boxes).astype(np.float32)
+
+
+def _uncovered(box: Array, hidden: Array) -> Array:
+    """The bounds of a box's pixels that are not hidden; zeros if there are none."""
+    (left, top), (right, bottom) = box[:2].astype(int), np.ceil(box[2:]).astype(int)
+    shown = ~hidden[top:bottom, left:right]
+    [rows], [columns] = shown.any(axis=1).nonzero(), shown.any(axis=0).nonzero()
+    if not len(rows):
+        return np.zeros(4)
+    found = [left + columns[0], top + rows[0], left + columns[-1] + 1, top + rows[-1] + 1]
+    return _overlap(np.array(found, np.float32), box)

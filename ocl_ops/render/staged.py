@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ocl_ops.arrays import Array, Size
-from ocl_ops.augment.geometry import Geometry
+from ocl_ops.transforms.geometry import Geometry
 
 Place = tuple[int, ...]  # An index into the axes before a batch's (3,H,W).
 

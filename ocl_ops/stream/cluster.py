@@ -16,7 +16,7 @@ from ocl_ops.engine.resources import check_shared
 from ocl_ops.engine.startup import start_ray
 from ocl_ops.fields.arrow import Rows, to_table
 from ocl_ops.fields.kinds import KEY
-from ocl_ops.render.canvas import Staging
+from ocl_ops.render.collator import Staging
 from ocl_ops.render.renderer import PendingBatch
 from ocl_ops.stream.ahead import Rendering
 from ocl_ops.stream.assembly import with_loss_weight

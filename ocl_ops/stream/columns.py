@@ -1,18 +1,24 @@
-"""Which of a source's fields a Stream needs, and what for."""
+"""Which of a source's fields a Stream needs, what for, and whether its steps suit them."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from ocl_ops.augment.content import ColorJitter, RandomClip
-from ocl_ops.augment.draw import Step
+from ocl_ops.augment.step import Step, all_steps, effects_of
 from ocl_ops.errors import SettingError
+from ocl_ops.fields import ImageKind, Masks, SoftLabel
 from ocl_ops.fields.arrow import shape_columns
-from ocl_ops.fields.kinds import KEY, SPATIAL_ROLES, Kinds, frame_axis
-from ocl_ops.render.objects import instance_locators
+from ocl_ops.fields.kinds import CANONICAL, KEY, Kinds
+from ocl_ops.render.composer import Composer
+from ocl_ops.render.decode_cache import DecodeCache
+from ocl_ops.render.objects import Locators
+from ocl_ops.render.renderer import Renderer
 from ocl_ops.stream.settings import Settings
+from ocl_ops.transforms import Effect
 
 # The renderer makes these for every batch.
 _RENDERED = ("image_size", "instance_valid")
+# Enough for a mosaic's partners, at COCO's sizes; and for one sample in each thread.
+_CACHE_BYTES = {Effect.MIX: 80 << 20, Effect.REPEAT: 24 << 20}
 
 
 class Columns(NamedTuple):
@@ -40,23 +46,28 @@ class Columns(NamedTuple):
     ) -> "Columns":
         # Operators may use any field, and make others, so the choice waits until they have run.
         fields = kinds if settings.fields is None or settings.operators else settings.fields
-        wanted = _known(fields, kinds, source)
+        wanted, effects = _known(fields, kinds, source), effects_of(settings.augment)
         if {"instance_bbox", "instance_category"} <= set(wanted):
             # Without these, a detector would learn crowds as objects, and absent masks as empty.
             flags = ["instance_crowd", *["instance_has_mask"] * ("instance_mask" in wanted)]
             wanted += [name for name in flags if name in kinds and name not in wanted]
-        sizing = _sizing_field(kinds, wanted, complete, source)
-        locators = instance_locators(kinds)
-        boxes = _box_field(settings.augment, kinds, locators, source)
-        if not any(kinds[name].per_instance for name in wanted):
-            locators = []
-        elif locators and locators[0] in complete:
-            locators = locators[:1]
-        read = {name: kinds[name] for name in (*wanted, sizing, *locators, boxes) if name}
-        masks = [n for n in wanted if kinds[n].role == "masks" and settings.budget.max_mask_pixels]
-        masks = [name for name in masks if kinds[name].per_instance or kinds[name].ndim == 4]
+        sizing, locators = _sizing_field(kinds, wanted, complete, source), Locators.among(kinds)
+        boxes = _needed(settings.augment, "needs_boxes", locators.boxes, source)
+        pasted = _needed(settings.augment, "needs_masks", locators.masks, source)
+        others = [boxes, pasted, "instance_crowd" if pasted else ""]
+        if effects & (Effect.CROP | Effect.WARP) and any(kinds[n].per_instance for n in wanted):
+            others += locators  # So that the objects that stay do not depend on `fields`.
+        read = {name: kinds[name] for name in (*wanted, sizing, *others) if name in kinds}
+        masks = [
+            name
+            for name, kind in read.items()
+            if name in wanted and isinstance(kind, Masks) and settings.budget.max_mask_pixels
+            if kind.per_instance or kind.ndim == 4
+        ]
         own_steps = {} if settings.operators else _own_steps(settings, kinds, wanted, source)
         own_steps = {name: steps for name, steps in own_steps.items() if name in read}
+        if not settings.operators:
+            _check_steps(settings.augment, read, own_steps)
         return cls(read, wanted, sizing, boxes, masks, own_steps)
 
     @property
@@ -65,6 +76,26 @@ class Columns(NamedTuple):
         shaped = dict.fromkeys([self.sizing, *self.masks])
         shapes = [column for name in shaped for column in shape_columns(name, self.kinds[name])]
         return [KEY, *shapes, *filter(None, [self.boxes])]
+
+    def renderer(self, settings: Settings, complete: Collection[str]) -> Renderer:
+        """For samples of these `kinds`. `complete` names the fields that no sample lacks."""
+        effects, kinds, classes = effects_of(settings.augment), dict(self.kinds), 0
+        if Effect.MIX in effects:
+            labels = [name for name in ("label", "label_one_hot") if name in kinds]
+            kinds |= dict.fromkeys(labels, SoftLabel(dtype="float32", ndim=1))
+            classes = _class_count(settings.augment, self.kinds)
+        room = next((size for effect, size in _CACHE_BYTES.items() if effect in effects), 0)
+        cache = DecodeCache(room) if room else None
+        return Renderer(
+            kinds,
+            self.wanted,
+            composer=Composer(kinds, self.own_steps, self.sizing, cache, classes),
+            optional=set(self.wanted).difference(complete),
+            normalize=settings.normalize,
+            padding=settings.budget.padding,
+            pixel_mask=settings.pixel_mask,
+            frame_index=Effect.CHOOSE_FRAMES in effects,
+        )
 
 
 def _known(fields: Iterable[str], kinds: Kinds, source: str) -> list[str]:
@@ -76,9 +107,7 @@ def _known(fields: Iterable[str], kinds: Kinds, source: str) -> list[str]:
 
 
 def _sizing_field(kinds: Kinds, wanted: list[str], complete: Collection[str], source: str) -> str:
-    whole = [
-        n for n, k in kinds.items() if k.role in SPATIAL_ROLES and n in complete and not k.detached
-    ]
+    whole = [n for n, k in kinds.items() if k.on_pixels and n in complete and not k.detached]
     if not whole:
         raise SettingError(
             f"{source} has no image or mask that every sample has, so it cannot be batched by "
@@ -87,17 +116,55 @@ def _sizing_field(kinds: Kinds, wanted: list[str], complete: Collection[str], so
 
     def cost(name: str) -> tuple[bool, ...]:
         # Any of them gives the size. Of those not wanted, masks are far less to read than images.
-        is_still, is_image = frame_axis(name, kinds[name]) is None, kinds[name].role == "image"
+        is_still, is_image = (
+            kinds[name].frame_axis(name) is None,
+            isinstance(kinds[name], ImageKind),
+        )
         return name not in wanted, is_still, is_image != (name in wanted)
 
     return min(whole, key=cost)
 
 
-def _box_field(augment: Sequence[Step], kinds: Kinds, locators: list[str], source: str) -> str:
-    needy = next((step for step in augment if step.needs_boxes), None)
-    if needy and not (locators and kinds[locators[0]].role == "boxes"):
-        raise SettingError(f"{type(needy).__name__} needs objects' boxes, and {source} has none.")
-    return locators[0] if needy else ""
+def _needed(augment: Sequence[Step], need: str, field: str, source: str) -> str:
+    """The field, if some step has this need; otherwise ""."""
+    needy = next((step for step in all_steps(augment) if getattr(step, need)), None)
+    if needy and not field:
+        what = need.removeprefix("needs_")
+        raise SettingError(f"{type(needy).__name__} needs objects' {what}, and {source} has none.")
+    return field if needy else ""
+
+
+def _class_count(augment: Sequence[Step], kinds: Kinds) -> int:
+    """The length of a soft `label`."""
+    if "label" not in kinds:
+        return 0
+    given = [getattr(step, "num_classes", None) for step in all_steps(augment)]
+    named = [id_ + 1 for id_, _ in kinds["label"].class_names]
+    if not (count := max(filter(None, given), default=0) or max(named, default=0)):
+        raise SettingError(
+            "Mixing samples makes `label` soft, and the store does not name its classes. Pass "
+            "num_classes= to the step that mixes, or leave `label` out of `fields`."
+        )
+    return count
+
+
+def _check_steps(
+    augment: Sequence[Step], kinds: Kinds, own_steps: Mapping[str, Sequence[Step]]
+) -> None:
+    """Refuse a combination of steps and fields that has no meaning."""
+    effects, earlier = effects_of(augment), Effect.NONE
+    for name, kind in kinds.items():
+        kind.check_effects(name, effects_of(own_steps[name]) if name in own_steps else effects)
+        if name in own_steps and kind.moves and effects & (Effect.MIX | Effect.REPEAT):
+            raise SettingError(
+                f"{name!r} does not follow the image, so it cannot go with steps that mix or "
+                "repeat samples. Leave it out of `fields`."
+            )
+    for step in all_steps(augment):
+        if step.needs_boxes and Effect.CROP in step.effects and Effect.MIX in earlier:
+            raise SettingError(f"{type(step).__name__} must come before samples are mixed.")
+        earlier |= step.effects
+    _class_count(augment, kinds if Effect.MIX in effects else {})
 
 
 def _own_steps(
@@ -106,22 +173,30 @@ def _own_steps(
     steps = dict(settings.field_augment)
     for name in _known(steps, kinds, source)[1:]:
         kind = kinds[name]
-        has_points = kind.role in ("boxes", "keypoints") and not kind.detached
-        if name == "image" or (steps[name] and not (kind.role in SPATIAL_ROLES or has_points)):
+        can_move = kind.on_pixels or (kind.moves and not kind.detached)
+        if name == "image" or (steps[name] and not can_move):
             raise SettingError(f"field_augment cannot move {name!r}. Leave it out, or give it [].")
-    moves = any(not isinstance(step, ColorJitter | RandomClip) for step in settings.augment)
     for name in wanted:
-        if kinds[name].detached and name not in steps:
-            if moves and kinds[name].is_coded_flow:
-                raise SettingError(
-                    f"{name!r} holds uint16 codes, not pixels, so `augment` cannot change its "
-                    "vectors. Leave it out of `fields`, or use `apply` to decode it (kind 'flow') "
-                    "or to let its values stay (kind 'dense')."
-                )
-            if moves:
-                raise SettingError(
-                    f"{name!r} is not in the image's frame, so `augment` cannot move the two "
-                    f"together. Leave it out of `fields`, or pass field_augment={{{name!r}: []}}."
-                )
+        kind = kinds[name]
+        # Stores of 0.2.0 may hold keypoints as a plain field.
+        is_adrift = kind.detached or (CANONICAL.get(name, kind).moves and not kind.moves)
+        if is_adrift and name not in steps:
+            if Effect.MOVE in effects_of(settings.augment):
+                raise SettingError(_why_it_cannot_move(name, kinds))
             steps[name] = []
     return steps
+
+
+def _why_it_cannot_move(name: str, kinds: Kinds) -> str:
+    if kinds[name].is_coded_flow:
+        return (
+            f"{name!r} holds uint16 codes, not pixels, so `augment` cannot change its vectors. "
+            "Leave it out of `fields`, or use `apply` to decode it (kind 'flow') or to let its "
+            "values stay (kind 'dense')."
+        )
+    declare = f"say what it holds with kinds={{{name!r}: ...}}, such as 'keypoints' or 'plain'; "
+    return (
+        f"{name!r} is not in the image's frame, so `augment` cannot move the two together. "
+        f"Either {'' if kinds[name].moves else declare}leave it out of `fields`, or pass "
+        f"field_augment={{{name!r}: []}}."
+    )

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from ocl_ops.arrays import Sample
-from ocl_ops.augment.draw import Step
+from ocl_ops.augment.step import Step
 from ocl_ops.fields.kinds import Kinds
 from ocl_ops.render.normalization import Normalization
 from ocl_ops.sampling.budget import Budget

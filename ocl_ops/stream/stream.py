@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ocl_ops.arrays import Array, Sample, Size
-from ocl_ops.augment.draw import Augmentation, Step, steps_in
+from ocl_ops.augment.step import Augmentation, Step, steps_in
 from ocl_ops.errors import SettingError, import_extra, one_of, whole_number
 from ocl_ops.fields.kinds import Kind, class_names_in, parse_kinds
 from ocl_ops.io.folder import PathLike
-from ocl_ops.render.canvas import Staging
+from ocl_ops.render.collator import Staging
 from ocl_ops.render.device import Batch, as_device, usable
 from ocl_ops.render.normalization import Normalization
 from ocl_ops.sampling.budget import Budget, Padding

@@ -109,6 +109,18 @@ def clear_line(_: Any, out: Any, to: Any) -> Any:
     return types.void(out, to), generate
 
 
+@intrinsic  # type: ignore[untyped-decorator]
+def load_word(_: Any, source: Any, at: Any) -> Any:
+    """Eight bytes from any position, as a uint64."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        [source] = _arrays(context, builder, signature, values, (0,))
+        word = builder.load(_bytes_at(builder, source, values[1], 8), align=1)
+        return builder.bitcast(word, ir.IntType(64))
+
+    return types.uint64(source, at), generate
+
+
 def _multiply_pairs(context: Any, builder: Any, words: Any, shares: Any) -> Any:
     """Two vectors of 16 int16 -> 8 int32: the sums of neighbouring products."""
     if "+avx2" in context.codegen().magic_tuple()[2]:  # LLVM does not find this instruction itself.

@@ -1,47 +1,64 @@
-"""Draw a decoded image into its place in a batch: resize, crop, flip, normalise and pad."""
+"""Put a decoded image in its place in a batch: resize, crop, flip, normalise and pad."""
 
 import math
 
 import numpy as np
 
 from ocl_ops.arrays import Array
-from ocl_ops.augment.geometry import Geometry
 from ocl_ops.jit import kernel
-from ocl_ops.render.vectors import BLEND, ONE, TILE, blend, transpose
-
-# With 2, some photographs end more than 1.5 grey levels from those decoded in full.
-_LEAST_SHRINK_LEFT = 3
-
-
-def reduction_for(geometry: Geometry) -> int:
-    """By how much, up to 8, the source can be averaged down with little effect on the result."""
-    rows, columns, filters = geometry
-    if not filters or not filters[0].antialias or "nearest" in filters[0].interpolation:
-        return 1
-    shrink = min(rows[0].length / rows[1].source, columns[0].length / columns[1].source)
-    return 1 << int(math.log2(min(max(shrink / _LEAST_SHRINK_LEFT, 1), 8)))
+from ocl_ops.transforms.vectors import BLEND, ONE, TILE, blend, transpose
 
 
 @kernel
 def render_image(
-    canvas: Array, pixels: Array, stages: Array, levels: Array, reduction: int
+    canvas: Array, pixels: Array, y: int, x: int, reduction: int, stages: Array, levels: Array
 ) -> None:
     """Fill all of a (3,h,w) canvas from (H,W,3) uint8 pixels; what the image leaves over is 0.
 
-    `stages` are a Placement's. Channel c becomes `levels[0,c] * pixel + levels[1,c]`. Pixels that
-    a later crop would remove are never computed. A pixel stands for a square of side `reduction`.
+    The pixels begin at `y` and `x`, and each stands for a square of side `reduction`. `stages` are
+    a Geometry's. Pixels that a later crop would remove are never computed.
     """
-    lines = pixels.reshape(len(pixels), -1)
-    if lines.shape[1] < BLEND:
-        lines = _widened(lines)
-    top, left = _first_shown(stages[0, 0]), _first_shown(stages[0, 1])
+    lines, height, width = _lines(pixels), pixels.shape[0], pixels.shape[1]
+    top = _first_shown(stages[0, 0]) - y * reduction
+    left = _first_shown(stages[0, 1]) - x * reduction
     for number in range(1, len(stages)):
         before, after = stages[number - 1], stages[number]
-        tops, row_weights = _taps(before[0], after[0], after[2], top, reduction)
-        lefts, column_weights = _taps(before[1], after[1], after[2], left, reduction)
+        tops, row_weights = _taps(before[0], after[0], after[2], top, reduction, height)
+        lefts, column_weights = _taps(before[1], after[1], after[2], left, reduction, width)
         lines = _resample(lines, tops, row_weights, lefts, column_weights)
         top, left, reduction = 0, 0, 1
+        height, width = len(tops), len(lefts)
+    _pad(canvas, stages[-1, 0], stages[-1, 1], levels)
     _place(canvas, lines, top, left, stages[-1, 0], stages[-1, 1], levels)
+
+
+@kernel
+def scale_image(pixels: Array, rows: Array, columns: Array, resize: Array) -> Array:
+    """(H,W,3) uint8 -> at least (h,w*3), scaled by any factor and shifted by any amount.
+
+    `rows` and `columns` are the scale, the first scaled position that is wanted, and the count.
+    """
+    tops, row_weights = _scaled_taps(pixels.shape[0], rows, resize)
+    lefts, column_weights = _scaled_taps(pixels.shape[1], columns, resize)
+    return _resample(_lines(pixels), tops, row_weights, lefts, column_weights)
+
+
+@kernel
+def place_lines(canvas: Array, lines: Array, rows: Array, columns: Array, levels: Array) -> None:
+    """Put `scale_image`'s result where two Spans show it, and leave the rest of the canvas."""
+    _place(canvas, lines, np.int64(0), np.int64(0), rows, columns, levels)
+
+
+@kernel
+def _lines(pixels: Array) -> Array:
+    lines = pixels.reshape(len(pixels), -1)
+    return _widened(lines) if lines.shape[1] < BLEND else lines
+
+
+@kernel
+def _scaled_taps(length: int, axis: Array, resize: Array) -> tuple[Array, Array]:
+    whole = np.array([length, length, 1, 0, 0, length])
+    return _weigh(whole, axis[0] * length, axis[1], int(axis[2]), resize)
 
 
 @kernel
@@ -61,18 +78,20 @@ def _first_shown(span: Array) -> int:
 
 @kernel
 def _taps(
-    before: Array, after: Array, resize: Array, origin: int, reduction: int
+    before: Array, after: Array, resize: Array, origin: int, reduction: int, inputs: int
 ) -> tuple[Array, Array]:
     """For the n resized pixels that the span `after` shows: (n,) first inputs and (n,T) weights.
 
-    The input holds the pixels that `before` shows, unflipped, from index `origin` on.
+    The `inputs` pixels hold those that `before` shows, unflipped, from index `origin` on.
     """
-    firsts, weights = _weigh(before, after, resize)
+    first, count = float(_first_shown(after)), after[5] - after[4]
+    firsts, weights = _weigh(before, float(after[0]), first, count, resize)
     for out in range(len(firsts)):
-        firsts[out] += origin
+        # Outputs that show only padding weigh nothing, but may lie far from what was decoded.
+        firsts[out] = max(min(firsts[out] + origin, inputs * reduction - 1), 0)
     if reduction == 1 or not weights.size:
         return firsts, weights
-    last = (before[0] - 1) // reduction
+    last = inputs - 1
     taps = min((weights.shape[1] + reduction - 2) // reduction + 1, last + 1)
     folded = np.zeros((len(firsts), _round_up(taps, 2)), np.int16)
     for out in range(len(firsts)):
@@ -84,10 +103,12 @@ def _taps(
 
 
 @kernel
-def _weigh(before: Array, after: Array, resize: Array) -> tuple[Array, Array]:
+def _weigh(
+    before: Array, resized: float, first: float, count: int, resize: Array
+) -> tuple[Array, Array]:
     _, length, sign, _, low, high = before
-    resized, first, count = after[0], _first_shown(after), after[5] - after[4]
-    radius, centre, antialias = resize[0] if length != resized else 0, resize[1] / 2, resize[2] > 0
+    is_copy = length == resized and first == math.floor(first)
+    radius, centre, antialias = 0 if is_copy else resize[0], resize[1] / 2, resize[2] > 0
     stretch = max(length / resized, 1.0) if antialias else 1.0
     reach, closeness = radius * stretch, 1 / stretch
     taps = max(math.ceil(2 * reach), 1)
@@ -178,6 +199,19 @@ def _round_up(number: int, step: int) -> int:
 
 
 @kernel
+def _pad(canvas: Array, rows: Array, columns: Array, levels: Array) -> None:
+    """Black where two Spans show no source, and 0 beyond them."""
+    _, height, _, _, y0, y1 = rows
+    _, width, _, _, x0, x1 = columns
+    canvas[:, height:] = 0
+    for channel in range(3):
+        for y in range(height):
+            canvas[channel, y, : x0 if y0 <= y < y1 else width] = levels[1, channel]
+            canvas[channel, y, x1:width] = levels[1, channel]
+            canvas[channel, y, width:] = 0
+
+
+@kernel
 def _place(
     canvas: Array,
     lines: Array,
@@ -187,19 +221,11 @@ def _place(
     columns: Array,
     levels: Array,
 ) -> None:
-    _, height, row_sign, _, y0, y1 = rows
-    _, width, column_sign, _, x0, x1 = columns
+    _, _, row_sign, _, y0, y1 = rows
+    _, _, column_sign, _, x0, x1 = columns
     count = x1 - x0
     (red_gain, green_gain, blue_gain), (red_bias, green_bias, blue_bias) = levels[0], levels[1]
-    canvas[:, height:] = 0
-    for y in range(height):
-        shows = y0 <= y < y1 and count > 0
-        for channel in range(3):
-            canvas[channel, y, : x0 if shows else width] = levels[1, channel]
-            canvas[channel, y, x1:width] = levels[1, channel]
-            canvas[channel, y, width:] = 0
-        if not shows:
-            continue
+    for y in range(y0, y1 if count > 0 else y0):
         source_row = top + (y - y0 if row_sign > 0 else y1 - 1 - y)
         line = lines[source_row, 3 * left : 3 * (left + count)]
         red, green, blue = canvas[0, y, x0:x1], canvas[1, y, x0:x1], canvas[2, y, x0:x1]

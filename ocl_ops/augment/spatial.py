@@ -2,16 +2,26 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
-from functools import cached_property
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property, lru_cache
 from random import Random
 from typing import Any
 
-from ocl_ops.arrays import Size
-from ocl_ops.augment.draw import Augmentation
-from ocl_ops.augment.geometry import Geometry
-from ocl_ops.augment.settings import as_filter, check_probability, check_range, whole_numbers
+import numpy as np
+
+from ocl_ops.arrays import Array, Size
+from ocl_ops.augment.settings import (
+    Fill,
+    as_colour,
+    as_interpolation,
+    check_probability,
+    check_range,
+    whole_numbers,
+)
+from ocl_ops.augment.step import Augmentation, Context, SizeDraws
+from ocl_ops.augment.view import View
 from ocl_ops.errors import SettingError, whole_number
+from ocl_ops.transforms import Effect, Geometry
 
 Sides = int | Sequence[int]
 
@@ -26,8 +36,10 @@ class Resize(Augmentation):
     interpolation: Any = "bilinear"
     antialias: bool = True
 
+    effects = Effect.MOVE
+
     def __post_init__(self) -> None:
-        as_filter(self.interpolation, self.antialias)
+        as_interpolation(self.interpolation, self.antialias)
         if self.max_size is not None or not self._sides:
             limit = whole_number("max_size", self.max_size)
             if len(self._sides) == 2 or any(side >= limit for side in self._sides):
@@ -38,27 +50,57 @@ class Resize(Augmentation):
         return () if self.size is None else whole_numbers("size", self.size, counts=(1, 2))
 
     def output_size(self, size: Size) -> Size:
-        if len(self._sides) == 2:
-            return self._sides[0], self._sides[1]
-        short, long = sorted(size)
-        if self._sides:
-            short, long = self._sides[0], self._sides[0] * long // short
-        if self.max_size is not None and (long > self.max_size or not self._sides):
-            short, long = max(self.max_size * short // long, 1), self.max_size
-        return (short, long) if size[0] < size[1] else (long, short)
+        return _resized_size(size, self._sides, self.max_size)
 
     def __call__(self, geometry: Geometry, rng: Random) -> Geometry:
-        filter_ = as_filter(self.interpolation, self.antialias)
-        return geometry.resize(self.output_size(geometry.size), filter_)
+        interpolation = as_interpolation(self.interpolation, self.antialias)
+        return geometry.resize(self.output_size(geometry.size), interpolation)
+
+    def extents(self, extents: Array, draws: SizeDraws) -> Array:
+        return with_sizes(extents, _resized_sizes(extents[:, 1:], self._sides, self.max_size))
+
+
+def _resized_sizes(sizes: Array, sides: tuple[int, ...], max_size: int | None) -> Array:
+    """(N,2) heights and widths -> the same, after a Resize."""
+    if len(sides) == 2:
+        return np.broadcast_to(sides, sizes.shape)
+    heights, widths = sizes.T
+    short, long = np.minimum(heights, widths), np.maximum(heights, widths)
+    if sides:
+        short, long = np.full_like(short, sides[0]), sides[0] * long // short
+    if max_size is not None:
+        limited = (long > max_size) | (not sides)
+        short = np.where(limited, np.maximum(max_size * short // long, 1), short)
+        long = np.where(limited, max_size, long)
+    return np.where(heights < widths, [short, long], [long, short]).T
+
+
+@lru_cache(maxsize=16384)
+def _resized_size(size: Size, sides: tuple[int, ...], max_size: int | None) -> Size:
+    [(height, width)] = _resized_sizes(np.array([size]), sides, max_size).tolist()
+    return height, width
+
+
+def with_sizes(extents: Array, sizes: Any) -> Array:
+    """(N,3) frames, heights and widths, with other heights and widths."""
+    changed = extents.copy()
+    changed[:, 1:] = sizes
+    return changed
 
 
 @dataclass(frozen=True)
 class FixedSize(Augmentation):
+    """The base of steps whose result has one (height, width)."""
+
     size: Sides
 
     def __post_init__(self) -> None:
         sides = whole_numbers("size", self.size, counts=(1, 2))
         object.__setattr__(self, "size", (sides[0], sides[-1]))
+        as_colour(getattr(self, "fill", None))
+
+    def extents(self, extents: Array, draws: SizeDraws) -> Array | None:
+        return with_sizes(extents, self._size)
 
     @property
     def _size(self) -> Size:
@@ -69,6 +111,8 @@ class FixedSize(Augmentation):
 @dataclass(frozen=True)
 class CenterCrop(FixedSize):
     """Cut out the centre. An image that is too small is padded on both sides."""
+
+    fill: Fill = field(default=None, kw_only=True)
 
     def __call__(self, geometry: Geometry, rng: Random) -> Geometry:
         top, left = map(centred_start, geometry.size, self._size)
@@ -81,6 +125,7 @@ class RandomCrop(FixedSize):
 
     padding: Sides | None = None
     pad_if_needed: bool = False
+    fill: Fill = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -113,7 +158,7 @@ class RandomResizedCrop(FixedSize):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        as_filter(self.interpolation, self.antialias)
+        as_interpolation(self.interpolation, self.antialias)
         check_range("scale", self.scale)
         check_range("ratio", self.ratio)
         if self.ratio[0] == 0:
@@ -136,7 +181,7 @@ class RandomResizedCrop(FixedSize):
 
     def __call__(self, geometry: Geometry, rng: Random) -> Geometry:
         cropped = geometry.crop(*self.window(geometry.size, rng))
-        return cropped.resize(self._size, as_filter(self.interpolation, self.antialias))
+        return cropped.resize(self._size, as_interpolation(self.interpolation, self.antialias))
 
 
 @dataclass(frozen=True)
@@ -147,11 +192,50 @@ class RandomFlip(Augmentation):
     _: KW_ONLY
     vertical: bool = False
 
+    effects = Effect.MOVE | Effect.MIRROR
+
     def __post_init__(self) -> None:
         check_probability(self.p)
 
     def __call__(self, geometry: Geometry, rng: Random) -> Geometry:
         return geometry.flip(vertical=self.vertical) if rng.random() < self.p else geometry
+
+    def plan(self, view: View, context: Context) -> None:
+        edits, view.edits = view.edits, ()  # They come to the same before a flip and after it.
+        super().plan(view, context)
+        view.edits = edits
+
+    def extents(self, extents: Array, draws: SizeDraws) -> Array:
+        return extents
+
+
+@dataclass(frozen=True)
+class Letterbox(FixedSize):
+    """Fit the image in `size`, in its own proportions, and pad it on both sides with `fill`."""
+
+    _: KW_ONLY
+    fill: Fill = 114
+    scale_up: bool = True
+    interpolation: Any = "bilinear"
+    antialias: bool = True
+
+    effects = Effect.MOVE
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        as_interpolation(self.interpolation, self.antialias)
+
+    def __call__(self, geometry: Geometry, rng: Random) -> Geometry:
+        size = fitted_size(geometry.size, self._size, scale_up=self.scale_up)
+        resized = geometry.resize(size, as_interpolation(self.interpolation, self.antialias))
+        top, left = map(centred_start, size, self._size)
+        return resized.crop(top, left, self._size)
+
+
+def fitted_size(size: Size, room: Size, *, scale_up: bool = True) -> Size:
+    """The largest size of these proportions that fits in `room`."""
+    scale = min(room[0] / size[0], room[1] / size[1], math.inf if scale_up else 1)
+    return max(round(size[0] * scale), 1), max(round(size[1] * scale), 1)
 
 
 def centred_start(have: int, want: int) -> int:

@@ -1,0 +1,195 @@
+"""Steps that change `image`'s pixels where they are. Arguments and results follow torchvision."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ocl_ops.arrays import Array
+from ocl_ops.augment.settings import as_colour, check_probability, check_range, whole_numbers
+from ocl_ops.augment.step import Context, Step
+from ocl_ops.augment.view import View
+from ocl_ops.errors import SettingError
+from ocl_ops.transforms import Effect
+
+Amount = float | Sequence[float] | None
+
+
+class ColourEdit(NamedTuple):
+    """A call of one of `colour_kernels`, as data that another process can be sent."""
+
+    name: str
+    amounts: tuple[float, ...] = ()
+
+    def __call__(self, planes: Array) -> None:
+        from ocl_ops.augment import colour_kernels  # Numba takes half a second to import.
+
+        getattr(colour_kernels, self.name)(*self.amounts, planes)
+
+
+class ColourStep(Step):
+    """The base of steps that edit `image`, and leave every other field alone."""
+
+    effects = Effect.RECOLOUR
+
+    def __post_init__(self) -> None:
+        check_probability(getattr(self, "p", 1))
+
+
+@dataclass(frozen=True)
+class ColorJitter(ColourStep):
+    """Change `image`'s colours, in a random order.
+
+    Each setting is (low, high), or the most to stray from 1; for hue, from 0, by up to 0.5.
+    """
+
+    brightness: Amount = None
+    contrast: Amount = None
+    saturation: Amount = None
+    hue: Amount = None
+
+    def __post_init__(self) -> None:
+        for name in (field.name for field in fields(self)):
+            given, is_hue = getattr(self, name), name == "hue"
+            if given and not isinstance(given, Sequence):
+                given = (-given, given) if is_hue else (max(1 - given, 0), 1 + given)
+            if given:
+                check_range(name, given, *((-0.5, 0.5) if is_hue else ()))
+            object.__setattr__(self, name, tuple(given) if given else None)
+
+    def plan(self, view: View, context: Context) -> None:
+        edits = [
+            ColourEdit(name, (float(context.rng.uniform(*pair)),))
+            for name, pair in vars(self).items()
+            if pair
+        ]
+        context.rng.shuffle(edits)
+        view.edits += tuple(edits)
+
+
+@dataclass(frozen=True)
+class RandomHSV(ColourStep):
+    """YOLO's gains: turn the hue by up to `hue`, and scale the others by 1 plus or minus theirs."""
+
+    hue: float = 0.015
+    saturation: float = 0.7
+    value: float = 0.4
+
+    def __post_init__(self) -> None:
+        if not all(0 <= gain <= 1 for gain in vars(self).values()):
+            raise SettingError(f"{self}: each gain must be from 0 to 1.")
+
+    def plan(self, view: View, context: Context) -> None:
+        turn, *gains = (context.rng.uniform(-1, 1) * most for most in vars(self).values())
+        view.edits += (
+            ColourEdit(
+                "hsv",
+                (
+                    turn,
+                    1 + gains[0],
+                    1 + gains[1],
+                ),
+            ),
+        )
+
+
+@dataclass(frozen=True)
+class GaussianBlur(ColourStep):
+    """Blur over an odd `kernel_size`, or (width, height), with a `sigma` from a range."""
+
+    kernel_size: int | Sequence[int]
+    sigma: float | Sequence[float] = (0.1, 2.0)
+
+    def __post_init__(self) -> None:
+        sides = whole_numbers("kernel_size", self.kernel_size, counts=(1, 2))
+        sigma = tuple(self.sigma) if isinstance(self.sigma, Sequence) else (self.sigma,) * 2
+        check_range("sigma", sigma)
+        if not (all(side % 2 for side in sides) and sigma[0]):
+            raise SettingError(f"{self}: kernel_size must be odd, and sigma above 0.")
+        object.__setattr__(self, "kernel_size", (sides[0], sides[-1]))
+        object.__setattr__(self, "sigma", sigma)
+
+    def plan(self, view: View, context: Context) -> None:
+        assert isinstance(self.kernel_size, tuple)
+        assert isinstance(self.sigma, tuple)
+        sigma = float(context.rng.uniform(*self.sigma))
+        view.edits += (
+            ColourEdit(
+                "blur",
+                (
+                    *self.kernel_size,
+                    sigma,
+                ),
+            ),
+        )
+
+
+@dataclass(frozen=True)
+class RandomGrayscale(ColourStep):
+    """With probability `p`, give all three channels the pixel's grey."""
+
+    p: float = 0.1
+
+    def plan(self, view: View, context: Context) -> None:
+        if context.rng.random() < self.p:
+            view.edits += (ColourEdit("saturation", (0.0,)),)
+
+
+@dataclass(frozen=True)
+class RandomSolarize(ColourStep):
+    """With probability `p`, invert the levels from `threshold` up to 255."""
+
+    threshold: float
+    p: float = 0.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (self.threshold == 0 or 1 < self.threshold <= 256):
+            raise SettingError(f"threshold is a level, such as 128, not {self.threshold!r}.")
+
+    def plan(self, view: View, context: Context) -> None:
+        if context.rng.random() < self.p:
+            view.edits += (ColourEdit("solarize", (float(self.threshold),)),)
+
+
+@dataclass(frozen=True)
+class RandomErasing(ColourStep):
+    """With probability `p`, paint over a share (`scale`) of the area, of a random height / width.
+
+    `value` is one level from 0 to 255, three, or "random". It is normalised with the image.
+    """
+
+    p: float = 0.5
+    scale: tuple[float, float] = (0.02, 0.33)
+    ratio: tuple[float, float] = (0.3, 3.3)
+    value: Any = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range("scale", self.scale, highest=1)
+        check_range("ratio", self.ratio, lowest=1e-6)
+        if self.value != "random":
+            as_colour(self.value, "value")
+
+    def plan(self, view: View, context: Context) -> None:
+        rng, (height, width), (flattest, tallest) = context.rng, view.size, self.ratio
+        for _ in range(10 if rng.random() < self.p else 0):
+            area = height * width * rng.uniform(*self.scale)
+            aspect = flattest * (tallest / flattest) ** rng.random()
+            h, w = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+            if h < height and w < width:
+                top, left = rng.randint(0, height - h), rng.randint(0, width - w)
+                window = np.s_[:, top : top + h, left : left + w]
+                view.edits += (partial(self._erase, window, rng.getrandbits(64)),)
+                return
+
+    def _erase(self, window: Any, seed: int, planes: Array) -> None:
+        if self.value == "random":
+            planes[window] = np.random.default_rng(seed).integers(
+                0, 256, planes[window].shape, "u1"
+            )
+        else:
+            planes[window] = np.reshape(self.value, (-1, 1, 1))

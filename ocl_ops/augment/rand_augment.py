@@ -1,0 +1,77 @@
+"""RandAugment (Cubuk and others, 2019), with torchvision's operations and strengths."""
+
+from dataclasses import dataclass
+from functools import partial
+from math import atan, degrees
+from typing import Any
+
+from ocl_ops.arrays import Array, Size
+from ocl_ops.augment.affine import affine_matrix, warped
+from ocl_ops.augment.colour import ColourEdit
+from ocl_ops.augment.settings import Fill, as_colour, as_interpolation
+from ocl_ops.augment.step import Context, SizeDraws, Step
+from ocl_ops.augment.view import View
+from ocl_ops.errors import SettingError, whole_number
+from ocl_ops.transforms import Effect
+
+_WARPS = ("shear_x", "shear_y", "translate_x", "translate_y", "rotate")
+_FACTORS = ("brightness", "saturation", "contrast", "sharpness")
+OPERATIONS = ("identity", *_WARPS, *_FACTORS, "posterize", "solarize", "autocontrast", "equalize")
+
+
+@dataclass(frozen=True)
+class RandAugment(Step):
+    """Apply `num_ops` of fourteen operations, each at `magnitude` of `num_magnitude_bins`."""
+
+    num_ops: int = 2
+    magnitude: int = 9
+    num_magnitude_bins: int = 31
+    interpolation: Any = "bilinear"
+    fill: Fill = None
+
+    effects = Effect.MOVE | Effect.CROP | Effect.WARP | Effect.RECOLOUR
+
+    def __post_init__(self) -> None:
+        whole_number("num_ops", self.num_ops, 0)
+        as_interpolation(self.interpolation, True)
+        as_colour(self.fill)
+        bins = whole_number("num_magnitude_bins", self.num_magnitude_bins, 2)
+        if whole_number("magnitude", self.magnitude, 0) >= bins:
+            raise SettingError(f"magnitude must be below num_magnitude_bins, {bins}.")
+
+    def plan(self, view: View, context: Context) -> None:
+        for _ in range(self.num_ops):
+            self.add(view, context.rng.choice(OPERATIONS), context.rng.choice((-1, 1)))
+
+    def add(self, view: View, operation: str, sign: int) -> None:
+        """Add one of OPERATIONS, in one of its two directions."""
+        strength = self.magnitude / (self.num_magnitude_bins - 1)
+        if operation in _WARPS:
+            matrix = _matrix(operation, sign * strength, view.size)
+            step = partial(warped, matrix=matrix, size=view.size, interpolation=self.interpolation)
+            view.move(step, as_colour(self.fill))
+        elif operation != "identity":
+            amounts: dict[str, list[float]] = {
+                "posterize": [8 - round(4 * strength)],
+                "solarize": [255 * (1 - strength)],
+            }
+            amount = (
+                [1 + 0.9 * sign * strength] if operation in _FACTORS else amounts.get(operation)
+            )
+            view.edits += (ColourEdit(operation, tuple(amount or ())),)
+
+    def extents(self, extents: Array, draws: SizeDraws) -> Array:
+        return extents
+
+
+def _matrix(operation: str, strength: float, size: Size) -> Array:
+    height, width = size
+    if operation == "rotate":
+        return affine_matrix((width / 2, height / 2), -30 * strength)
+    axes = (1, 0) if operation.endswith("x") else (0, 1)
+    if operation.startswith("shear"):
+        return affine_matrix((0, 0), shear=[degrees(atan(0.3 * strength)) * on for on in axes])
+    shifts = [
+        int(150 / 331 * strength * side) * on for side, on in zip(size[::-1], axes, strict=True)
+    ]
+    return affine_matrix((0, 0), translate=shifts)

@@ -1,0 +1,169 @@
+"""What a step of `augment` is, and what it may ask while it plans a view."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, reduce
+from operator import or_
+from random import Random
+from typing import Any, ClassVar
+
+from ocl_ops.arrays import Array
+from ocl_ops.augment.settings import as_colour
+from ocl_ops.augment.view import View
+from ocl_ops.errors import SettingError
+from ocl_ops.transforms import Effect, Geometry, Transform
+
+# A mosaic's partners come from this many rows before its own, so that each is decoded about once.
+PARTNER_DISTANCE = 48
+_WORD = 2**64 - 1
+
+
+class SizeDraws:
+    """The random choices that decide sizes: one sample's from an int, or many from uint64 seeds.
+
+    Made in arrays, they let an epoch be cut into batches before any view is planned.
+    """
+
+    def __init__(self, seeds: Any, epoch: int) -> None:
+        self._seeds, self.epoch, self.made = seeds, epoch, 0
+
+    def choose(self, count: int) -> Any:
+        """A number below `count` for each sample."""
+        self.made += 1
+        return scramble(self._seeds ^ self.made) % count
+
+
+def scramble(bits: Any) -> Any:
+    """SplitMix64's output function, for an int or a uint64 array."""
+    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 & _WORD
+    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB & _WORD
+    return bits ^ bits >> 31
+
+
+class Context:
+    """What steps may use for one view. It depends on the seed, the epoch and the sample alone.
+
+    Attributes:
+        rng: For every random choice.
+        boxes: Position -> that row's (K,4) stored boxes, if some step `needs_boxes`.
+    """
+
+    def __init__(
+        self,
+        seed: int,
+        epoch: int,
+        start: Callable[[int, int], View],
+        rows: int = 1,
+        boxes: Callable[[int], Array | None] | None = None,
+    ) -> None:
+        self.rng, self.sizes, self.epoch = Random(seed), SizeDraws(seed, epoch), epoch
+        self._start, self._rows, self.boxes = start, rows, boxes
+        self._done: list[Step] = []
+
+    def run(self, steps: Iterable["Step"], view: View) -> View:
+        """Have these steps add to a view."""
+        before = len(self._done)
+        for step in steps:
+            step.plan(view, self)
+            self._done.append(step)
+        del self._done[before:]  # The step that holds these is about to stand for them.
+        return view
+
+    def branch(self, seed: int) -> "Context":
+        """A context at the same point, whose choices are its own."""
+        other = Context(seed, self.epoch, self._start, self._rows, self.boxes)
+        other._done = list(self._done)
+        return other
+
+    def partners(self, view: View, count: int) -> list[View]:
+        """Views of nearby rows of the shuffled window, after the steps that `view` has had."""
+        own, near = view.sources[0], range(1, min(PARTNER_DISTANCE, self._rows - 1) + 1)
+        steps_back = self.rng.sample(near, min(count, len(near))) or [0]
+        views = []
+        for number in range(count):
+            seed = self.rng.getrandbits(64)
+            position = (own - steps_back[number % len(steps_back)]) % self._rows
+            context = Context(seed, self.epoch, self._start, self._rows, self.boxes)
+            views.append(context.run(self._done, self._start(position, seed)))
+        return views
+
+
+class Step(ABC):
+    """One step of a Stream's `augment`. A frozen dataclass, so that a saved state can name it."""
+
+    effects: ClassVar[Effect] = Effect.MOVE | Effect.CROP
+    needs_boxes: ClassVar[bool] = False
+    needs_masks: ClassVar[bool] = False
+
+    @abstractmethod
+    def plan(self, view: View, context: Context) -> None:
+        """Add to a view, taking any random choice from `context.rng`."""
+
+    def extents(self, extents: Array, draws: SizeDraws) -> Array | None:
+        """What `plan` makes of (N,3) frames, heights and widths; None if only it can tell."""
+        resizes = effects_of([self]) & (Effect.MOVE | Effect.CHOOSE_FRAMES)
+        return None if resizes else extents
+
+    @property
+    def children(self) -> Sequence["Step"]:
+        """The steps that this one holds."""
+        return ()
+
+    def epoch_changes(self) -> set[int]:
+        """The epochs in which it starts to do something else."""
+        return {epoch for child in self.children for epoch in child.epoch_changes()}
+
+
+class Augmentation(Step):
+    """A step that moves pixels, and needs to know only the image's size."""
+
+    @abstractmethod
+    def __call__(self, geometry: Geometry, rng: Random) -> Transform:
+        """Add this step to a sample's geometry, taking any random choice from `rng`."""
+
+    def plan(self, view: View, context: Context) -> None:
+        view.move(lambda geometry: self(geometry, context.rng), self._fill)
+
+    @cached_property
+    def _fill(self) -> Array | None:
+        return as_colour(getattr(self, "fill", None))
+
+
+def all_steps(steps: Iterable[Step]) -> Iterator[Step]:
+    """These steps and those within them, in order."""
+    for step in steps:
+        yield step
+        yield from all_steps(step.children)
+
+
+def effects_of(steps: Iterable[Step]) -> Effect:
+    return reduce(or_, (step.effects for step in all_steps(steps)), Effect.NONE)
+
+
+def extents_after(steps: Iterable[Step], extents: Array, draws: SizeDraws) -> Array | None:
+    for step in steps:
+        if (after := step.extents(extents, draws)) is None:
+            return None
+        extents = after
+    return extents
+
+
+def steps_in(given: Any, *, only_moving: bool = False) -> Sequence[Step]:
+    """A user's `augment`, as a list. `only_moving` refuses steps that are not geometry."""
+    steps = [] if given is None else list(given) if isinstance(given, Iterable) else [given]
+    for step in steps:
+        if not isinstance(step, Step):
+            raise SettingError(
+                f"augment takes steps from ocl_ops.augment, not {step!r}. Run other operators "
+                "with ocl_ops.apply, before writing the store, or pass them as `operators`."
+            )
+        if only_moving and effects_of([step]) & ~_MOVING:
+            raise SettingError(
+                f"{step!r} does more than move pixels, so it suits only a Stream's `augment`."
+            )
+    if Effect.REPEAT in effects_of(steps[:-1]):
+        raise SettingError("Views must be the last step. Put later ones in each of its groups.")
+    return steps
+
+
+_MOVING = Effect.MOVE | Effect.CROP | Effect.MIRROR | Effect.WARP

@@ -1,0 +1,127 @@
+"""What one row of a batch shows, as data. No pixel is read to make it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ocl_ops.arrays import Array
+from ocl_ops.transforms import Geometry, Transform, Warp
+from ocl_ops.transforms.image import Edit
+
+
+class ObjectFilter(NamedTuple):
+    """The least that an object's box may be, once moved. See `FilterBoxes`."""
+
+    min_size: float
+    min_visibility: float
+    max_aspect_ratio: float
+
+
+class Layer(NamedTuple):
+    """One picture in a view.
+
+    Attributes:
+        source: A row's position in its window, or another View.
+        objects: The numbers of the source's objects to keep; None for all.
+        opacity: Below 1, it is blended with the layers before it.
+        covers: Whether it hides those layers where it shows. Otherwise it lies beside them.
+        paste: A probability and a seed, to choose the objects whose pixels alone are to show.
+    """
+
+    source: "int | View"
+    transform: Transform
+    objects: Array | None = None
+    opacity: float = 1
+    covers: bool = False
+    paste: tuple[float, int] | None = None
+
+
+class View:
+    """Starts as a row is stored, and each step adds to it.
+
+    Attributes:
+        layers: One as a rule, two for mixup, four for a mosaic. The first is the row's own.
+        edits: Changes to `image` once the layers are in place, such as of its colours.
+        fill: (3,) for the image's pixels that no layer shows; None is black.
+        frames: The numbers of a clip's frames that are left; None for an image.
+        groups: Name -> views that take this one's place, each group as a batch of its own.
+        seed, epoch: What the view's random choices came from.
+        window: Tells apart the windows that `sources` are positions in.
+    """
+
+    edits: tuple[Edit, ...] = ()
+    fill: Array | None = None
+    object_filter: ObjectFilter | None = None
+    groups: "dict[str, list[View]] | None" = None
+
+    def __init__(
+        self,
+        transform: Transform,
+        source: int = 0,
+        frames: range | None = None,
+        seed: int = 0,
+        epoch: int = 0,
+        window: int = 0,
+    ) -> None:
+        self.layers: tuple[Layer, ...] = (Layer(source, transform),)
+        self.size, self.frames = transform.size, frames
+        self.seed, self.epoch, self.window = seed, epoch, window
+
+    @property
+    def sources(self) -> list[int]:
+        """The positions of the rows that it shows, its own first."""
+        inner = [view for group in (self.groups or {}).values() for view in group]
+        found: list[int] = []
+        for source in (*(layer.source for layer in self.layers), *inner):
+            found += source.sources if isinstance(source, View) else [source]
+        return list(dict.fromkeys(found))
+
+    @property
+    def transform(self) -> Transform:
+        """From the row's own stored image to the view."""
+        source, transform, *_ = self.layers[0]
+        if not isinstance(source, View) or source.transform.is_identity:
+            return transform
+        inner = source.transform
+        return inner if transform.is_identity else Warp.of(inner).then(transform)
+
+    def copy(self) -> "View":
+        """One that steps can add to without changing this."""
+        twin = object.__new__(View)
+        vars(twin).update(vars(self))
+        twin.layers = tuple(
+            layer._replace(source=layer.source.copy()) if isinstance(layer.source, View) else layer
+            for layer in self.layers
+        )
+        return twin
+
+    def move(self, step: Callable[[Geometry], Transform], fill: Array | None = None) -> None:
+        """Move everything by a step that is given the geometry so far, or just the view's size.
+
+        The step goes into the layers' own transforms where it can, so that pixels move once.
+        """
+        first = self.layers[0]
+        if len(self.layers) == 1 and isinstance(first.transform, Geometry) and not self.edits:
+            moved = step(first.transform)
+            self.layers = (Layer(first.source, moved, first.objects),)
+        else:
+            if (moved := step(Geometry.identity(self.size))).is_identity:
+                return
+            self.layers = self.placed(moved)
+            self.edits = ()
+        self.size = moved.size
+        if fill is not None:
+            self.fill = fill
+
+    def placed(self, transform: Transform) -> tuple[Layer, ...]:
+        """The layers that show all of this view through a transform."""
+        if self.edits or any(layer.opacity < 1 or layer.covers for layer in self.layers):
+            return (Layer(self.copy(), transform),)
+        return tuple(
+            layer._replace(transform=Warp.of(layer.transform).then(transform))
+            for layer in self.layers
+        )
+
+    def add_above(self, layer: Layer) -> None:
+        """Blend in a layer of the view's size, or have it cover what is there."""
+        self.layers = Layer(self.copy(), Geometry.identity(self.size)), layer
+        self.edits = ()

@@ -1,0 +1,79 @@
+"""Images and clips, which keep their file's bytes until a batch is rendered."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from ocl_ops.arrays import Size
+from ocl_ops.codecs.image import EncodedImage
+from ocl_ops.codecs.video import EncodedVideo
+from ocl_ops.errors import FieldError, SettingError
+from ocl_ops.fields import storage
+from ocl_ops.fields.base import Collator, Overlay, wrong_shape
+from ocl_ops.fields.maps import PixelKind
+from ocl_ops.transforms import Effect, Transform
+from ocl_ops.transforms.image import PendingImage
+
+
+class ImageKind(PixelKind):
+    """(H,W,3) uint8, or an image file's bytes. It is interpolated when it moves."""
+
+    role = "image"
+
+    def validate(self, name: str, value: Any, image_size: Size | None) -> tuple[Any, Self]:
+        if isinstance(value, bytes):
+            value = EncodedImage.from_file(value)
+        value, kind = super().validate(name, value, image_size)
+        if isinstance(value, EncodedVideo):
+            value = value.trimmed()
+        elif not isinstance(value, EncodedImage):
+            value = self._encode(name, np.asarray(value))
+        return value, kind.updated(planar=False)
+
+    def cast(self, name: str, value: Any, dtype: str) -> Any:
+        return value
+
+    def is_channels_first(self, name: str, value: Any, image_size: Size | None) -> bool:
+        shape = () if isinstance(value, storage.COMPACT) else value.shape
+        return len(shape) > 2 and shape[-3] == 3 and shape[-1] != 3
+
+    @property
+    def arrow_type(self) -> pa.DataType:
+        return {3: storage.IMAGE, 4: storage.VIDEO}.get(self.ndim, storage.TENSOR)
+
+    def move(self, value: Any, transform: Transform) -> PendingImage:
+        if transform.is_identity and isinstance(value, PendingImage):
+            return value
+        return PendingImage(value, transform)
+
+    def check_effects(self, name: str, effects: Effect) -> None:
+        if Effect.MIX in effects and self.ndim > 3:
+            raise SettingError(f"Samples can be mixed only if {name!r} is a single image.")
+
+    def join(self, values: Sequence[PendingImage], overlays: Sequence[Overlay]) -> PendingImage:
+        joined = values[0]
+        for value, (_, opacity, cover) in zip(values[1:], overlays[1:], strict=True):
+            if opacity == 1 and cover is None:
+                joined.add_beside(value)
+            else:
+                joined.add_above(value, opacity, cover)
+        return joined
+
+    def collate(self, values: Sequence[Any], collator: Collator) -> Any:
+        return collator.images(self, values)
+
+    def _encode(self, name: str, pixels: Any) -> Any:
+        if pixels.shape[-1] != 3:
+            raise wrong_shape(name, "(H,W,3)", pixels.shape)
+        try:
+            pixels = super().cast(name, pixels, "uint8")
+        except FieldError:
+            raise FieldError(
+                f"{name!r} must be uint8, and its {pixels.dtype} values do not fit. Leave floats "
+                "to the Stream's `normalize`, or use another name and pass kinds=."
+            ) from None
+        if pixels.ndim > 4:
+            return pixels
+        return (EncodedImage if pixels.ndim == 3 else EncodedVideo).from_pixels(pixels)

@@ -1,0 +1,181 @@
+"""One field of a batch: its memory, and the tasks that fill it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+from typing import Any, Literal
+
+import numpy as np
+
+from ocl_ops.arrays import Array, Size, edges_of
+from ocl_ops.codecs.image import EncodedImage
+from ocl_ops.codecs.image_files import may_name_a_turn
+from ocl_ops.codecs.run_length import as_bits
+from ocl_ops.errors import OclOpsError
+from ocl_ops.fields import Kind, Masks
+from ocl_ops.fields.kinds import TEXT_DTYPES
+from ocl_ops.render.buffers import Buffers
+from ocl_ops.render.staged import StagedImages, StagedMasks
+from ocl_ops.transforms import Geometry
+from ocl_ops.transforms.image import UNCHANGED, PendingImage
+from ocl_ops.transforms.span_kernels import paint_indices
+from ocl_ops.transforms.spans import MaskSpans
+
+# What is left to the device: nothing; padding, normalising and painting; or JPEG decoding too.
+Staging = Literal["none", "pixels", "jpeg"]
+Task = Callable[[], object]
+
+INDEX_MAP_STRIDE = 4
+_BYTES_PER_TASK = 4 << 20  # Of masks, which take far less time than decoding does.
+
+
+@dataclass(slots=True)
+class BatchCollator:
+    """The `Collator` that kinds are given.
+
+    Attributes:
+        keys, counts: Each sample's key, and its number of objects.
+        mask_layout: "padded", "packed" or "index".
+        levels: (2,C) gain and bias that normalise images, or None.
+        tasks: Gets the work that is left, each piece with the first row that it is for.
+    """
+
+    size: Size
+    objects: int
+    keys: Sequence[str]
+    counts: Sequence[int]
+    mask_layout: str
+    levels: Array | None
+    staging: Staging
+    buffers: Buffers
+    tasks: list[tuple[int, Task]]
+
+    def arrays(self, kind: Kind, values: Sequence[Any]) -> Any:
+        if kind.dtype in TEXT_DTYPES:
+            return [each and list(each) if kind.ndim else each for each in values]
+        if not kind.ndim:
+            return np.array([kind.padding if v is None else v for v in values], kind.batch_dtype)
+        batch = np.full(self._shape(kind, values), kind.padding, kind.batch_dtype)
+        for b, value in enumerate(values):
+            if value is not None and value.size:
+                batch[b, *map(slice, value.shape)] = value
+        return batch
+
+    def maps(self, kind: Kind, values: Sequence[Any]) -> Array:
+        *leading, _, _, channels = self._shape(kind, values)
+        batch = self.buffers.empty((*leading, channels, *self.size), kind.batch_dtype)
+
+        def place(b: int) -> None:
+            batch[b] = kind.padding
+            if values[b] is not None:
+                planes = np.moveaxis(values[b], -1, -3)
+                batch[b, *map(slice, planes.shape)] = planes
+
+        self.tasks += [(b, partial(place, b)) for b in range(len(batch))]
+        return batch
+
+    def images(self, kind: Kind, values: Sequence[PendingImage | None]) -> Any:
+        shape = (*self._shape(kind, values)[:-3], 3, *self.size)
+        if self.staging != "none":
+            return self._staged_images(values, shape)
+        batch = self.buffers.empty(shape, np.uint8 if self.levels is None else np.float32)
+        levels = UNCHANGED if self.levels is None else self.levels
+
+        def render(b: int) -> None:
+            if (image := values[b]) is None or image.shape[:-3] != shape[1:-3]:
+                batch[b] = kind.padding  # Some of its frames or objects will not be rendered.
+            if image is not None:
+                self._render(b, image, batch[b], levels)
+
+        self.tasks += [(b, partial(render, b)) for b in range(len(batch))]
+        return batch
+
+    def masks(self, kind: Kind, values: Sequence[MaskSpans | None]) -> Any:
+        shape = (*self._shape(kind, values)[:-3], *self.size)
+        layout = self.mask_layout if isinstance(kind, Masks) and kind.per_instance else "padded"
+        if layout == "index":
+            return self._index_map(values)
+        moved = [each if each is None else each.padded(shape[1:-2]) for each in values]
+        # Each sample's part of the batch, along its first axis.
+        edges = edges_of(self.counts if layout == "packed" else [1] * len(values)).tolist()
+        shape = (edges[-1], *shape[1 + (layout == "packed") :])
+        if self.staging != "none":
+            return self._staged_masks(kind, moved, shape, edges)
+        batch = self.buffers.empty(shape, kind.batch_dtype)
+        is_sparse = isinstance(kind, Masks) and not kind.padding
+
+        def paint(rows: range) -> None:
+            for b in rows:
+                if (spans := moved[b]) is None:
+                    batch[edges[b] : edges[b + 1]] = kind.padding
+                elif (canvas := batch[edges[b] : edges[b + 1]]).size:
+                    spans.paint(canvas, is_sparse=is_sparse)
+
+        rows = range(len(values))
+        step = max(len(rows) * _BYTES_PER_TASK // max(batch.nbytes, 1), 1)
+        self.tasks += [(b, partial(paint, rows[b : b + step])) for b in rows[::step]]
+        return batch
+
+    def _shape(self, kind: Kind, values: Sequence[Any]) -> tuple[int, ...]:
+        """(B,...), with each axis as long as its longest."""
+        shapes = {value.shape for value in values if value is not None}
+        longest = [max(lengths) for lengths in zip(kind.empty_shape, *shapes, strict=True)]
+        return len(values), *([self.objects, *longest[1:]] if kind.per_instance else longest)
+
+    def _render(self, b: int, image: PendingImage, canvas: Array, levels: Array) -> None:
+        try:
+            image.render(canvas, levels)
+        except OclOpsError as error:
+            raise type(error)(f"Sample {self.keys[b]!r}: {error}") from error
+
+    def _index_map(self, values: Sequence[MaskSpans | None]) -> Array:
+        height, width = (-(-side // INDEX_MAP_STRIDE) for side in self.size)
+        batch = np.zeros((len(values), height, width), np.uint8 if self.objects < 256 else np.int32)
+        for canvas, masks in zip(batch, values, strict=True):
+            if masks:
+                paint_indices(canvas, masks.spans, len(masks), INDEX_MAP_STRIDE)
+        return batch
+
+    def _staged_images(
+        self, values: Sequence[PendingImage | None], shape: tuple[int, ...]
+    ) -> StagedImages:
+        pixels, at = self.buffers.empty((prod(shape),), np.uint8), 0
+        staged = StagedImages(shape, self.levels, None)
+        for b, image in enumerate(values):
+            if image is None:
+                continue
+            if self.staging == "jpeg" and (data := _plain_jpeg(image)):
+                assert isinstance(image.transform, Geometry)
+                staged.jpegs.append(((b,), data, image.transform))
+                continue
+            size = image.transform.size
+            own = (*image.shape[:-3], 3, *size)
+            canvas, at = pixels[at : at + prod(own)].reshape(own), at + prod(own)
+            staged.drawn += [((b, *place), size) for place in np.ndindex(own[:-3])]
+            self.tasks.append((b, partial(self._render, b, image, canvas, UNCHANGED)))
+        staged.pixels = pixels[:at]
+        return staged
+
+    def _staged_masks(
+        self, kind: Kind, values: Sequence[Any], shape: tuple[int, ...], edges: list[int]
+    ) -> StagedMasks:
+        parts = [np.empty((3, 0), np.int64)]
+        for spans, first in zip(values, edges, strict=False):
+            if spans is not None:
+                starts, stops, ids = spans.flat_ranges(*self.size)
+                bits = as_bits(ids.astype(kind.batch_dtype)).astype(np.int64)
+                offset = first * prod(shape[1:])
+                parts.append(np.stack([starts + offset, stops + offset, bits]))
+        return StagedMasks(shape, kind.batch_dtype, kind.padding, np.concatenate(parts, axis=1))
+
+
+def _plain_jpeg(image: PendingImage) -> bytes | None:
+    """The file, if the device can do all that is to be done with it."""
+    source = image.source
+    is_plain = isinstance(image.transform, Geometry) and not image.edits and image.fill is None
+    if not (is_plain and isinstance(source, EncodedImage) and source.codec == "jpeg"):
+        return None
+    data = bytes(source.data)
+    # The device's decoder would follow a file's own orientation, not the store's.
+    return None if may_name_a_turn(data) else data

@@ -1,0 +1,10 @@
+"""Where a sample's pixels go, as data, and the loops that take images and labels there.
+
+The loops are imported where they are first used, since Numba takes half a second to load.
+"""
+
+from ocl_ops.transforms.base import Effect, Interpolation, Transform
+from ocl_ops.transforms.geometry import Geometry
+from ocl_ops.transforms.warp import Warp
+
+__all__ = ["Effect", "Geometry", "Interpolation", "Transform", "Warp"]

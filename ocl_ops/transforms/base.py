@@ -1,0 +1,250 @@
+"""What every transform answers, so that no field has to know how one is made."""
+
+from abc import ABC, abstractmethod
+from enum import Flag, auto
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from ocl_ops.arrays import Array, Size
+from ocl_ops.codecs.orientation import Region
+from ocl_ops.codecs.run_length import RunLengthMask
+from ocl_ops.errors import FieldError
+from ocl_ops.transforms.spans import MaskSpans
+
+# With 2, some photographs end more than 1.5 grey levels from those decoded in full.
+_LEAST_SHRINK_LEFT = 3
+# Interpolation -> how far its weights reach, and whether it samples at a pixel's centre.
+_KERNELS = {"nearest": (0, 0), "nearest-exact": (0, 1), "bilinear": (1, 1), "bicubic": (2, 1)}
+INTERPOLATIONS = tuple(_KERNELS)
+
+
+class Effect(Flag):
+    """What a step may do to a sample. A kind refuses those that have no meaning for it."""
+
+    NONE = 0
+    MOVE = auto()
+    CROP = auto()  # Hides part of the image.
+    MIRROR = auto()
+    WARP = auto()  # Rotates, shears, or moves by fractions of a pixel.
+    MIX = auto()  # Shows several samples.
+    BLEND = auto()  # Shows several samples on the same pixels.
+    RECOLOUR = auto()
+    CHOOSE_FRAMES = auto()
+    REPEAT = auto()  # Shows one sample several times.
+
+
+class Interpolation(NamedTuple):
+    """How an image's new pixels are computed."""
+
+    mode: str = "bilinear"
+    antialias: bool = True
+
+    @property
+    def numbers(self) -> tuple[int, int, int]:
+        """For the loops: the radius, whether it samples at centres, and whether it antialiases."""
+        return *_KERNELS[self.mode], int(self.antialias)
+
+    def reach(self, shrink: float) -> int:
+        """A bound on how far, in source pixels, the pixels that are read lie from those shown."""
+        return int(2 * _KERNELS[self.mode][0] * max(shrink, 1) + shrink) + 2
+
+    def reduction(self, shrink: float) -> int:
+        """By how much, up to 8, the source can first be averaged down with little effect."""
+        if not self.antialias or "nearest" in self.mode:
+            return 1
+        return 1 << min(max(int(shrink / _LEAST_SHRINK_LEFT), 1), 8).bit_length() - 1
+
+
+class Decoded(NamedTuple):
+    """(h,w,C) pixels from `origin` on, each of which stands for a square of side `reduction`."""
+
+    pixels: Array
+    origin: tuple[int, int]
+    reduction: int
+
+
+class Transform(ABC):
+    """Takes an image of `source_size` to one of `size`, both as (height, width).
+
+    Coordinates are x and y in pixel edges, so a pixel's centre is at its number plus a half.
+
+    Attributes:
+        matrix: (3,3), from the source's (x, y, 1) to the result's.
+        limits: (L,3) lines. A point of the source shows if its product with each is not negative,
+            and it lands within `size`.
+        hides_pixels: Whether any part of the source may be cut off.
+        pads: Whether any pixel of the result may show no source.
+    """
+
+    source_size: Size
+    size: Size
+    is_identity = False
+
+    @property
+    @abstractmethod
+    def matrix(self) -> Array: ...
+
+    @property
+    @abstractmethod
+    def limits(self) -> Array: ...
+
+    @property
+    @abstractmethod
+    def hides_pixels(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def pads(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def interpolation(self) -> Interpolation: ...
+
+    @property
+    @abstractmethod
+    def source_window(self) -> tuple[Region, int]:
+        """The part of the source that `render` reads, and the most that it may be reduced by."""
+
+    @property
+    @abstractmethod
+    def pixel_edges(self) -> tuple[Array, Array] | None:
+        """Where the nearest pixel puts the edges of the source's rows, and of its columns.
+
+        None unless rows stay rows.
+        """
+
+    @abstractmethod
+    def render(self, canvas: Array, decoded: Decoded, levels: Array, fill: Array | None) -> None:
+        """Fill all of a (C,H,W) canvas, which is 0 beyond `size`.
+
+        Channel c becomes `levels[0,c] * pixel + levels[1,c]`. Pixels that show no source take the
+        (C,) `fill`, or are black.
+        """
+
+    @cached_property
+    def frame(self) -> Array:
+        """`limits` with the borders of the source and of the result, all in one (L,3)."""
+        borders = border_lines(self.size) @ self.matrix
+        return np.concatenate([border_lines(self.source_size), self.limits, borders])
+
+    @property
+    def mirrors(self) -> bool:
+        """Whether left and right change places."""
+        return bool(np.linalg.det(self.matrix) < 0)
+
+    @property
+    def keeps_boxes_upright(self) -> bool:
+        """Whether a box, once moved, is as tight around its object as it was."""
+        (a, b, _), (c, d, _), (e, f, _) = self.matrix.tolist()
+        return not (e or f) and (not (b or c) or not (a or d))
+
+    @cached_property
+    def row_ranges(self) -> Array:
+        """(h,2) int64: the first pixel of each row that shows the source, and one past the last."""
+        from ocl_ops.transforms import polygon_kernels
+
+        return polygon_kernels.row_ranges(self.matrix, self.frame, *self.size)
+
+    def coverage(self) -> Array:
+        """(h,w) bool: the pixels that show the source."""
+        columns = np.arange(self.size[1])
+        shown: Array = (self.row_ranges[:, :1] <= columns) & (columns < self.row_ranges[:, 1:])
+        return shown
+
+    def move_points(self, points: Array) -> Array:
+        """(...,2) -> (...,2) float64, whether they show or not."""
+        return _project(self.matrix, points)
+
+    def restore_points(self, points: Array) -> Array:
+        """(...,2) in the result -> (...,2) float64 in the source."""
+        return _project(np.linalg.inv(self.matrix), points)
+
+    def shows(self, points: Array) -> Array:
+        """(...,2) in the source -> (...) bool."""
+        shown: Array = (points @ self.frame[:, :2].T + self.frame[:, 2] > -1e-6).all(axis=-1)
+        return shown
+
+    def move_boxes(self, boxes: Array) -> Array:
+        """(...,4) x1,y1,x2,y2 -> float32 bounds of their moved corners, clipped to what shows.
+
+        A box of which nothing shows has no area.
+        """
+        from ocl_ops.transforms import polygon_kernels
+
+        flat = np.array(boxes, np.float64, order="C").reshape(-1, 4)
+        return polygon_kernels.move_boxes(flat, self.matrix, self.frame).reshape(boxes.shape)
+
+    def restore_boxes(self, boxes: Array) -> Array:
+        """(...,4) in the result -> float32 bounds of their corners in the source, unclipped."""
+        corners = self.restore_points(boxes[..., [[0, 1], [2, 1], [2, 3], [0, 3]]])
+        return np.concatenate([corners.min(-2), corners.max(-2)], axis=-1).astype(np.float32)
+
+    def visible_shares(self, boxes: Array) -> Array:
+        """(...,4) in the source -> (...) the share of each one's area that shows."""
+        from ocl_ops.transforms import polygon_kernels
+
+        flat = np.array(boxes, np.float64, order="C").reshape(-1, 4)
+        return polygon_kernels.visible_shares(flat, self.frame).reshape(boxes.shape[:-1])
+
+    def move_mask(self, mask: RunLengthMask, background: int = 0) -> MaskSpans:
+        """(...,H,W,1) -> (...,h,w,1), by the nearest pixel. What shows no source is background."""
+        from ocl_ops.transforms import span_kernels
+
+        self.check_source(mask.shape)
+        values = mask.values
+        runs = mask.lengths.astype(np.int64), values != background
+        if edges := self.pixel_edges:
+            spans = span_kernels.move_runs(*runs, *edges)
+        else:
+            spans = span_kernels.warp_runs(*runs, *self.source_size, self.matrix, self.row_ranges)
+        return MaskSpans((*mask.shape[:-3], *self.size, 1), spans, values, background)
+
+    def move_map(self, values: Array, fill: float = 0) -> Array:
+        """(...,H,W,C) -> (...,h,w,C), by the nearest pixel. What shows no source is `fill`."""
+        self.check_source(values.shape)
+        moved = np.full((*values.shape[:-3], *self.size, values.shape[-1]), fill, values.dtype)
+        if edges := self.pixel_edges:
+            (top, rows), (left, columns) = map(_source_pixels, edges)
+            window = moved[..., top : top + len(rows), left : left + len(columns), :]
+            window[...] = values.take(rows, -3).take(columns, -2)
+            return moved
+        y, x = self.coverage().nonzero()
+        sources = self.restore_points(np.stack([x, y], axis=1) + 0.5).astype(np.int64)
+        columns, rows = np.minimum(sources, np.array(self.source_size[::-1]) - 1).T
+        moved[..., y, x, :] = values[..., rows, columns, :]
+        return moved
+
+    def move_vectors(self, vectors: Array) -> Array:
+        """(...,h,w,2) steps in the source, which lie on the result's pixels -> steps there."""
+        if not self.matrix[2, :2].any():
+            turned: Array = vectors @ (self.matrix[:2, :2] / self.matrix[2, 2]).T.astype("f4")
+            return turned
+        starts = np.stack(np.indices(self.size)[::-1], axis=-1) + 0.5
+        ends = self.move_points(self.restore_points(starts) + vectors)
+        return np.where(vectors.any(-1, keepdims=True), ends - starts, 0).astype(np.float32)
+
+    def check_source(self, shape: tuple[int, ...]) -> None:
+        """Refuse an (...,H,W,C) of another size, since the loops that move it check no bounds."""
+        if shape[-3:-1] != self.source_size:
+            raise FieldError(
+                f"A field shaped {shape} is recorded as {self.source_size}. Write the store again."
+            )
+
+
+def border_lines(size: Size) -> Array:
+    """(4,3): the `limits` that leave a whole image of this size."""
+    return np.array([[1, 0, 0], [0, 1, 0], [-1, 0, size[1]], [0, -1, size[0]]], np.float64)
+
+
+def _project(matrix: Array, points: Array) -> Array:
+    moved = points @ matrix[:, :2].T + matrix[:, 2]
+    projected: Array = moved[..., :2] / moved[..., 2:]
+    return projected
+
+
+def _source_pixels(edges: Array) -> tuple[int, Array]:
+    """The first output pixel that shows the source, and the source pixel of each from there."""
+    pixels = np.repeat(np.arange(len(edges) - 1), np.abs(np.diff(edges)))
+    return int(edges.min()), pixels if edges[0] <= edges[-1] else pixels[::-1]

@@ -1,0 +1,152 @@
+"""The loops that cut boxes and rows by a transform's limits.
+
+`limits` are (L,3) lines in the source. A point shows if its product with each is not negative.
+"""
+
+import math
+
+import numpy as np
+
+from ocl_ops.arrays import Array
+from ocl_ops.jit import kernel
+
+_TINY = 1e-9
+
+
+@kernel
+def adjugate(matrix: Array) -> Array:
+    """The inverse of a (3,3) matrix, times a positive number. NumPy's would bring in SciPy."""
+    result = np.empty((3, 3))
+    for i in range(3):
+        for j in range(3):
+            a, b, c, d = (j + 1) % 3, (j + 2) % 3, (i + 1) % 3, (i + 2) % 3
+            result[i, j] = matrix[a, c] * matrix[b, d] - matrix[a, d] * matrix[b, c]
+    determinant = 0.0
+    for i in range(3):
+        determinant += matrix[0, i] * result[i, 0]
+    return result / determinant
+
+
+@kernel
+def _in_result(limits: Array, matrix: Array) -> Array:
+    """The same lines in the result's coordinates, each with a normal of length 1."""
+    inverse, lines = adjugate(matrix), np.zeros_like(limits)
+    for line in range(len(limits)):
+        for i in range(3):
+            for j in range(3):
+                lines[line, j] += limits[line, i] * inverse[i, j]
+        length = max(math.hypot(lines[line, 0], lines[line, 1]), _TINY)
+        for j in range(3):
+            lines[line, j] /= length
+    return lines
+
+
+@kernel
+def row_ranges(matrix: Array, limits: Array, height: int, width: int) -> Array:
+    """(height,2) int64: the pixels of each row of the result whose centres show."""
+    ranges = np.zeros((height, 2), np.int64)
+    ranges[:, 1] = width
+    # A centre that lies on a limit goes to one side, so that two layers never share a pixel.
+    for a, b, c in _in_result(limits, matrix):
+        for y in range(height):
+            level = b * (y + 0.5 + 1e-6) + c
+            if abs(a) < _TINY:
+                ranges[y, 1] = ranges[y, 1] if level >= 0 else 0
+            else:
+                edge = math.ceil(min(max(-level / a - 0.5 - 1e-6, 0), width))
+                if a > 0:
+                    ranges[y, 0] = max(ranges[y, 0], edge)
+                else:
+                    ranges[y, 1] = min(ranges[y, 1], edge)
+    return ranges
+
+
+@kernel
+def visible_polygon(box: Array, limits: Array) -> Array:
+    """(N,2): the corners of the part of an x1,y1,x2,y2 box that shows."""
+    corners, count = np.empty((2, 4 + 2 * len(limits), 2)), 4
+    before, after = corners[0], corners[1]
+    for i in range(4):
+        before[i, 0], before[i, 1] = box[2 if i in (1, 2) else 0], box[3 if i > 1 else 1]
+    for a, b, c in limits:
+        kept = 0
+        for i in range(count):
+            j = i + 1 if i + 1 < count else 0
+            here = a * before[i, 0] + b * before[i, 1] + c
+            there = a * before[j, 0] + b * before[j, 1] + c
+            if here >= 0 and kept < len(after):
+                after[kept, 0], after[kept, 1], kept = before[i, 0], before[i, 1], kept + 1
+            if here * there < 0 and kept < len(after):
+                share = here / (here - there)
+                for axis in range(2):
+                    after[kept, axis] = before[i, axis] + share * (
+                        before[j, axis] - before[i, axis]
+                    )
+                kept += 1
+        before, after, count = after, before, kept
+    return before[:count]
+
+
+@kernel
+def _area(polygon: Array) -> float:
+    total = 0.0
+    for i in range(len(polygon)):
+        total += polygon[i - 1, 0] * polygon[i, 1] - polygon[i, 0] * polygon[i - 1, 1]
+    return abs(total) / 2
+
+
+@kernel
+def visible_shares(boxes: Array, limits: Array) -> Array:
+    """(K,4) -> (K,). A box without area counts as whole."""
+    shares = np.ones(len(boxes))
+    for k, box in enumerate(boxes):
+        if (area := (box[2] - box[0]) * (box[3] - box[1])) > 0:
+            shares[k] = _area(visible_polygon(box, limits)) / area
+    return shares
+
+
+@kernel
+def move_boxes(boxes: Array, matrix: Array, limits: Array) -> Array:
+    """(K,4) -> (K,4) float32, as cropping, turning and cropping again would give step by step.
+
+    So limits that are upright in the result clip a box's bounds, and the others clip the box.
+    """
+    low, high = np.full(2, -np.inf), np.full(2, np.inf)
+    tilted, count = np.empty_like(limits), 0
+    for number, line in enumerate(_in_result(limits, matrix)):
+        axis = int(abs(line[0]) < _TINY)
+        if abs(line[1 - axis]) >= _TINY:
+            tilted[count, 0], tilted[count, 1], tilted[count, 2] = limits[number]
+            count += 1
+        elif line[axis] > 0:  # Rounded, so that an edge is exactly on its pixel.
+            low[axis] = max(low[axis], np.rint(-line[2] * 2**20) / 2**20 + 0.0)
+        else:
+            high[axis] = min(high[axis], np.rint(line[2] * 2**20) / 2**20 + 0.0)
+    moved = np.zeros((len(boxes), 4), np.float32)
+    for k, box in enumerate(boxes):
+        if count and not len(visible_polygon(box, limits)):
+            continue
+        for number, (x, y) in enumerate(visible_polygon(box, tilted[:count])):
+            w = matrix[2, 0] * x + matrix[2, 1] * y + matrix[2, 2]
+            for axis in range(2):
+                edge = (matrix[axis, 0] * x + matrix[axis, 1] * y + matrix[axis, 2]) / w
+                edge = min(max(edge, low[axis]), high[axis])
+                moved[k, axis] = min(moved[k, axis], edge) if number else edge
+                moved[k, axis + 2] = max(moved[k, axis + 2], edge) if number else edge
+    return moved
+
+
+@kernel
+def source_window(matrix: Array, limits: Array, height: int, width: int) -> Array:
+    """(6,): x1,y1,x2,y2 around what shows of a source, and the least scale along its x and y."""
+    window = np.array([width, height, 0, 0, np.inf, np.inf])
+    for x, y in visible_polygon(np.array([0.0, 0.0, width, height]), limits):
+        window[0], window[1] = min(window[0], x), min(window[1], y)
+        window[2], window[3] = max(window[2], x), max(window[3], y)
+        w = matrix[2, 0] * x + matrix[2, 1] * y + matrix[2, 2]
+        u = (matrix[0, 0] * x + matrix[0, 1] * y + matrix[0, 2]) / w
+        v = (matrix[1, 0] * x + matrix[1, 1] * y + matrix[1, 2]) / w
+        for axis in range(2):
+            step = matrix[0, axis] - u * matrix[2, axis], matrix[1, axis] - v * matrix[2, axis]
+            window[4 + axis] = min(window[4 + axis], math.hypot(step[0], step[1]) / w)
+    return window

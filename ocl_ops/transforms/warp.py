@@ -1,0 +1,147 @@
+"""Affine and perspective transforms. Any number of them compose into one resampling."""
+
+from functools import cached_property
+
+import numpy as np
+
+from ocl_ops.arrays import Array, Size
+from ocl_ops.codecs.orientation import Region
+from ocl_ops.transforms.base import Decoded, Interpolation, Transform, border_lines
+
+# Down to this scale, interpolating between four pixels skips none of the source.
+_LEAST_PLAIN_SCALE = 0.85
+
+
+class Warp(Transform):
+    """A matrix, and the limits of what shows. By default those are the result's borders."""
+
+    hides_pixels = pads = True
+
+    def __init__(
+        self,
+        source_size: Size,
+        size: Size,
+        matrix: Array,
+        interpolation: Interpolation,
+        limits: Array | None = None,
+    ) -> None:
+        self.source_size, self.size = source_size, size
+        self._matrix, self._interpolation = matrix, interpolation
+        self._limits = border_lines(size) @ matrix if limits is None else limits
+
+    @classmethod
+    def of(cls, transform: Transform) -> "Warp":
+        if isinstance(transform, Warp):
+            return transform
+        sizes = transform.source_size, transform.size
+        return cls(*sizes, transform.matrix, transform.interpolation, transform.limits)
+
+    def then(self, later: Transform) -> "Warp":
+        """This and then another, in one. A later warp says how to interpolate."""
+        limits = np.concatenate([self._limits, later.limits @ self._matrix])
+        keeps = not isinstance(later, Warp) and later.interpolation == Interpolation()
+        interpolation = self._interpolation if keeps else later.interpolation
+        return Warp(
+            self.source_size, later.size, later.matrix @ self._matrix, interpolation, limits
+        )
+
+    @property
+    def matrix(self) -> Array:
+        return self._matrix
+
+    @property
+    def limits(self) -> Array:
+        return self._limits
+
+    @property
+    def interpolation(self) -> Interpolation:
+        return self._interpolation
+
+    @property
+    def source_window(self) -> tuple[Region, int]:
+        left, top, right, bottom, *scales = self._window
+        if left >= right or top >= bottom:
+            return (0, 0, 1, 1), 1
+        reach, (height, width) = self._interpolation.reach(1 / min(scales)), self.source_size
+        start = max(int(top) - reach, 0), max(int(left) - reach, 0)
+        stop = min(int(bottom) + reach, height), min(int(right) + reach, width)
+        return (*start, *stop), self._interpolation.reduction(1 / max(scales))
+
+    @cached_property
+    def pixel_edges(self) -> tuple[Array, Array] | None:
+        if not self._keeps_rows:
+            return None
+        edges = []
+        for axis, length, (low, high) in zip((1, 0), self.source_size, self._shown, strict=True):
+            moved = np.arange(length + 1) * self._matrix[axis, axis] + self._matrix[axis, 2]
+            edges.append(np.minimum(np.maximum(np.ceil(moved - 0.5), low), high).astype(np.int64))
+        return edges[0], edges[1]
+
+    def render(self, canvas: Array, decoded: Decoded, levels: Array, fill: Array | None) -> None:
+        from ocl_ops.transforms.warp_kernels import fill_canvas
+
+        fill_canvas(canvas, *self.size, levels[1] if fill is None else levels[0] * fill + levels[1])
+        self.paint(canvas, decoded, levels)
+
+    def paint(self, canvas: Array, decoded: Decoded, levels: Array) -> None:
+        """As `render`, but only on the pixels that show the source."""
+        from ocl_ops.transforms import resampling, warp_kernels
+
+        pixels, (top, left), reduction = decoded
+        (y0, y1), (x0, x1) = self._shown
+        if y0 == y1:
+            return
+        matrix = self._matrix @ _scaling(reduction, reduction, left * reduction, top * reduction)
+        resize = np.array(self._interpolation.numbers)
+        resize[1] = 1  # torchvision's warps sample at centres, whatever their mode.
+        if self._keeps_rows:
+            axes, spans = [], []
+            for axis, low, high in ((1, y0, y1), (0, x0, x1)):
+                scale, shift = matrix[axis, axis], matrix[axis, 2]
+                axes.append([abs(scale), low - shift if scale > 0 else shift - high, high - low])
+                spans.append([0, 0, 1 if scale > 0 else -1, 0, low, high])
+            lines = resampling.scale_image(pixels, *np.array(axes), resize)
+            resampling.place_lines(canvas, lines, *np.array(spans), levels)
+            return
+        height, width = pixels.shape[:2]
+        x_scale, y_scale = (min(scale * reduction, 1) for scale in self._window[4:])
+        if resize[0] and resize[2] and min(x_scale, y_scale) < _LEAST_PLAIN_SCALE:
+            # Shrink what shows along the source's own axes first, so that nothing aliases.
+            x, y, right, bottom = np.array(self._window[:4]) / reduction - [left, top, left, top]
+            width, height = int((right - x) * x_scale) + 1, int((bottom - y) * y_scale) + 1
+            x_scale, y_scale = width / (right - x), height / (bottom - y)
+            axes = [[y_scale, y * y_scale, height], [x_scale, x * x_scale, width]]
+            pixels = resampling.scale_image(pixels, *np.array(axes), resize)
+            pixels.setflags(write=False)
+            matrix = matrix @ _scaling(1 / x_scale, 1 / y_scale, x, y)
+        lines = pixels.reshape(len(pixels), -1)
+        smooth = bool(resize[0])
+        warp_kernels.warp(canvas, lines, height, width, matrix, self.row_ranges, smooth, levels)
+
+    @property
+    def _keeps_rows(self) -> bool:
+        """And shows a rectangle: turning there and back again leaves corners cut off."""
+        (_, b, _), (c, _, _), last = self._matrix.tolist()
+        upright = not (b or c) and last == [0, 0, 1]
+        return upright and not (self._limits[:, 0] * self._limits[:, 1]).any()
+
+    @cached_property
+    def _window(self) -> list[float]:
+        from ocl_ops.transforms import polygon_kernels
+
+        window = polygon_kernels.source_window(self._matrix, self.frame, *self.source_size)
+        return list(map(float, window))
+
+    @cached_property
+    def _shown(self) -> tuple[tuple[int, int], tuple[int, int]]:
+        """The range of rows, and of columns, that show any of the source."""
+        starts, stops = self.row_ranges.T
+        rows = (starts < stops).nonzero()[0]
+        if not len(rows):
+            return (0, 0), (0, 0)
+        top, bottom = int(rows[0]), int(rows[-1]) + 1
+        return (top, bottom), (int(starts[rows].min()), int(stops[rows].max()))
+
+
+def _scaling(x_scale: float, y_scale: float, x_shift: float, y_shift: float) -> Array:
+    return np.array([[x_scale, 0, x_shift], [0, y_scale, y_shift], [0, 0, 1]], np.float64)
