@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ocl_ops import ops as ops
     from ocl_ops import ragged as ragged
     from ocl_ops import recipes as recipes
+    from ocl_ops import sampling as sampling
     from ocl_ops.engine.apply import apply as apply
     from ocl_ops.engine.execution import known_kinds as known_kinds
     from ocl_ops.engine.resize import resize as resize
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from ocl_ops.stream.ray_train import load_checkpoint as load_checkpoint
     from ocl_ops.stream.ray_train import save_checkpoint as save_checkpoint
     from ocl_ops.stream.stream import Stream as Stream
+    from ocl_ops.stream.trainers import StreamTrainerMixin as StreamTrainerMixin
 
 # Ray, torch and Numba take seconds to import, so each name loads on first use.
 _HOMES = {
@@ -53,6 +55,7 @@ _HOMES = {
     "Report": "report",
     "Store": "store.store",
     "Stream": "stream.stream",
+    "StreamTrainerMixin": "stream.trainers",
     "apply": "engine.apply",
     "export": "store.exports.export",
     "export_coco": "inference.export",
@@ -76,7 +79,7 @@ _HOMES = {
     "start_ray": "engine.startup",
     "write": "store.writing",
 }
-_MODULES = ("augment", "demo", "models", "ops", "ragged", "recipes")
+_MODULES = ("augment", "demo", "models", "ops", "ragged", "recipes", "sampling")
 
 
 def __getattr__(name: str) -> Any:

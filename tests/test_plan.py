@@ -91,3 +91,12 @@ def test_padding_for_sides_of_every_scale():
     assert padding(sizes, plan_batches(sizes, batch_size=16)) <= 0.25
     plans = (plan_batches(sizes, max_pixels=budget) for budget in range(12 * 10**6, 10**8, 10**6))
     assert padding(sizes, next(plan for plan in plans if len(sizes) / len(plan) >= 16)) <= 0.17
+
+
+@pytest.mark.parametrize("budget", [{"batch_size": 16}, {"batch_size": 4}, {"max_pixels": 8 * 10**6}])
+@pytest.mark.parametrize("one_aspect", [False, True])
+def test_companions_change_between_epochs(budget, one_aspect):
+    sizes = np.random.default_rng(0).integers(100, 2000, (2000, 2))
+    sizes = sizes[:, [0, 0]] // 2 if one_aspect else sizes // 4 + 80
+    first, second = ({*map(frozenset, plan_batches(sizes, seed=s, **budget))} for s in (1, 2))
+    assert len(first & second) < 0.1 * len(first)

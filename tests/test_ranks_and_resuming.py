@@ -1,16 +1,20 @@
 """The promises of training: each sample once, equal steps, and exact resuming."""
 
 import json
+import os
 import pickle
 import shutil
+import signal
 from collections import Counter
 from functools import partial
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import pytest
 import ray
-from helpers import assert_same, photo
+import torch
+from helpers import assert_same, photo, write_files, write_store
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
@@ -19,7 +23,7 @@ from ocl_ops import Stream, augment
 from ocl_ops.errors import SettingError, SourceError
 from ocl_ops.sampling.sharding import Position, for_world, share_out
 from ocl_ops.store.store import Store
-from ocl_ops.stream import stored
+from ocl_ops.stream import ranks, tables
 
 COUNT = 70
 KEYS = [f"{n:02}" for n in range(COUNT)]
@@ -44,8 +48,8 @@ def dataset(cluster):
 
 
 @pytest.fixture(scope="module")
-def tiny(dataset, tmp_path_factory):
-    return ocl_ops.write(dataset, tmp_path_factory.mktemp("tiny"))
+def tiny(tmp_path_factory):
+    return write_store(rows(), tmp_path_factory.mktemp("tiny"), parts=10)
 
 
 def keys(batches):
@@ -122,12 +126,12 @@ def test_the_same_ranks_resume_bit_for_bit(tiny, options, world, taken):
         list(islice(loop, taken))
     state = first[-1].state_dict()
     assert state == first[0].state_dict()
-    assert len(json.dumps(state)) < 1000
+    assert len(json.dumps(state)) < 1200
     second = team(tiny, world, state, augment=STEPS, **options)
     for loop, stream, resumed in zip(loops, first, second, strict=True):
         resumed.set_epoch(3)
         rest = list(loop)
-        assert len(resumed) == len(rest)
+        assert len(resumed) == len(stream) == taken + len(rest)
         assert_same(list(resumed), rest)
         assert stream.epoch == resumed.epoch == 4
     assert_same(list(second[0]), list(first[0]))
@@ -140,7 +144,7 @@ def test_other_ranks_get_the_rest_with_the_same_augmentations(tiny, options, wor
     for number, world in enumerate(worlds, start=1):
         streams = team(tiny, world, state, augment=STEPS, **options)
         assert len({len(stream) for stream in streams}) == 1
-        taken = None if number == len(worlds) else min(2, len(streams[0]) // 3)
+        taken = None if number == len(worlds) else min(2, len(streams[0]) // 4)
         batches += [batch for stream in streams for batch in islice(stream, taken)]
         state = streams[0].state_dict()
     assert sorted(keys(batches)) == KEYS
@@ -190,7 +194,7 @@ def test_a_state_fits_a_copy_of_its_store_and_no_other(tiny, store, tmp_path):
 def test_too_few_samples_are_an_error_with_remedies(tiny):
     for world, batch_size in ((71, 8), (3, 1)):
         with pytest.raises(SettingError, match=f"70 samples .* {world} ranks .*remainder="):
-            iter(Stream(tiny, batch_size=batch_size, rank=0, world_size=world))
+            list(Stream(tiny, batch_size=batch_size, rank=0, world_size=world))
     assert [len(list(s)) for s in team(tiny, 3, batch_size=1, remainder="drop")] == [23] * 3
     assert [len(list(s)) for s in team(tiny, 3, batch_size=1, remainder="uneven")] == [24, 23, 23]
 
@@ -201,17 +205,19 @@ def test_evaluation_starts_with_the_largest_batch_of_all_windows(tiny):
     assert sizes[0] == max(sizes)
 
 
-def test_a_large_store_is_counted_in_tasks(tiny, monkeypatch):
+def test_a_large_store_is_counted_in_tasks(cluster, tiny, monkeypatch):
     options = {"max_pixels": 2000, "augment": STEPS, "window_bytes": 40_000}
     expected = list(Stream(tiny, **options))
-    monkeypatch.setattr(stored, "LARGE_STORE", 10)
+    monkeypatch.setattr(tables, "LARGE_STORE", 10)
     assert_same(list(Stream(tiny, **options)), expected)
 
 
-def test_operators_draw_anew_each_epoch_and_the_cluster_gives_the_same_batches(tiny):
+def test_operators_draw_anew_each_epoch_and_the_cluster_gives_the_same_batches(cluster, tiny):
+    own = np.random.default_rng(0)
+
     def noisy(sample):
         sample["image"][0, 0] = np.random.randint(0, 255, 3)
-        return sample | {"noise": np.random.rand(2)}
+        return sample | {"noise": np.array([np.random.rand(), own.random()])}
 
     options = {"batch_size": 6, "augment": STEPS, "operators": [noisy], "window_bytes": 60_000}
     local, remote = (
@@ -221,9 +227,9 @@ def test_operators_draw_anew_each_epoch_and_the_cluster_gives_the_same_batches(t
     np.random.seed(5)
     epochs = [list(local), list(local)]
     assert np.random.rand() == np.random.RandomState(5).rand()  # The user's draws are untouched.
-    assert len({row[0].item() for e in epochs for b in e for row in b["noise"]}) == len(
-        keys(epochs[0]) + keys(epochs[1])
-    )
+    assert own.random() == np.random.default_rng(0).random()
+    noise = np.concatenate([batch["noise"] for epoch in epochs for batch in epoch])
+    assert len(np.unique(noise)) == noise.size
     assert_same(list(remote), epochs[0])
     assert_same(next(iter(remote)), epochs[1][0])
     for wrong in (lambda s: None, lambda s: s | {"image": s["image"][1:]}):
@@ -254,7 +260,7 @@ def test_the_last_samples_on_more_ranks_need_only_another_remainder(tiny):
     stream = Stream(tiny, batch_size=4)
     seen = keys(islice(stream, 17))
     with pytest.raises(SettingError, match="2 samples in 1 batches cannot give 4 ranks"):
-        len(team(tiny, 4, stream.state_dict(), batch_size=4)[0])
+        list(team(tiny, 4, stream.state_dict(), batch_size=4)[0])
     resumed = team(tiny, 4, stream.state_dict(), batch_size=4, remainder="uneven")
     next(iter(resumed[0]))  # A peek, which `set_epoch` undoes.
     resumed[0].set_epoch(0)
@@ -273,3 +279,117 @@ def test_operators_are_told_apart_by_their_settings_and_not_their_addresses(tiny
     team(tiny, 1, state, batch_size=4, operators=partial(Scale(1), own=object()))
     with pytest.raises(SettingError, match="operators was"):
         team(tiny, 1, state, batch_size=4, operators=partial(Scale(2), own=object()))
+
+
+@pytest.mark.parametrize("world", [1, 3])
+@pytest.mark.parametrize("budget", [{"max_pixels": 1500}, {"batch_size": 6, "max_pixels": 900}])
+def test_all_epochs_take_the_same_number_of_steps(tiny, world, budget):
+    stream = Stream(tiny, augment=STEPS, rank=0, world_size=world, window_bytes=60_000, **budget)
+    lengths = set()
+    for epoch in range(60):
+        stream.set_epoch(epoch)
+        lengths.add(len(stream))
+    assert lengths == {len(list(stream))}
+
+
+def test_an_unused_iterator_is_no_epoch_and_a_step_skips_batches(tiny):
+    stream = Stream(tiny, batch_size=8)
+    iter(stream)
+    assert stream.epoch == 0
+    whole = list(stream)
+    stream.set_epoch(0, step=3)
+    assert_same(list(stream), whole[3:])
+
+
+def test_a_state_of_the_last_release_restarts_its_epoch_with_a_warning(caplog):
+    release = Path(__file__).parent / "data" / "release-0.2.0"
+    states = json.loads((release / "states.json").read_text())
+    options = {"batch_size": 2, "seed": 3, "fields": ["image", "instance_bbox"]}
+    options["augment"] = [augment.Resize(64), augment.RandomFlip()]
+    [later] = team(release / "voc-parquet", 1, states["after_epoch_1"], **options)
+    assert (later.epoch, caplog.text) == (2, "")
+    [stream] = team(release / "voc-parquet", 1, states["within_epoch_1"], **options)
+    assert "epoch 1 starts again" in caplog.text
+    assert (stream.epoch, len(set(keys(stream)))) == (1, 6)
+    with pytest.raises(SettingError, match="seed was 3"):
+        team(release / "voc-parquet", 1, states["within_epoch_1"], **options | {"seed": 4})
+
+
+@pytest.mark.parametrize("name", ["augment", "batch_size", "epoch", "normalize", "transform"])
+def test_no_attribute_is_accepted_and_ignored(tiny, name):
+    with pytest.raises(AttributeError, match=f"{name!r} cannot be set"):
+        setattr(Stream(tiny, batch_size=4), name, [])
+
+
+def test_kinds_are_obeyed_without_an_operator(tmp_path):
+    row = {"__key__": "a", "image": photo(8, 10), "spots": np.array([[1, 2, 3, 4]], np.float32)}
+    store = write_store([row], tmp_path, kinds={"spots": "plain"})
+    [batch] = Stream(store, batch_size=1, kinds={"spots": "boxes"}, augment=augment.RandomFlip(1))
+    assert batch["spots"].tolist() == [[[7, 2, 9, 4]]]
+    with pytest.raises(SettingError, match="kinds names 'spot'"):
+        Stream(store, batch_size=1, kinds={"spot": "boxes"})
+
+
+def test_no_epoch_sees_what_an_operator_changed_in_another(tmp_path):
+    def take(sample):
+        sample["captions"].pop()
+        sample["flags"][0] ^= True
+        return sample
+
+    labels = {"captions": ["a", "b", "c"], "flags": np.array([True, False])}
+    stream = Stream(
+        write_store([r | labels for r in rows()], tmp_path), batch_size=70, operators=take
+    )
+    for _ in range(2):
+        [batch] = stream
+        assert batch["captions"] == [["a", "b"]] * 70
+        assert not batch["flags"].any()
+
+
+class Wrapped(torch.utils.data.IterableDataset):
+    def __init__(self, stream):
+        self.stream = stream
+
+    def __iter__(self):
+        return iter(self.stream)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_dataloaders_workers_are_refused(tiny, workers):
+    dataset = Wrapped(Stream(tiny, batch_size=8))
+    with pytest.raises(SettingError, match="num_workers=0"):
+        list(torch.utils.data.DataLoader(dataset, None, num_workers=workers))
+    assert sorted(keys(torch.utils.data.DataLoader(dataset, None))) == KEYS
+
+
+def test_a_forked_child_cannot_go_on_with_its_parents_loop(tiny):
+    stream = Stream(tiny, batch_size=8)
+    loop = iter(stream)
+    next(loop)
+    if not (child := os.fork()):
+        status = 1
+        signal.alarm(60)
+        try:
+            with pytest.raises(SettingError, match="began in the parent"):
+                next(loop)
+            status = 0
+        finally:
+            os._exit(status)
+    assert os.waitpid(child, 0)[1] == 0
+    assert len(list(loop)) == 8
+
+
+@pytest.mark.parametrize(
+    ("files", "threads"),
+    [
+        ({"cpu.max": "250000 100000"}, 4),
+        ({"cpu.max": "max 100000"}, 9),
+        ({"cpu/cpu.cfs_quota_us": "100000", "cpu/cpu.cfs_period_us": "100000"}, 2),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 9),
+    ],
+)
+def test_threads_follow_a_containers_quota(tmp_path, monkeypatch, files, threads):
+    write_files(tmp_path, {name: f"{text}\n".encode() for name, text in files.items()})
+    monkeypatch.setattr(ranks, "_CGROUP", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8))
+    assert ranks.default_threads() == threads

@@ -40,7 +40,7 @@ class Chain:
         self, operators: Iterable[Callable[[Sample], Any]], declared: Kinds, seed: int | str = 0
     ) -> None:
         self._operators = [step for operator in operators for step in _unwrapped(operator)]
-        self._declared, self._seed = declared, seed
+        self._declared, self.seed = declared, seed
         self._last_kinds: dict[int, tuple[Kinds, Kinds]] = {}
         self._movement = MovementGuard()
         self._runs_user_code = any(getattr(op, "runs_user_code", True) for op in self._operators)
@@ -69,7 +69,7 @@ class Chain:
         built_in = operator if isinstance(operator, Operator) else None
         try:
             if not built_in or built_in.is_random:
-                seed_generators(self._seed, step, sample.get(KEY))
+                seed_generators(self.seed, step, sample.get(KEY))
             made = self._kinds_made(step, built_in, kinds) if built_in else {}
             if built_in:
                 outputs = as_samples(built_in.in_chain(sample, kinds))

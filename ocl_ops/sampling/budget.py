@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import prod
+from math import ceil, prod, sqrt
+from typing import Any
 
 import numpy as np
 
 from ocl_ops.arrays import Array, Size
 from ocl_ops.augment.settings import whole_numbers
 from ocl_ops.errors import SettingError, whole_number
-from ocl_ops.sampling.bucketing import check_limits, group_by_shape
+from ocl_ops.sampling.bucketing import Batches, bucket, check_limits
+
+_DEVIATIONS = 3.5
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,22 @@ class Padding:
             "that does, or resize in `augment`."
         )
 
+    def canvases(self, extents: Array, keys: Any) -> Array:
+        """`canvas` for (N,3) frames, heights and widths. An error names the sample by `keys`."""
+        padded = np.maximum(extents, 1).astype(np.int64)
+        sizes = padded[:, 1:]
+        if self.shapes:
+            holds: Any = (sizes[:, None] <= np.array(self.shapes)).all(axis=2)
+            for sample in np.flatnonzero(~holds.any(axis=1))[:1]:
+                try:
+                    self.canvas(tuple(sizes[sample].tolist()))
+                except SettingError as error:
+                    raise SettingError(f"Sample {str(keys[sample])!r}: {error}") from None
+            sizes[:] = np.array(self.shapes)[holds.argmax(axis=1)]
+        elif self.multiple > 1:
+            sizes += -sizes % self.multiple
+        return padded
+
     def rows(self, objects: int) -> int:
         """With fixed shapes a power of two, so that the number of objects has few values too."""
         return 1 << max(objects - 1, 0).bit_length() if self.shapes else objects
@@ -54,6 +73,7 @@ class Budget:
     max_pixels: int | None = None
     max_mask_pixels: int | None = None
     padding: Padding = Padding()  # Frozen, so it can be shared.
+    bucket: bool = True
 
     def __post_init__(self) -> None:
         check_limits(self.batch_size, self.max_pixels)
@@ -63,21 +83,47 @@ class Budget:
     @property
     def fills_batches(self) -> bool:
         """Whether all batches of a window but one hold `batch_size` samples, whatever they are."""
-        return not (self.max_pixels or self.max_mask_pixels or self.padding.shapes)
+        return not (self.max_pixels or self.max_mask_pixels or len(self.padding.shapes) > 1)
 
-    def group(self, canvases: Array, planes: Array) -> list[Array]:
-        """Batches of indices, from (N,3) frames, heights and widths, and (N,) mask planes."""
-        kinds = np.zeros(len(canvases), int)
-        if self.padding.shapes:  # Two shapes together might fit in none.
-            kinds = np.unique(canvases[:, 1:], axis=0, return_inverse=True)[1].ravel()
-        batches = []
-        for kind in sorted(set(kinds.tolist())):
-            members = np.flatnonzero(kinds == kind)
-            found = group_by_shape(canvases[members], self.batch_size, self.max_pixels)
-            batches += [members[batch] for batch in found]
-        if not self.max_mask_pixels:
-            return batches
-        return [part for batch in batches for part in self._uncrowded(batch, canvases, planes)]
+    def batches(
+        self,
+        canvases: Array,
+        planes: Array,
+        rng: np.random.Generator | None,
+        *,
+        recurs: bool = False,
+    ) -> Batches:
+        """A window's batches as they are to come: shuffled by `rng`, or else the largest first.
+
+        `canvases` are (N,3) frames, heights and widths, and `planes` (N,) counts of masks.
+        """
+        limits = self.batch_size, self.max_pixels, rng
+        if len(self.padding.shapes) > 1:  # Two shapes together might fit in none.
+            parts = []
+            for shape in self.padding.shapes:
+                if len(members := np.flatnonzero((canvases[:, 1:] == shape).all(axis=1))):
+                    found = bucket(canvases[members], *limits, by_shape=self.bucket, recurs=recurs)
+                    parts += [members[batch] for batch in found.split()]
+            batches = Batches.of(parts)
+        else:
+            batches = bucket(canvases, *limits, by_shape=self.bucket, recurs=recurs)
+        if self.max_mask_pixels:
+            batches = Batches.of(
+                [
+                    part
+                    for each in batches.split()
+                    for part in self._uncrowded(each, canvases, planes)
+                ]
+            )
+        if rng is None:
+            pixels = batches.padded_pixels(canvases)
+            return batches.take(np.argsort(-pixels, kind="stable")) if self.bucket else batches
+        if (np.diff(batches.order) == 1).all():
+            return batches  # Neighbours stay together, as a mosaic's cache of images needs.
+        order = rng.permutation(len(batches.lengths))
+        if self.fills_batches:  # With the short one last, the others' places are known.
+            order = order[np.argsort(-batches.lengths[order], kind="stable")]
+        return batches.take(order)
 
     def _uncrowded(self, batch: Array, canvases: Array, planes: Array) -> list[Array]:
         """Cut a batch where its masks would pass their budget, with like counts together."""
@@ -91,3 +137,14 @@ class Budget:
             parts.append(rest[:cut])
             rest = rest[cut:]
         return parts
+
+
+def steps_with_margin(lengths: Array) -> int:
+    """A number of batches that other epochs hardly ever pass, from the lengths of one's batches.
+
+    Each sample takes 1/length of a step. Were all of the spread in that drawn anew, two epochs
+    would differ with a deviation of sqrt(2) times the root of its summed squares.
+    """
+    mean = len(lengths) / lengths.sum()
+    squares = float((lengths * (1 / lengths - mean) ** 2).sum())
+    return len(lengths) + ceil(_DEVIATIONS * sqrt(2 * squares))

@@ -1,13 +1,11 @@
 """Share an epoch's batches among ranks, and say what is left of it.
 
-An epoch puts its samples in one order, whatever the number of ranks. A batch is a stretch of that
+An epoch puts its samples in one order, whatever the number of ranks. A batch is a range of that
 order, given as [start, stop), and so is whatever remains of an interrupted epoch.
 """
 
 import heapq
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -26,27 +24,36 @@ class Position:
     remainder: str = "split"
 
 
-def share_out(edges: Array, position: Position) -> list[Array]:
-    """Each rank's (steps,2) batches, the taken ones included. `edges` cut the whole epoch."""
+def share_out(edges: Array, position: Position, least: int = 0) -> list[Array]:
+    """Each rank's (steps,2) batches, the taken ones included.
+
+    `edges` cut the whole epoch, whose largest batches are halved until there are `least`.
+    """
     ranges = np.array([[0, edges[-1]]] if position.ranges is None else position.ranges, np.int64)
     cuts, world = np.union1d(edges, ranges), position.world_size
     remainder = position.remainder
     inside = np.searchsorted(ranges.ravel(), cuts[:-1], side="right") % 2 == 1
     batches = np.stack([cuts[:-1], cuts[1:]], axis=1)[inside]
-    if remainder == "drop" and (len(batches) >= world or position.ranges is not None):
-        batches = batches[: len(batches) - len(batches) % world]
+    count = len(batches)
+    if position.ranges is None:
+        count = max(count, min(least, int(edges[-1] - edges[-1] % world)))
+    if remainder == "drop" and (count >= world or position.ranges is not None):
+        count -= count % world
     elif remainder != "uneven":
-        batches = split_to(batches, len(batches) + -len(batches) % world, world)
+        count += -count % world
+    batches = split_to(batches[:count], count, world)
     return np.array_split(batches, world)
 
 
-def for_world(edges: Array, position: Position, world_size: int, remainder: str) -> Position:
+def for_world(
+    edges: Array, position: Position, world_size: int, remainder: str, least: int = 0
+) -> Position:
     """The same samples still to come, as this many ranks start on them."""
     if (position.world_size, position.remainder) == (world_size, remainder):
         return position
     if position.step == 0:
         return Position(position.epoch, position.ranges, world_size, 0, remainder)
-    shares = share_out(edges, position)
+    shares = share_out(edges, position, least)
     ends, uses = np.unique(np.concatenate([s[position.step :] for s in shares]), return_counts=True)
     return Position(
         position.epoch, ends[uses == 1].reshape(-1, 2).tolist(), world_size, 0, remainder
@@ -56,6 +63,8 @@ def for_world(edges: Array, position: Position, world_size: int, remainder: str)
 def split_to(batches: Array, count: int, world_size: int) -> Array:
     """Halve the largest of (N,2) batches, again and again, until there are `count`."""
     sizes, lacking = batches[:, 1] - batches[:, 0], count - len(batches)
+    if not lacking:
+        return batches
     if sizes.sum() < count:
         raise SettingError(
             f"{sizes.sum():,} samples in {len(batches):,} batches cannot give {world_size} ranks "
@@ -81,22 +90,3 @@ def step_totals(shares: list[Array]) -> Array:
     for share in shares:
         totals[: len(share)] += share[:, 1] - share[:, 0]
     return totals
-
-
-def read_state(state: Any, own: Mapping[str, Any]) -> Position:
-    """The position in a saved state, if it is of the source and settings in `own`."""
-    if not isinstance(state, Mapping) or not own.keys() <= state.keys():
-        raise SettingError(f"This is not a Stream's state_dict(), which has the keys {list(own)}.")
-    saved, now = ({"source": each["source"], **each["settings"]} for each in (state, own))
-    differences = [
-        f"{'the store' if name == 'source' else name} was {saved[name]} and is now {value}"
-        for name, value in now.items()
-        if saved.get(name, value) != value
-    ]
-    if differences:
-        raise SettingError(
-            f"The state is from another Stream: {'; '.join(differences)}. Change that back, or "
-            f"start afresh with set_epoch({state['epoch']} + 1)."
-        )
-    ranges = state["ranges"] and [list(pair) for pair in state["ranges"]]
-    return Position(state["epoch"], ranges, state["world_size"], state["step"], state["remainder"])

@@ -2,7 +2,6 @@
 
 import pickle
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
@@ -11,17 +10,17 @@ import ray
 from ray.data import Dataset, TaskPoolStrategy
 
 from ocl_ops.engine.execution import Run, plain_errors, trail
-from ocl_ops.engine.plans import MOST_RETRIES, without_cpus
+from ocl_ops.engine.imports import WithImports
+from ocl_ops.engine.plans import MOST_RETRIES, with_own_context, without_cpus
 from ocl_ops.engine.resources import check_shared
 from ocl_ops.engine.startup import start_ray
-from ocl_ops.fields.arrow import Rows, to_table
 from ocl_ops.fields.kinds import KEY
 from ocl_ops.render.collator import Staging
 from ocl_ops.render.renderer import PendingBatch
 from ocl_ops.stream.ahead import Rendering
-from ocl_ops.stream.assembly import with_loss_weight
 from ocl_ops.stream.ranks import train_context
-from ocl_ops.stream.stored import RenderTask, StoredEpochs
+from ocl_ops.stream.rendering import PlanRenderer
+from ocl_ops.stream.stored import StoredEpochs, WindowTask
 
 T = TypeVar("T")
 
@@ -32,40 +31,28 @@ _BYTES_AHEAD_PER_CPU = 96 << 20
 
 
 def rendered_on_cluster(
-    epochs: StoredEpochs,
-    epoch: int,
-    errands: Sequence[RenderTask],
-    staging: Staging,
-    world_size: int,
+    epochs: StoredEpochs, epoch: int, tasks: Sequence[WindowTask], staging: Staging, world_size: int
 ) -> Generator[Rendering]:
     """One stage reads and plans windows, and the next runs operators and renders."""
-    if not errands:
+    if not tasks:
         return
     start_ray()
-    check_shared([epochs.store.folder / epochs.store.parts[0].name])
-    shared = ray.put(epochs)
+    check_shared([store.folder / store.parts[0].name for store in epochs.tables.stores])
+    shared: Any = ray.put(WithImports(epochs))
+    settings: Any = ray.put(WithImports(epochs.settings))
 
     def plan(table: pa.Table) -> Iterator[pa.Table]:
-        with ThreadPoolExecutor(1) as pool:
-            for assembler, group, total in ray.get(shared).jobs(
-                epoch, list(_unpacked(table)), pool
-            ):
-                kinds = assembler.columns.kinds
-                samples = to_table(((each, kinds) for each in assembler.select(group)), kinds)
-                yield _packed((samples, [each.draw for each in group], total))
+        trail()("the plan of a window")
+        yield from map(_packed, ray.get(shared).plans(epoch, list(_unpacked(table)), world_size))
 
     def render(table: pa.Table) -> Iterator[pa.Table]:
-        assembler, working_on = ray.get(shared).assembler, trail()
-        for rows, draws, total in _unpacked(table):
-            working_on(f"the batch of {', '.join(rows[KEY].to_pylist())}")
-            renderer, samples = assembler.operate(list(Rows(rows)), epoch)
-            unfinished = renderer.render(samples, draws, epoch, staging)
-            yield _packed(
-                PendingBatch(with_loss_weight(unfinished, total, world_size).finish(), ())
-            )
+        renderer, working_on = PlanRenderer(ray.get(settings)), trail()
+        for each in _unpacked(table):
+            working_on(f"the batch of {', '.join(s[KEY] for s in each.samples.values())}")
+            yield _packed(PendingBatch(renderer(each, staging).lay_out().finish(), ()))
 
     # Unlike `from_arrow`, this starts no task that needs a CPU.
-    ds = ray.data.from_blocks([_packed(errand) for errand in errands])
+    ds = ray.data.from_blocks([_packed(task) for task in tasks])
     ds.context.target_max_block_size = _BLOCK_BYTES
     # Its own resources keep this stage from being fused with the next. It mostly waits for files.
     ds = ds.map_batches(
@@ -73,7 +60,7 @@ def rendered_on_cluster(
         batch_format="pyarrow",
         batch_size=None,
         num_cpus=0,
-        compute=TaskPoolStrategy(min(_TASKS_WITHOUT_CPUS, len(errands))),
+        compute=TaskPoolStrategy(min(_TASKS_WITHOUT_CPUS, len(tasks))),
     )
     for table in run_with(ds, render).tables():
         yield from (
@@ -85,7 +72,7 @@ def run_with(dataset: Dataset, stage: Callable[[pa.Table], Any]) -> Run:
     """A run of the Dataset and one more stage, which stays close ahead and needs no free CPU."""
     dataset = dataset.map_batches(stage, batch_format="pyarrow", batch_size=None)
     # Ray would let producers fill half of the object store before a slow consumer held them back.
-    dataset = Dataset.copy(dataset, _deep_copy=True)
+    dataset = with_own_context(dataset)
     most = _BYTES_AHEAD_PER_CPU * max(ray.cluster_resources().get("CPU", 0), 2)
     limits = dataset.context.execution_options.resource_limits
     if limits.object_store_memory > most:
@@ -98,7 +85,7 @@ def call_in_tasks(function: Callable[..., T], calls: Sequence[tuple[Any, ...]]) 
     task: Any = ray.remote(num_cpus=0 if ranks_hold_every_cpu() else 1, max_retries=MOST_RETRIES)(
         lambda work, call: work(*call)
     )
-    shared, results = ray.put(function), []
+    shared, results = ray.put(WithImports(function)), []
     at_once = 2 * max(int(ray.cluster_resources().get("CPU", 0)), 1)
     with plain_errors():
         for first in range(0, len(calls), at_once):

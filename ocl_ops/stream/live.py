@@ -5,10 +5,10 @@ Ranks agree on each window between two steps, when none has anything else to wai
 
 import sys
 import zlib
+from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from functools import reduce
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -18,18 +18,27 @@ from ray.data import DataIterator, Dataset
 from ocl_ops.arrays import Array, edges_of
 from ocl_ops.engine.execution import Origin, plain_errors
 from ocl_ops.errors import SettingError, SourceError
-from ocl_ops.fields.arrow import kinds_of, normalize_table
-from ocl_ops.fields.kinds import KEY, Kinds, merge_kinds
+from ocl_ops.fields.arrow import Rows, kinds_of, normalize_table
+from ocl_ops.fields.kinds import Kinds, merge_kinds
 from ocl_ops.report import Report
-from ocl_ops.sampling.bucketing import WINDOW_ROWS
 from ocl_ops.sampling.sharding import Position, share_out, split_to, step_totals
-from ocl_ops.stream.assembly import Assembler, Placed, PlannedBatch
+from ocl_ops.sampling.windows import WINDOW_ROWS
 from ocl_ops.stream.cluster import ranks_hold_every_cpu, run_with
+from ocl_ops.stream.columns import Columns
+from ocl_ops.stream.plans import (
+    TWIN_REPEATS,
+    BatchPlan,
+    Sizes,
+    SourceFields,
+    WindowSamples,
+    plan_window,
+)
 from ocl_ops.stream.ranks import Ranks
 from ocl_ops.stream.settings import Settings
 
 # Rows are held back, so that the last window has enough of them to even the steps out.
 _WINDOWS_HELD = 1.5
+_KEYS_REMEMBERED = 2_000_000
 
 
 class LiveEpochs:
@@ -43,7 +52,7 @@ class LiveEpochs:
     def identity(self) -> str:
         return "a shard" if self.is_shard else "a Dataset"
 
-    def windows(self, epoch: int, ranks: Ranks) -> Generator[list[PlannedBatch]]:
+    def windows(self, epoch: int, ranks: Ranks) -> Generator[list[BatchPlan]]:
         """This rank's batches, window by window. Ask for the next only when those are used."""
         budget, world = self._settings.budget, ranks.world_size
         if self.is_shard and world > 1 and not (ranks.can_talk or budget.fills_batches):
@@ -55,6 +64,7 @@ class LiveEpochs:
         held: list[pa.Table] = []
         kinds: Kinds = {}
         lacking: set[str] = set()
+        seen = Counter[str]()
         with closing(self._tables(report=ranks.rank == 0)) as tables:
             for number in range(sys.maxsize):
                 rows = min(ranks.gather(self._fill(held, tables, whole)))
@@ -73,9 +83,8 @@ class LiveEpochs:
                 if not window:
                     ranks.gather((0, []))
                     raise SourceError(f"The Stream's source, {self.identity()}, has no samples.")
-                assembler = Assembler(self._settings, kinds, kinds.keys() - lacking, "The Dataset")
-                samples = assembler.place(chain(*map(assembler.measure, window)), epoch)
-                yield self._share(assembler, samples, assembler.plan(samples, epoch, number), ranks)
+                fields = SourceFields(kinds, frozenset(kinds.keys() - lacking), "The Dataset")
+                yield self._plan(window, fields, seen, epoch, number, ranks)
                 if not rows:
                     return
 
@@ -91,28 +100,63 @@ class LiveEpochs:
             held.append(table)
             rows, size = rows + len(table), size + table.nbytes
 
-    def _share(
-        self, assembler: Assembler, samples: list[Placed], batches: list[Array], ranks: Ranks
-    ) -> list[PlannedBatch]:
-        keys = "\0".join(each.rows.columns[KEY](each.row) for each in samples)
-        edges = edges_of(list(map(len, batches)))
-        checksums, all_edges = zip(*ranks.gather((zlib.crc32(keys.encode()), edges)), strict=True)
+    def _plan(
+        self,
+        window: list[pa.Table],
+        fields: SourceFields,
+        seen: Counter[str],
+        epoch: int,
+        number: int,
+        ranks: Ranks,
+    ) -> list[BatchPlan]:
+        settings, columns = self._settings, Columns.choose(self._settings, *fields)
+        sizes = Sizes.joined([Sizes.of(table, columns) for table in window])
+        keys, starts = sizes.keys.to_pylist(), edges_of(list(map(len, window)))
+        rows = np.arange(len(keys))
+        if settings.shuffle:
+            rows = np.random.default_rng([settings.seed, epoch, 1, number]).permutation(rows)
+        repeats = TWIN_REPEATS * _count_in(seen, keys)[rows]
+        if settings.drop_last and len(rows) > (size := settings.budget.batch_size or 1):
+            rows = rows[: len(rows) - len(rows) % size]
+        owners = np.searchsorted(starts, rows, side="right") - 1
+        tables = [Rows(t.select([n for n in columns.kinds if n in t.column_names])) for t in window]
+        samples = WindowSamples(tables, owners, rows - starts[owners])
+        views, (order, edges), _ = plan_window(
+            settings, sizes.take(rows), repeats[: len(rows)], epoch, number, recurs=number == 0
+        )
+        shares, world = (
+            self._share(zlib.crc32("\0".join(keys).encode()), edges, ranks),
+            ranks.world_size,
+        )
+        return [
+            BatchPlan(
+                fields, epoch, order[start:stop].tolist(), views, samples, repeats, total, world
+            )
+            for (start, stop), total in zip(
+                shares[ranks.rank], step_totals(shares).tolist(), strict=False
+            )
+        ]
+
+    def _share(self, checksum: int, edges: Array, ranks: Ranks) -> list[Array]:
+        """Each rank's (steps,2) batches."""
+        settings = self._settings
+        checksums, all_edges = zip(*ranks.gather((checksum, edges)), strict=True)
+        if settings.drop_last:
+            full = min(each[-1] for each in all_edges) // (settings.budget.batch_size or 1)
+            if full < (1 if self.is_shard else ranks.world_size):
+                raise SettingError(
+                    "The Dataset has too few samples for a full batch on every rank. Lower "
+                    "batch_size, or leave drop_last out."
+                )
+            all_edges = tuple(each[: full + 1] for each in all_edges)
         if self.is_shard:
-            shares = _even_shards(all_edges, self._settings.remainder)
-        elif len(set(checksums)) > 1:
+            return _even_shards(all_edges, settings.remainder)
+        if len(set(checksums)) > 1:
             raise SourceError(
                 "The Dataset gives the ranks different rows or orders, so they cannot share it. "
                 "Seed its shuffles, or give each rank a shard with Ray Train."
             )
-        else:
-            shares = share_out(
-                edges, Position(0, None, ranks.world_size, 0, self._settings.remainder)
-            )
-        order, own = np.concatenate(batches), shares[ranks.rank]
-        return [
-            PlannedBatch(assembler, [samples[index] for index in order[start:stop]], int(total))
-            for (start, stop), total in zip(own, step_totals(shares), strict=False)
-        ]
+        return share_out(edges, Position(0, None, ranks.world_size, 0, settings.remainder))
 
     def _tables(self, *, report: bool) -> Any:
         if isinstance(self._source, DataIterator):
@@ -132,6 +176,17 @@ class LiveEpochs:
         yield from filter(len, run.tables())
         check = Report.check_and_print if report else Report.check
         check(run.report(), None)
+
+
+def _count_in(seen: Counter[str], keys: list[str]) -> Array:
+    """(N,) how often each key came before. Past a bound on memory, the count starts again."""
+    if len(seen) > _KEYS_REMEMBERED:
+        seen.clear()
+    earlier = np.empty(len(keys), np.int64)
+    for place, key in enumerate(keys):
+        earlier[place] = seen[key]
+        seen[key] += 1
+    return earlier
 
 
 def _take(held: list[pa.Table], rows: int) -> list[pa.Table]:

@@ -18,11 +18,15 @@ _FILE = "state.pt"
 class TrainerDataset:
     """What Ray Train's DataConfig calls on a Dataset, so that the default one serves."""
 
-    name: str | None = None
+    _name: str | None = None
     _ranks: Ranks | None
 
+    @property
+    def name(self) -> str | None:
+        return self._name
+
     def set_name(self, name: str) -> None:
-        self.name = name
+        self._name = name
 
     @property
     def context(self) -> SimpleNamespace:
@@ -44,13 +48,13 @@ class TrainerDataset:
 
 
 def save_checkpoint(metrics: Mapping[str, Any], **parts: Any) -> None:
-    """Report to Ray Train, with rank 0's `state_dict()` of each part. Every rank must call it."""
+    """Report to Ray Train, with the whole `state_dict()` of each part. Every rank must call it."""
     import ray.train
 
+    states = {name: whole_state(part) for name, part in parts.items()}
     with tempfile.TemporaryDirectory() as folder:
         checkpoint = None
         if ray.train.get_context().get_world_rank() == 0:
-            states = {name: _unwrapped(part).state_dict() for name, part in parts.items()}
             torch.save(states, Path(folder, _FILE))
             checkpoint = ray.train.Checkpoint.from_directory(folder)
         ray.train.report(dict(metrics), checkpoint)
@@ -68,8 +72,48 @@ def load_checkpoint(checkpoint: Any = None, **parts: Any) -> bool:
     for name, part in parts.items():
         if name not in states:
             raise SettingError(f"The checkpoint has no {name!r}. It has {list(states)}.")
-        _unwrapped(part).load_state_dict(states[name])
+        load_whole_state(part, states[name])
     return True
+
+
+def whole_state(part: Any) -> Any:
+    """A part's state, with the tensors that ranks hold shards of gathered. All must call it."""
+    return _gathered(_unwrapped(part).state_dict())
+
+
+def load_whole_state(part: Any, state: Any) -> None:
+    """Load `whole_state`'s result, sharding each tensor as the part's own is."""
+    part = _unwrapped(part)
+    if isinstance(part, torch.optim.Optimizer):
+        numbers = (number for group in state["param_groups"] for number in group["params"])
+        parameters = (each for group in part.param_groups for each in group["params"])
+        for number, parameter in zip(numbers, parameters, strict=False):
+            own = state["state"].get(number, {})
+            own |= {name: _sharded_like(parameter, value) for name, value in own.items()}
+    elif isinstance(part, torch.nn.Module):
+        for name, own in part.state_dict().items():
+            if name in state:
+                state[name] = _sharded_like(own, state[name])
+    part.load_state_dict(state)
+
+
+def _gathered(state: Any) -> Any:
+    if isinstance(state, dict):
+        whole = copy.copy(state)  # A module's carries its `_metadata`.
+        whole.update((name, _gathered(value)) for name, value in state.items())
+        return whole
+    if not hasattr(state, "full_tensor"):
+        return state
+    tensor = state.full_tensor()
+    return tensor.cpu() if torch.distributed.get_rank() == 0 else None
+
+
+def _sharded_like(own: Any, value: Any) -> Any:
+    if not hasattr(own, "full_tensor") or getattr(value, "shape", None) != own.shape:
+        return value
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(value, own.device_mesh, own.placements)
 
 
 def _unwrapped(part: Any) -> Any:

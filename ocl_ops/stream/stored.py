@@ -1,168 +1,211 @@
-"""An epoch of a store: where its batches begin and end, and the samples of any of them."""
+"""An epoch of stores: where its batches begin and end, and the plans of any of them."""
 
-import sys
-import zlib
-from collections.abc import Generator, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from functools import cached_property
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from ocl_ops.arrays import Array, edges_of
-from ocl_ops.fields.arrow import all_but_data
-from ocl_ops.store.store import Store
-from ocl_ops.stream.assembly import Assembler, Measured, Placed, PlannedBatch, padded_pixels
-from ocl_ops.stream.windows import Piece, bytes_held, plan_windows
+from ocl_ops.errors import SettingError
+from ocl_ops.fields.kinds import Kinds
+from ocl_ops.logs import logger
+from ocl_ops.sampling.bucketing import Batches
+from ocl_ops.sampling.budget import steps_with_margin
+from ocl_ops.sampling.samplers import draw_counts
+from ocl_ops.sampling.sharding import Position, for_world, share_out, step_totals
+from ocl_ops.sampling.windows import Windows
+from ocl_ops.stream import tables
+from ocl_ops.stream.plans import BatchPlan, WindowSamples, plan_window
+from ocl_ops.stream.ranks import Ranks
+from ocl_ops.stream.settings import Settings
+from ocl_ops.stream.tables import StoreTables, share_few_classes
 
-# Past this many samples their sizes are not kept between epochs, and Ray, if it runs, counts them.
-LARGE_STORE = 1_000_000
-_REMOTE_READS = 32
-_BYTES_AROUND_A_SAMPLE = 2000  # In Python's objects.
+MapCalls = Callable[[Callable[..., Any], Sequence[tuple[Any, ...]]], list[Any]]
+
+_BATCHES_TRIED = 16
 
 
-class Window(NamedTuple):
-    """`start` is its place in the epoch's order, and `number` seeds its plan."""
-
-    number: int
-    pieces: list[Piece]
-    start: int
-
-
-class Plan(NamedTuple):
-    """`edges` are the (batches + 1,) places at which the epoch's order is cut."""
+class EpochOrder(NamedTuple):
+    """The windows of these `numbers` come in turn, at `starts`. `edges` cut them into batches."""
 
     epoch: int
-    windows: list[Window]
+    numbers: list[int]
+    starts: Array
     edges: Array
 
 
-class RenderTask(NamedTuple):
-    """Some batches of one window: each one's start, stop and step total."""
+class WindowTask(NamedTuple):
+    """Some batches of one window: each one's start and stop in it, and its step's total."""
 
-    window: Window
+    number: int
     batches: list[list[int]]
 
 
 class StoredEpochs:
-    def __init__(self, store: Store, assembler: Assembler) -> None:
-        self.store, self.assembler = store, assembler
-        self._plan: Plan | None = None
-        self._sizes: dict[tuple[str, int], pa.Table] = {}
-        # Labels that take no more memory than one window are read once, and not in each epoch.
-        self._labels: dict[tuple[str, int], list[Measured]] = {}
-        held = bytes_held(store) + _BYTES_AROUND_A_SAMPLE * len(store)
-        self._keeps_labels = store.reads_by_page and held <= assembler.settings.window_bytes
+    """`map_calls` runs a function on many argument tuples. Only very large stores use it."""
 
-    def __reduce__(self) -> tuple[type, tuple[Store, Assembler]]:
-        return StoredEpochs, (self.store, self.assembler)
+    def __init__(self, stores: StoreTables, settings: Settings, map_calls: MapCalls) -> None:
+        self.tables, self.settings, self._map_calls = stores, settings, map_calls
+        self._order: EpochOrder | None = None
+        self._drawn: tuple[int, Windows] | None = None
+        self._has_checked_classes = False
+        self._windows(0)  # So that a sampler that does not fit the stores fails at once.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_drawn": None}
+
+    @property
+    def kinds(self) -> Kinds:
+        return self.tables.fields.kinds
 
     def identity(self) -> str:
-        """The same for a copy of the store in another folder."""
-        contents = repr([(part.bytes, part.crc32) for part in self.store.parts])
-        held = "" if self.store.reads_by_page else ", read by whole windows"  # Which are smaller.
-        return f"{len(self.store)} samples, checksum {zlib.crc32(contents.encode()):08x}{held}"
+        return self.tables.identity
 
-    def plan(self, epoch: int) -> Plan:
-        if self._plan is None or self._plan.epoch != epoch:
-            self._plan = self._make_plan(epoch)
-        return self._plan
+    def order(self, epoch: int) -> EpochOrder:
+        if self._order is None or self._order.epoch != epoch:
+            self._order = self._make_order(epoch)
+        return self._order
 
-    def errands(self, epoch: int, batches: Array, totals: Array) -> list[RenderTask]:
-        """(n,2) batches and their step totals, by window. Other windows are never read."""
-        windows = self.plan(epoch).windows
-        homes = np.searchsorted([w.start for w in windows], batches[:, 0], side="right") - 1
-        rows = zip(homes.tolist(), np.column_stack([batches, totals]).tolist(), strict=True)
-        by_home = groupby(rows, key=lambda row: row[0])
-        return [RenderTask(windows[home], [batch for _, batch in own]) for home, own in by_home]
+    def shares(self, position: Position, ranks: Ranks) -> tuple[Position, list[Array]]:
+        """The position as these ranks start from it, and each one's (steps,2) batches."""
+        samples, least = self._usual_epoch
+        edges, remainder = self.order(position.epoch).edges, self.settings.remainder
+        if self.settings.drop_last and len(edges) <= ranks.world_size:
+            raise SettingError(
+                f"An epoch has {len(edges) - 1} full batches, which leaves some of "
+                f"{ranks.world_size} ranks without one. Lower batch_size, or leave drop_last out."
+            )
+        least = least if edges[-1] == samples else 0
+        position = for_world(edges, position, ranks.world_size, remainder, least)
+        return position, share_out(edges, position, least)
 
-    def jobs(
-        self, epoch: int, errands: Sequence[RenderTask], pool: Executor
-    ) -> Generator[PlannedBatch]:
-        """Each errand's batches. The next one's window loads meanwhile."""
-        remote = self.store.is_remote
-        waiters = ThreadPoolExecutor(_REMOTE_READS, thread_name_prefix="ocl-ops-read")
+    def tasks(self, position: Position, ranks: Ranks) -> list[WindowTask]:
+        """This rank's batches from here on, by window. Other windows are never read."""
+        position, shares = self.shares(position, ranks)
+        order, own = self.order(position.epoch), shares[ranks.rank]
+        samples, usual = self._usual_epoch
+        if order.edges[-1] == samples and 0 < usual < len(order.edges) - 1:
+            logger.warning(
+                "Epoch %d needs %d batches, and others %d. A trainer that read len(stream) once "
+                "leaves the last out.", order.epoch, len(order.edges) - 1, usual,
+            )  # fmt: skip
+        homes = np.searchsorted(order.starts, own[:, 0], side="right") - 1
+        totals = step_totals(shares)[: len(own)]
+        rows = np.column_stack([homes, own - order.starts[homes, None], totals])
+        return [
+            WindowTask(order.numbers[home], [batch[1:] for batch in batches])
+            for home, batches in groupby(rows[position.step :].tolist(), key=lambda row: row[0])
+        ]
 
-        def begin(pieces: list[Piece]) -> list[Future[list[Placed]]]:
-            return [(waiters if remote else pool).submit(self._load, p, epoch) for p in pieces]
-
+    def plans(
+        self, epoch: int, tasks: Sequence[WindowTask], world_size: int
+    ) -> Generator[BatchPlan]:
+        """Each task's batches. The next one's window is loaded and planned meanwhile."""
+        planner = ThreadPoolExecutor(1, thread_name_prefix="ocl-ops-read")
+        readers = self.tables.readers()
+        waiting = (planner.submit(self._load, epoch, task, world_size, readers) for task in tasks)
         try:
-            loading = begin(errands[0].window.pieces) if errands else []
-            for index, (window, batches) in enumerate(errands):
-                following = [p for e in errands[index + 1 : index + 2] for p in e.window.pieces]
-                samples = [placed for job in loading for placed in job.result()]
-                order = np.concatenate(self.assembler.plan(samples, epoch, window.number))
-                loading = []
-                for done, (start, stop, total) in enumerate(batches, start=1):
-                    # From a disk, a few pieces after each of the last batches, to save memory.
-                    due = len(following) - (0 if remote else 2 * (len(batches) - done))
-                    loading += begin(following[len(loading) : max(due, 0)])
-                    chosen = order[start - window.start : stop - window.start]
-                    yield PlannedBatch(self.assembler, [samples[i] for i in chosen], total)
-                del samples
+            following = next(waiting, None)
+            while following:
+                plans, following = following.result(), None
+                # From a disk, the next window waits for this one's last third, to save memory.
+                due = 0 if self.tables.is_remote else len(plans) * 2 // 3
+                yield from plans[:due]
+                following = next(waiting, None)
+                yield from plans[due:]
+                del plans
         finally:
-            waiters.shutdown(cancel_futures=True)
+            readers.shutdown(cancel_futures=True)
+            planner.shutdown(cancel_futures=True)
 
-    def _load(self, piece: Piece, epoch: int) -> list[Placed]:
-        (file, group, start, stop), kinds = piece, self.assembler.columns.kinds
-        samples = self._labels.get((file, group))
-        if samples is None:
-            columns, image_bytes = list(kinds), None
-            if self.store.reads_by_page and "image" in kinds:
-                columns = [
-                    *all_but_data("image", kinds["image"]),
-                    *(n for n in kinds if n != "image"),
-                ]
-                image_bytes = self.store.image_bytes(file, group)
-            table = self.store.read_row_group(file, group, columns)
-            samples = self.assembler.measure(table, image_bytes)
-            if self._keeps_labels:
-                self._labels[file, group] = samples
-        return self.assembler.place(samples[start:stop], epoch)
-
-    def _make_plan(self, epoch: int) -> Plan:
-        settings, count = self.assembler.settings, len(self.store)
-        seed = settings.seed if settings.shuffle else None
-        whole = settings.budget.batch_size or 1
-        numbered = list(
-            enumerate(plan_windows(self.store, whole, settings.window_bytes, seed, epoch))
+    def _load(
+        self, epoch: int, task: WindowTask, world_size: int, readers: Executor
+    ) -> list[BatchPlan]:
+        refs = self._windows(epoch)[task.number]
+        samples, sizes = self.tables.load(refs.rows, readers)
+        repeats, recurs = self.tables.repeats(refs), len(self._windows(epoch)) == 1
+        views, batches, _ = plan_window(
+            self.settings, sizes, repeats, epoch, task.number, recurs=recurs
         )
-        if settings.shuffle and settings.budget.fills_batches:
-            edges = np.append(np.arange(0, count, whole), count)
-        else:
-            counted = self._count_all(numbered, epoch)
-            if not settings.shuffle:  # So that the very first batch is the largest.
-                numbered.sort(key=lambda window: -counted[window[0]][1])
-            edges = edges_of(np.concatenate([counted[n][0] for n, _ in numbered]))
-        windows, start = [], 0
-        for number, pieces in numbered:
-            windows.append(Window(number, pieces, start))
-            start += sum(piece.stop - piece.start for piece in pieces)
-        return Plan(epoch, windows, edges)
+        self._check_classes(samples, batches)
+        order, fields = batches.order.tolist(), self.tables.fields
+        return [
+            BatchPlan(fields, epoch, order[start:stop], views, samples, repeats, total, world_size)
+            for start, stop, total in task.batches
+        ]
 
-    def _count_all(
-        self, windows: list[tuple[int, list[Piece]]], epoch: int
-    ) -> list[tuple[Array, int]]:
-        ray = sys.modules.get("ray")
-        if len(self.store) > LARGE_STORE and ray and ray.is_initialized():
-            from ocl_ops.stream.cluster import call_in_tasks
+    def _check_classes(self, samples: WindowSamples, batches: Batches) -> None:
+        settings, kind = self.settings, self.tables.columns.kinds.get("label")
+        if self._has_checked_classes or not (settings.shuffle and settings.budget.bucket):
+            return
+        self._has_checked_classes = True
+        if kind is None or kind.ndim or len(batches.lengths) < _BATCHES_TRIED // 4:
+            return
+        tried = batches.split()[:_BATCHES_TRIED]
+        labels = [np.array([samples[p].get("label", -1) for p in each[:32]]) for each in tried]
+        if min(map(len, labels)) > 1 and share_few_classes(labels):
+            logger.warning(
+                "The shapes of the images in %s give their class away, so a batch of like shapes "
+                "holds few classes. Pass bucket=False, or resize all to one size in `augment`.",
+                self.tables.fields.name,
+            )
 
-            return call_in_tasks(self._count, [(*window, epoch) for window in windows])
-        return [self._count(*window, epoch) for window in windows]
+    def _windows(self, epoch: int) -> Windows:
+        settings, drawn = self.settings, self._drawn
+        if drawn is None or drawn[0] != epoch:
+            seed = settings.seed, epoch
+            total, labels = settings.samples_per_epoch, self.tables.labels
+            windows = Windows(
+                self.tables.row_groups,
+                draw_counts(settings.sampler, labels, total, *seed, anew=settings.shuffle),
+                settings.budget.batch_size or 1,
+                settings.window_bytes,
+                seed if settings.shuffle else None,
+                drop_last=settings.drop_last,
+            )
+            drawn = self._drawn = epoch, windows
+        return drawn[1]
 
-    def _count(self, number: int, pieces: list[Piece], epoch: int) -> tuple[Array, int]:
-        """The sizes of a window's batches, and the pixels in its first. No image is read."""
-        with ThreadPoolExecutor(_REMOTE_READS if self.store.is_remote else 1) as pool:
-            tables = list(pool.map(self._read_sizes, pieces))
-        window = self.assembler.place(self.assembler.measure(pa.concat_tables(tables)), epoch)
-        batches = self.assembler.plan(window, epoch, number)
-        return np.array(list(map(len, batches))), padded_pixels([window[i] for i in batches[0]])
+    def _make_order(self, epoch: int) -> EpochOrder:
+        settings, windows = self.settings, self._windows(epoch)
+        budget, numbers = settings.budget, list(range(len(windows)))
+        largest_first = budget.bucket and not settings.shuffle
+        if budget.fills_batches and not largest_first:
+            edges = np.append(np.arange(0, windows.edges[-1], budget.batch_size), windows.edges[-1])
+            return EpochOrder(epoch, numbers, windows.edges, edges)
+        calls = [(epoch, number) for number in numbers]
+        is_large = len(self.tables) > tables.LARGE_STORE
+        counted = (self._map_calls if is_large else map_here)(self._count, calls)
+        if largest_first:
+            numbers.sort(key=lambda number: -counted[number][1])
+        edges = edges_of(np.concatenate([[0], *(counted[number][0] for number in numbers)])[1:])
+        return EpochOrder(epoch, numbers, edges_of(np.diff(windows.edges)[numbers]), edges)
 
-    def _read_sizes(self, piece: Piece) -> pa.Table:
-        table = self._sizes.get(piece[:2])
-        if table is None:
-            table = self.store.read_row_group(*piece[:2], self.assembler.columns.for_planning)
-            if len(self.store) <= LARGE_STORE:
-                self._sizes[piece[:2]] = table
-        return table[piece.start : piece.stop]
+    def _count(self, epoch: int, number: int) -> tuple[Array, int]:
+        """The lengths of a window's batches, and the pixels in its first. No image is read."""
+        refs, recurs = self._windows(epoch)[number], len(self._windows(epoch)) == 1
+        sizes = self.tables.sizes(refs.rows)
+        _, batches, pixels = plan_window(
+            self.settings, sizes, self.tables.repeats(refs), epoch, number, recurs=recurs
+        )
+        return batches.lengths, pixels
+
+    @cached_property
+    def _usual_epoch(self) -> tuple[int, int]:
+        """The samples in an epoch, and a number of batches to which every such epoch is cut."""
+        settings = self.settings
+        if settings.budget.fills_batches:
+            return 0, 0
+        changes = {epoch for step in settings.augment for epoch in step.epoch_changes()}
+        epochs = sorted({0, *changes, *([] if settings.shuffle else [1])}, reverse=True)
+        lengths = [np.diff(self.order(epoch).edges) for epoch in epochs]
+        if not settings.shuffle and all(np.array_equal(lengths[0], each) for each in lengths):
+            return 0, 0
+        return int(lengths[-1].sum()), max(map(steps_with_margin, lengths))
+
+
+def map_here(function: Callable[..., Any], calls: Sequence[tuple[Any, ...]]) -> list[Any]:
+    return [function(*call) for call in calls]

@@ -1,33 +1,41 @@
 """Epochs of padded batches, shared among ranks, that can stop and resume."""
 
+import os
 import sys
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import asdict, replace
+from dataclasses import replace
+from inspect import signature
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ocl_ops.arrays import Array, Sample, Size
+from ocl_ops.arrays import Sample, Size
 from ocl_ops.augment.step import Augmentation, Step, steps_in
 from ocl_ops.errors import SettingError, import_extra, one_of, whole_number
 from ocl_ops.fields.kinds import Kind, class_names_in, parse_kinds
 from ocl_ops.io.folder import PathLike
+from ocl_ops.preview.notebook import ViewableBatch
 from ocl_ops.render.collator import Staging
 from ocl_ops.render.device import Batch, as_device, usable
 from ocl_ops.render.normalization import Normalization
 from ocl_ops.sampling.budget import Budget, Padding
-from ocl_ops.sampling.sharding import Position, for_world, read_state, share_out, step_totals
+from ocl_ops.sampling.samplers import Sampler
+from ocl_ops.sampling.sharding import Position
+from ocl_ops.sampling.state import read_state, write_state
+from ocl_ops.sampling.windows import WINDOW_BYTES
 from ocl_ops.store.store import Store
 from ocl_ops.stream.ahead import Rendering, render_ahead
-from ocl_ops.stream.assembly import Assembler
+from ocl_ops.stream.plans import BatchPlan
 from ocl_ops.stream.ranks import Ranks, default_threads, own_device
 from ocl_ops.stream.ray_train import TrainerDataset
+from ocl_ops.stream.rendering import DeclareKinds, PlanRenderer
 from ocl_ops.stream.settings import Settings
-from ocl_ops.stream.stored import StoredEpochs
-from ocl_ops.stream.windows import WINDOW_BYTES
+from ocl_ops.stream.stored import StoredEpochs, map_here
+from ocl_ops.stream.tables import StoreTables
+from ocl_ops.stream.trainers import LightningLoader
 
 if TYPE_CHECKING:
     from ray.data import DataIterator, Dataset
@@ -35,14 +43,19 @@ if TYPE_CHECKING:
     from ocl_ops.stream.live import LiveEpochs
 
 
-class Stream(TrainerDataset):
+class Stream(TrainerDataset, LightningLoader):
     """Padded batches of torch tensors. Each loop over it is an epoch, with every sample once.
 
     Args:
-        source: A store, which needs no cluster; a Ray Dataset; or a Ray Train shard of one.
+        source: A store, a subset or a list of them, which need no cluster; a Ray Dataset; or a
+            Ray Train shard of one.
         batch_size: The most samples in a batch.
         max_pixels: The most that count x frames x height x width may be, once padded.
         max_mask_pixels: The same for the batch's mask planes.
+        drop_last: Gives only full batches, and leaves the few other samples out.
+        bucket: If False, batches are not sorted by shape, and so pad more.
+        sampler: From `ocl_ops.sampling`: how often each sample comes. By default, once.
+        samples_per_epoch: The length of an epoch over all ranks, in place of the sampler's.
         augment: Steps from `ocl_ops.augment`, drawn anew for each sample and epoch.
         field_augment: Field -> the steps to take for it instead, from the field's own size.
         operators, kinds: As for `apply`, but run in every epoch, with new random draws.
@@ -64,11 +77,15 @@ class Stream(TrainerDataset):
 
     def __init__(
         self,
-        source: "PathLike | Store | Dataset | DataIterator",
+        source: "PathLike | Store | Sequence[PathLike | Store] | Dataset | DataIterator",
         *,
         batch_size: int | None = None,
         max_pixels: int | None = None,
         max_mask_pixels: int | None = None,
+        drop_last: bool = False,
+        bucket: bool = True,
+        sampler: Sampler | None = None,
+        samples_per_epoch: int | None = None,
         augment: Step | Iterable[Step] | None = None,
         field_augment: Mapping[str, Iterable[Augmentation]] | None = None,
         operators: Callable[[Sample], Any] | Iterable[Callable[[Sample], Any]] | None = None,
@@ -96,10 +113,11 @@ class Stream(TrainerDataset):
                 max_pixels,
                 max_mask_pixels,
                 Padding(pad_to_multiple, shapes or (), packed),
+                bool(bucket),
             ),
             steps_in(augment),
             {name: steps_in(own, only_moving=True) for name, own in (field_augment or {}).items()},
-            [operators] if callable(operators) else list(operators or ()),
+            _operators_in(operators, kinds),
             parse_kinds(kinds),
             None if normalize is None else Normalization.of(normalize),
             None if fields is None else [fields] if isinstance(fields, str) else list(fields),
@@ -107,8 +125,12 @@ class Stream(TrainerDataset):
             bool(shuffle),
             whole_number("seed", seed, minimum=0),
             whole_number("window_bytes", window_bytes),
-            one_of("remainder", remainder, "split", "drop", "uneven"),
+            "drop" if drop_last and remainder == "split" else remainder,
+            sampler,
+            samples_per_epoch,
+            bool(drop_last),
         )
+        self._renderer = PlanRenderer(self._settings)
         self._device = None if device is None else as_device(device)
         self._ranks = Ranks.given(rank, world_size)
         self._decode_on = one_of("decode_on", decode_on, "threads", "cluster", "device")
@@ -122,10 +144,19 @@ class Stream(TrainerDataset):
         self._start = self._next  # Of the running loop.
         self._loaded = self._next  # Until a loop ends.
         self._loop: Callable[[], Any] = _no_loop
+        self._made_in, self._epoch_set_in, self._checked_in = os.getpid(), 0, 0  # Processes.
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name[0] != "_" and (type(self) is Stream or name in signature(Stream).parameters):
+            remedy = f"Call set_epoch({value})" if name == "epoch" else "Make a new Stream"
+            raise AttributeError(f"A Stream's {name!r} cannot be set once it is made. {remedy}.")
+        super().__setattr__(name, value)
 
     @property
     def store(self) -> Store:
-        return self.epochs.store
+        if len(stores := self.epochs.tables.stores) > 1:
+            raise AttributeError("This Stream reads several stores.")
+        return stores[0]
 
     @property
     def epochs(self) -> StoredEpochs:
@@ -135,8 +166,7 @@ class Stream(TrainerDataset):
 
     @property
     def class_names(self) -> dict[int, str]:
-        stored = isinstance(self._epochs, StoredEpochs)
-        return class_names_in(self.store.kinds if stored else self._epochs.kinds)  # type: ignore[union-attr]
+        return class_names_in(self._epochs.kinds)
 
     @property
     def normalize(self) -> Normalization | None:
@@ -148,38 +178,79 @@ class Stream(TrainerDataset):
         return self._current().epoch
 
     def __len__(self) -> int:
-        """The batches that the running loop or, between loops, the next one gives on this rank."""
+        """The batches of a whole epoch on this rank, wherever a loaded state stands in it."""
         if not isinstance(self._epochs, StoredEpochs):
             raise TypeError("A Stream of a Dataset has no length. Write a store to have one.")
         ranks = self._ranks or Ranks.found()
-        position, shares = self._shares(self._epochs, self._current(), ranks)
-        return len(shares[ranks.rank][position.step :])
+        return len(self._epochs.shares(Position(self.epoch), ranks)[1][ranks.rank])
 
     def __bool__(self) -> bool:
         return True
 
-    def set_epoch(self, epoch: int) -> None:
-        """Choose the next loop's epoch. That of a loaded state goes on where the state stopped."""
+    def set_epoch(self, epoch: int, *, step: int = 0) -> None:
+        """Choose the next loop's epoch. That of a loaded state goes on where the state stopped.
+
+        With a `step`, each rank leaves out that many of its batches, and reads none of them.
+        """
         epoch = whole_number("epoch", epoch, minimum=0)
         self._next = self._loaded if epoch == self._loaded.epoch else Position(epoch)
+        if whole_number("step", step, minimum=0):
+            world_size = (self._ranks or Ranks.found()).world_size
+            self._next = Position(epoch, None, world_size, step, self._settings.remainder)
+        self._epoch_set_in = os.getpid()
         if self._loop() is None:
             self._latest = None
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data that says which batches were handed over. Any rank's serves them all."""
-        position = asdict(self._latest or self._next)
-        return position | {"source": self._epochs.identity(), "settings": self._settings.describe()}
+        return self._state_at(self._latest or self._next)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next loop give what was still to come, on however many ranks there are now."""
         self._next = self._loaded = read_state(state, self.state_dict())
-        self._latest, self._loop = None, _no_loop
+        self._latest, self._loop, self._epoch_set_in = None, _no_loop, os.getpid()
 
     def __iter__(self) -> Iterator[Batch]:
-        ranks, start = self._ranks or Ranks.found(), self._next
-        sharing = ranks.world_size, self._settings.remainder
+        """The epoch begins at the first batch, so an unused iterator counts for none."""
+        loop = self._batches(lambda: own())
+        own = weakref.ref(loop)
+        return loop
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_loop": _no_loop, "_latest": self._latest and replace(self._latest)}
+
+    def _open(self, source: Any) -> "StoredEpochs | LiveEpochs":
+        data, settings = sys.modules.get("ray.data"), self._settings
+        if data and isinstance(source, data.Dataset | data.DataIterator):
+            from ocl_ops.stream.live import LiveEpochs
+
+            needs_store = {
+                "decode_on='cluster'": self._decode_on == "cluster",
+                "sampler": settings.sampler,
+                "samples_per_epoch": settings.samples_per_epoch,
+            }
+            if name := next((name for name, given in needs_store.items() if given), None):
+                raise SettingError(f"{name} needs a store. Make one with ocl_ops.write.")
+            return LiveEpochs(source, settings)
+        sources = source if isinstance(source, list | tuple) and source else [source]
+        tables = StoreTables([Store.open(each) for each in sources], settings)
+        unknown = [name for name in settings.kinds if name not in tables.fields.kinds]
+        if unknown and isinstance(settings.operators[0], DeclareKinds):
+            raise SettingError(f"kinds names {unknown[0]!r}, which {tables.fields.name} lacks.")
+        return StoredEpochs(tables, settings, _map_on_any_cluster)
+
+    def _current(self) -> Position:
+        return self._next if self._loop() is None else self._start
+
+    def _state_at(self, position: Position) -> dict[str, Any]:
+        return write_state(position, self._epochs.identity(), self._settings.described)
+
+    def _begin(self, ranks: Ranks) -> Position:
+        """Where this loop starts. The next one is then the following epoch."""
+        start, sharing = self._next, (ranks.world_size, self._settings.remainder)
+        self._check_process(ranks)
         if isinstance(self._epochs, StoredEpochs):
-            start, _ = self._shares(self._epochs, start, ranks)
+            start, _ = self._epochs.shares(start, ranks)
         elif start.step and (
             self._epochs.is_shard or (start.world_size, start.remainder) != sharing
         ):
@@ -187,54 +258,44 @@ class Stream(TrainerDataset):
                 "Within an epoch, a Dataset resumes only on the same number of ranks, and a shard "
                 "not at all. Write a store, or go on with set_epoch(stream.epoch + 1)."
             )
-        self._start, self._next = (
-            replace(start, world_size=sharing[0], remainder=sharing[1]),
-            Position(start.epoch + 1),
-        )
-        self._latest = replace(self._start)
-        loop = self._batches(self._latest, ranks)
-        self._loop = weakref.ref(loop)
-        return loop
+        self._next = Position(start.epoch + 1)
+        return replace(start, world_size=sharing[0], remainder=sharing[1])
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_loop": _no_loop, "_latest": self._latest and replace(self._latest)}
-
-    def _open(self, source: Any) -> "StoredEpochs | LiveEpochs":
-        data = sys.modules.get("ray.data")
-        if data and isinstance(source, data.Dataset | data.DataIterator):
-            from ocl_ops.stream.live import LiveEpochs
-
-            if self._decode_on == "cluster":
+    def _check_process(self, ranks: Ranks) -> None:
+        process, worker = os.getpid(), torch.utils.data.get_worker_info()
+        if worker:
+            shared_out = self._ranks and self._made_in == process and ranks.world_size > 1
+            if self._epoch_set_in != process or not (shared_out or worker.num_workers == 1):
                 raise SettingError(
-                    "decode_on='cluster' needs a store. Make one with ocl_ops.write."
+                    "In a DataLoader's workers, a Stream would give every sample once a worker, "
+                    "and the same epoch again and again. It already renders in parallel: loop "
+                    "over it directly, or pass num_workers=0."
                 )
-            return LiveEpochs(source, self._settings)
-        store = Store.open(source)
-        complete = {name for name, count in store.counts.items() if count == len(store)}
-        return StoredEpochs(store, Assembler(self._settings, store.kinds, complete, store.path))
+        elif self._checked_in != process:
+            ranks.check_alike(self._state_at(self._next))
+            self._checked_in = process
 
-    def _current(self) -> Position:
-        return self._next if self._loop() is None else self._start
-
-    def _shares(
-        self, epochs: StoredEpochs, position: Position, ranks: Ranks
-    ) -> tuple[Position, list[Array]]:
-        edges, remainder = epochs.plan(position.epoch).edges, self._settings.remainder
-        position = for_world(edges, position, ranks.world_size, remainder)
-        return position, share_out(edges, position)
-
-    def _batches(self, position: Position, ranks: Ranks) -> Generator[Batch]:
+    def _batches(self, own_loop: Callable[[], Any]) -> Generator[Batch]:
+        ranks, process = self._ranks or Ranks.found(), os.getpid()
         device, threads = usable(self._device or own_device()), self._threads or default_threads()
         staging: Staging = "pixels" if device.type == "cuda" else "none"
         staging = "jpeg" if self._decode_on == "device" else staging
+        self._start = start = self._begin(ranks)
+        self._latest = position = replace(start)
+        self._loop, names = own_loop, self.class_names
 
         pool = ThreadPoolExecutor(threads, thread_name_prefix="ocl-ops-stream")
         try:
-            with closing(self._stretches(replace(position), ranks, staging, pool)) as stretches:
-                for stretch in stretches:
-                    for batch in render_ahead(stretch, device, pool, threads):
+            with closing(self._renderings(start, ranks, staging)) as runs:
+                for renderings in runs:
+                    for batch in render_ahead(renderings, device, pool, threads):
                         position.step += 1
-                        yield batch
+                        yield ViewableBatch.of(batch, names or self.class_names, self.normalize)
+                        if os.getpid() != process:
+                            raise SettingError(
+                                "This loop over a Stream began in the parent process, whose "
+                                "threads a fork does not copy. Fork before the loop begins."
+                            )
         finally:
             pool.shutdown(cancel_futures=True)
             if self._latest is position:
@@ -242,28 +303,44 @@ class Stream(TrainerDataset):
         if self._latest is position:
             self._latest, self._loaded = None, Position(0)
 
-    def _stretches(
-        self, start: Position, ranks: Ranks, staging: Staging, pool: ThreadPoolExecutor
+    def _renderings(
+        self, start: Position, ranks: Ranks, staging: Staging
     ) -> Generator[Iterable[Rendering]]:
-        """The batches still to come, in stretches across which no work may run ahead."""
+        """The batches still to come, in runs across whose ends no work may be done ahead."""
         epochs, epoch, taken, world = self._epochs, start.epoch, start.step, ranks.world_size
         if not isinstance(epochs, StoredEpochs):
             with closing(epochs.windows(epoch, ranks)) as windows:
-                for jobs in windows:
-                    yield (job.rendering(epoch, staging, world) for job in jobs[taken:])
-                    taken = max(taken - len(jobs), 0)
-            return
-        _, shares = self._shares(epochs, start, ranks)
-        own = shares[ranks.rank]
-        errands = epochs.errands(epoch, own[taken:], step_totals(shares)[taken : len(own)])
-        if self._decode_on == "cluster":
+                for window in windows:
+                    yield self._render(window[taken:], staging)
+                    taken = max(taken - len(window), 0)
+        elif self._decode_on == "cluster":
             from ocl_ops.stream.cluster import rendered_on_cluster
 
-            with closing(rendered_on_cluster(epochs, epoch, errands, staging, world)) as renderings:
+            tasks = epochs.tasks(start, ranks)
+            with closing(rendered_on_cluster(epochs, epoch, tasks, staging, world)) as renderings:
                 yield renderings
         else:
-            with closing(epochs.jobs(epoch, errands, pool)) as planned:
-                yield (job.rendering(epoch, staging, world) for job in planned)
+            with closing(epochs.plans(epoch, epochs.tasks(start, ranks), world)) as plans:
+                yield self._render(plans, staging)
+
+    def _render(self, plans: Iterable[BatchPlan], staging: Staging) -> Iterator[Rendering]:
+        return (self._renderer(plan, staging) for plan in plans)
+
+
+def _operators_in(given: Any, kinds: Any) -> list[Callable[[Sample], Any]]:
+    operators = [given] if callable(given) else list(given or ())
+    return operators or ([DeclareKinds()] if kinds else [])
+
+
+def _map_on_any_cluster(
+    function: Callable[..., Any], calls: Sequence[tuple[Any, ...]]
+) -> list[Any]:
+    ray = sys.modules.get("ray")
+    if not (ray and ray.is_initialized()):
+        return map_here(function, calls)
+    from ocl_ops.stream.cluster import call_in_tasks
+
+    return call_in_tasks(function, calls)
 
 
 def _no_loop() -> None:

@@ -1,0 +1,174 @@
+"""From a window of samples to batch plans: draw each sample's view, and bucket on its size."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from ocl_ops.arrays import Array, Sample
+from ocl_ops.augment.planning import RowInfo, WindowViews, plan_views
+from ocl_ops.augment.view import View
+from ocl_ops.fields.arrow import Rows, shapes_in, to_table
+from ocl_ops.fields.kinds import KEY, Kinds
+from ocl_ops.sampling.bucketing import Batches
+from ocl_ops.stream.columns import Columns
+from ocl_ops.stream.settings import Settings
+
+# Samples of one key count their copies from multiples of this, so that all draw apart.
+TWIN_REPEATS = 1 << 32
+
+
+class SourceFields(NamedTuple):
+    """A source's fields, those that no sample lacks, and what messages call the source."""
+
+    kinds: Kinds
+    complete: frozenset[str]
+    name: str
+
+
+@dataclass(frozen=True)
+class BatchPlan:
+    """All that one batch is rendered from, beside the Stream's settings.
+
+    It points into its window, and views and samples are made by whoever renders it. Pickled, it
+    holds just its own views and compact samples, so another process needs no store.
+
+    Attributes:
+        positions: The places in the window of the batch's views.
+        window_views, samples, repeats: Each by position in the window.
+        total: The samples in its step, on all `world_size` ranks.
+    """
+
+    fields: SourceFields
+    epoch: int
+    positions: list[int]
+    window_views: Any
+    samples: Any
+    repeats: Any
+    total: int
+    world_size: int
+
+    @cached_property
+    def views(self) -> list[View]:
+        return [self.window_views[position] for position in self.positions]
+
+    @cached_property
+    def sources(self) -> list[int]:
+        """The positions of the samples that the views show."""
+        return list(dict.fromkeys(source for view in self.views for source in view.sources))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        samples = [self.samples[position] for position in self.sources]
+        kinds = {n: k for n, k in self.fields.kinds.items() if any(n in each for each in samples)}
+        own = vars(self) | {
+            "window_views": dict(zip(self.positions, self.views, strict=True)),
+            "samples": to_table(((each, kinds) for each in samples), kinds),
+            "repeats": {position: int(self.repeats[position]) for position in self.sources},
+        }
+        return _unpickled, ({name: own[name] for name in self.__dataclass_fields__},)
+
+
+def _unpickled(own: dict[str, Any]) -> BatchPlan:
+    own["samples"] = dict(zip(own["repeats"], Rows(own["samples"]), strict=True))
+    return BatchPlan(**own)
+
+
+class Sizes(NamedTuple):
+    """What a plan depends on, for N samples. No pixel is read for it.
+
+    Attributes:
+        shapes: (N,3) frames, which are 0 for a still, height and width.
+        planes: (N,) counts of masks, where they are limited.
+        boxes: Where some step looks at them.
+    """
+
+    keys: pa.Array
+    shapes: Array
+    planes: Array
+    boxes: pa.Array | None
+
+    @classmethod
+    def of(cls, table: pa.Table, columns: Columns) -> "Sizes":
+        """The table needs only `columns.for_planning`."""
+        sizing, count = table[columns.sizing], len(table)
+        members = dict(zip(sizing.type.names, sizing.flatten(), strict=True))
+        shapes, planes = np.zeros((count, 3), np.int32), np.zeros(count, np.int32)
+        if "shape" in members:
+            whole = _integers(members["shape"].combine_chunks().flatten()).reshape(count, -1)
+            shapes[:, 1:] = whole[:, -3:-1]
+            if (axis := columns.kinds[columns.sizing].frame_axis(columns.sizing)) is not None:
+                shapes[:, 0] = whole[:, axis]
+        else:
+            for axis, side in enumerate(("height", "width"), start=1):
+                shapes[:, axis] = _integers(members[side].combine_chunks())
+        for name in set(columns.masks).intersection(table.column_names):
+            planes += np.array([s[0] if s else 0 for s in shapes_in(table[name])], np.int32)
+        boxes = None
+        if columns.boxes:
+            boxes = to_table([({}, {})] * count, {columns.boxes: columns.kinds[columns.boxes]})
+            boxes = (table if columns.boxes in table.column_names else boxes)[columns.boxes]
+            boxes = boxes.combine_chunks()
+        return cls(table[KEY].combine_chunks(), shapes, planes, boxes)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Sizes"]) -> "Sizes":
+        keys, shapes, planes, boxes = zip(*parts, strict=True)
+        all_boxes = boxes[0] and pa.concat_arrays([each.cast(boxes[0].type) for each in boxes])
+        return cls(pa.concat_arrays(keys), np.vstack(shapes), np.hstack(planes), all_boxes)
+
+    def take(self, rows: Array) -> "Sizes":
+        indices = as_indices(rows)
+        boxes = self.boxes and self.boxes.take(indices)
+        return Sizes(self.keys.take(indices), self.shapes[rows], self.planes[rows], boxes)
+
+
+class WindowSamples:
+    """Position in a window -> compact sample, which is row `rows[p]` of `tables[owners[p]]`."""
+
+    def __init__(self, tables: Sequence[Rows], owners: Array, rows: Array) -> None:
+        self._tables, self._rows = tables, rows.tolist()
+        self._owners: list[int] = owners.tolist()
+
+    def __getitem__(self, position: int) -> Sample:
+        return self._tables[self._owners[position]][self._rows[position]]
+
+
+def plan_window(
+    settings: Settings, sizes: Sizes, repeats: Array, epoch: int, number: int, *, recurs: bool
+) -> tuple[WindowViews, Batches, int]:
+    """A shuffled window's views, its batches as they come, and the pixels in the first of those.
+
+    `recurs` says that other epochs have a window of the same samples.
+    """
+    boxes = sizes.boxes and Rows(pa.table([sizes.boxes], ["boxes"])).columns["boxes"]
+    rows = RowInfo(keys=sizes.keys, repeats=repeats, shapes=sizes.shapes, boxes=boxes)
+    views = plan_views(settings.augment, rows, settings.seed, epoch)
+    canvases = settings.budget.padding.canvases(views.extents, sizes.keys)
+    rng = np.random.default_rng([settings.seed, epoch, 3, number]) if settings.shuffle else None
+    batches = settings.budget.batches(canvases, sizes.planes, rng, recurs=recurs)
+    first = canvases[batches.order[: batches.edges[1]]]
+    return views, batches, len(first) * int(first.max(axis=0).prod())
+
+
+def occurrences(keys: pa.Array) -> Array | None:
+    """(N,) how many samples before each have its key; None if the keys are all different."""
+    encoded = keys.dictionary_encode()
+    if len(encoded.dictionary) == len(keys):
+        return None
+    order = np.argsort(codes := _integers(encoded.indices), kind="stable")
+    earlier = np.empty(len(keys), np.int64)
+    earlier[order] = np.arange(len(keys)) - np.searchsorted(codes[order], codes[order])
+    return earlier
+
+
+# pyarrow's own conversions import pandas, which would delay the first batch by a quarter second.
+def as_indices(rows: Array) -> pa.Array:
+    data = pa.py_buffer(np.ascontiguousarray(rows, np.int64))
+    return pa.Array.from_buffers(pa.int64(), len(rows), [None, data])
+
+
+def _integers(array: pa.Array) -> Array:
+    return np.from_dlpack(array)

@@ -1,0 +1,117 @@
+"""From a batch plan to a batch: run any operators on its samples, and render its views."""
+
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+
+from ocl_ops.arrays import Sample
+from ocl_ops.codecs.image import EncodedImage
+from ocl_ops.errors import SettingError
+from ocl_ops.fields.kinds import KEY, Kinds, merge_kinds
+from ocl_ops.ops.base import Operator
+from ocl_ops.ops.chain import Chain, generators_restored
+from ocl_ops.render.collator import Staging
+from ocl_ops.render.renderer import PendingBatch, Renderer
+from ocl_ops.stream.ahead import Rendering
+from ocl_ops.stream.columns import Columns
+from ocl_ops.stream.generators import SeedHeldGenerators, find_generators, states_kept
+from ocl_ops.stream.plans import BatchPlan, SourceFields
+from ocl_ops.stream.settings import Settings
+
+
+class DeclareKinds(Operator):
+    """Changes nothing. With it, `kinds` apply to the stored fields where no operator is given."""
+
+    def __call__(self, sample: Sample) -> Sample:
+        return sample
+
+
+class PlanRenderer:
+    """Renders the plans of a Stream with these settings, in whichever process it is."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._generators = settings, find_generators(settings.operators)
+        seeding = [SeedHeldGenerators(self._generators)] if self._generators else []
+        self._chain = Chain([*seeding, *settings.operators], settings.kinds)
+        self._latest: tuple[SourceFields, Renderer] | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[Settings]]:
+        return PlanRenderer, (self._settings,)
+
+    def __call__(self, plan: BatchPlan, staging: Staging) -> Rendering:
+        """Run any operators now, and leave the rest for a thread.
+
+        Operators draw from the global generators, so only one thread of a process may call this.
+        """
+        fields, samples = self.operate(plan)
+        renderer = self.renderer(fields)
+
+        def lay_out() -> PendingBatch:
+            own = samples or {position: plan.samples[position] for position in plan.sources}
+            pending = renderer(plan.views, own, staging)
+            add_loss_weight(pending.batch, plan)
+            return pending
+
+        return Rendering(lay_out, len(plan.positions))
+
+    def renderer(self, fields: SourceFields) -> Renderer:
+        """For samples that have been through the operators."""
+        if self._latest is None or self._latest[0] != fields:
+            settings = replace(self._settings, operators=())
+            columns = Columns.choose(settings, *fields)
+            self._latest = fields, columns.renderer(settings, fields.complete)
+        return self._latest[1]
+
+    def operate(self, plan: BatchPlan) -> tuple[SourceFields, dict[int, Sample] | None]:
+        """The fields after the operators, and their samples by position; None without any."""
+        settings, (before, complete, source) = self._settings, plan.fields
+        if not settings.operators:
+            return plan.fields, None
+        sizing = Columns.choose(settings, *plan.fields).sizing
+        samples = {position: fetched(plan.samples[position]) for position in plan.sources}
+        results: dict[int, tuple[Sample, Kinds]] = {}
+        with generators_restored(), states_kept(self._generators):
+            for position, sample in samples.items():
+                repeat = plan.repeats[position]
+                self._chain.seed = f"{settings.seed}/{plan.epoch}" + f"/{repeat}" * bool(repeat)
+                made = list(self._chain(sample, before))
+                if [_extent(*each, sizing) for each in made] != [_extent(sample, before, sizing)]:
+                    raise SettingError(
+                        f"Sample {sample[KEY]!r}: a Stream's operators must give one sample whose "
+                        f"{sizing!r} keeps its size, since batches are planned before they run. "
+                        "Filter, split and resize in ocl_ops.apply or `augment`."
+                    )
+                [results[position]] = made
+        kinds = reduce(merge_kinds, (own for _, own in results.values()))
+        # What the batch's samples happen to lack, the operators did not necessarily drop.
+        given = {name for sample in samples.values() for name in sample}
+        kinds |= {n: kind for n, kind in before.items() if n not in kinds and n not in given}
+        complete = frozenset(
+            name
+            for name in kinds
+            if (name in complete or name not in before)
+            and all(name in sample for sample, _ in results.values())
+        )
+        return SourceFields(kinds, complete, source), {p: s for p, (s, _) in results.items()}
+
+
+def fetched(sample: Sample) -> Sample:
+    """The sample with its image's bytes read, so that damage is not blamed on an operator."""
+    if isinstance(image := sample.get("image"), EncodedImage):
+        return sample | {"image": replace(image, source=image.data)}
+    return sample
+
+
+def add_loss_weight(batch: Sample, plan: BatchPlan) -> None:
+    """A stored field of the same name keeps its place."""
+    weight = len(plan.positions) * plan.world_size / plan.total
+    batch.setdefault("global_batch_size", np.array(plan.total))
+    batch.setdefault("loss_weight", np.array(weight, np.float32))
+
+
+def _extent(sample: Sample, kinds: Kinds, sizing: str) -> tuple[int, ...] | None:
+    if sizing not in sample:
+        return None
+    shape, axis = sample[sizing].shape, kinds[sizing].frame_axis(sizing)
+    return (*shape[-3:-1], *(() if axis is None else (shape[axis],)))

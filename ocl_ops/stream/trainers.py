@@ -1,0 +1,139 @@
+"""What Lightning and Hugging Face's Trainer need of a Stream. Neither is imported."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sized
+from dataclasses import dataclass, replace
+from functools import reduce
+from types import SimpleNamespace
+from typing import Any
+
+from ocl_ops.errors import SettingError
+from ocl_ops.fields.kinds import KEY
+
+
+class LightningLoader:
+    """Lightning calls `batch_sampler.sampler.set_epoch` on any loader before each epoch."""
+
+    @property
+    def batch_sampler(self) -> Any:
+        return SimpleNamespace(sampler=SimpleNamespace(set_epoch=self._follow_lightning))
+
+    def _follow_lightning(self: Any, epoch: int) -> None:
+        # Lightning hands no state to a loader that it set up before reading the checkpoint, as it
+        # does for `estimated_stepping_batches`. It has no hook for that, so ask the calling loop.
+        frame = inspect.currentframe()
+        for _ in range(2):
+            frame = frame and frame.f_back
+        loop = frame and frame.f_locals.get("self")
+        if load_states := getattr(loop, "_load_combined_loader_states", None):
+            if loop.trainer.ckpt_path and not hasattr(self, "epochs"):  # type: ignore[union-attr]
+                raise SettingError(
+                    "Lightning reads ahead in a Stream of a Dataset, which has no length, so it "
+                    "cannot resume one. Write a store with ocl_ops.write."
+                )
+            load_states()
+        self.set_epoch(epoch)
+
+
+class StreamTrainerMixin:
+    """Lets Hugging Face's Trainer take Streams as `train_dataset` and `eval_dataset`.
+
+    Put it first: `class Trainer(ocl_ops.StreamTrainerMixin, transformers.Trainer)`. A
+    `data_collator` is called on each whole batch, to give the model's arguments. Without one, the
+    model gets those of the batch's fields that its `forward` names.
+    """
+
+    def get_train_dataloader(self: Any) -> Any:
+        if isinstance(self.train_dataset, LightningLoader):
+            return _TrainerBatches(self.train_dataset, _collator(self))
+        return super().get_train_dataloader()  # type: ignore[misc]
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        if isinstance(dataloader, _TrainerBatches):
+            return replace(dataloader, skipped=num_batches)
+        return super().get_resumed_dataloader(dataloader, num_batches)  # type: ignore[misc]
+
+    def get_eval_dataloader(self: Any, eval_dataset: Any = None) -> Any:
+        given = self.eval_dataset if eval_dataset is None else eval_dataset
+        given = self.eval_dataset[given] if isinstance(given, str) else given
+        if isinstance(given, LightningLoader):
+            return _EvaluationBatches(given, _collator(self), trainer=self)
+        return super().get_eval_dataloader(eval_dataset)  # type: ignore[misc]
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        if isinstance(test_dataset, LightningLoader):
+            return self.get_eval_dataloader(test_dataset)
+        return super().get_test_dataloader(test_dataset)  # type: ignore[misc]
+
+    def prediction_step(self: Any, *arguments: Any, **options: Any) -> Any:
+        loss, *rest = super().prediction_step(*arguments, **options)  # type: ignore[misc]
+        loader = self.accelerator.gradient_state.active_dataloader
+        if loss is not None and isinstance(loader, _EvaluationBatches):
+            loss = loss * loader.weight
+        return loss, *rest
+
+
+@dataclass
+class _TrainerBatches:
+    """Not a DataLoader, so that accelerate does not share the batches out a second time."""
+
+    stream: Any
+    collate: Callable[[Any], Any]
+    skipped: int = 0
+
+    def __len__(self) -> int:
+        return len(self.stream)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.collate, self.stream)
+
+    @property
+    def dataset(self) -> Sized:
+        """The Trainer counts samples by it."""
+        return range(self.stream.epochs.order(self.stream.epoch).edges[-1])
+
+    def set_epoch(self, epoch: int) -> None:
+        self.stream.set_epoch(epoch, step=self.skipped)
+
+
+@dataclass
+class _EvaluationBatches(_TrainerBatches):
+    """`weight` turns the Trainer's mean over batches into one over samples."""
+
+    trainer: Any = None
+    weight: float = 1
+    end_of_dataloader: bool = False  # accelerate reads these two.
+    remainder: int = -1
+
+    def __iter__(self) -> Iterator[Any]:
+        trainer, steps, samples = self.trainer, len(self), len(self.dataset)
+        world_size, state = trainer.args.world_size, trainer.accelerator.gradient_state
+        if world_size > 1 and self.stream.epochs.settings.remainder == "uneven":
+            raise SettingError("The Trainer's ranks wait for each other. Leave remainder out.")
+        if world_size > 1 and not trainer.args.eval_use_gather_object:
+            trainer.gather_function = _gather_rows
+        state._add_dataloader(self)
+        try:
+            for step, batch in enumerate(self.stream, start=1):
+                self.weight = len(batch[KEY]) * steps * world_size / samples
+                self.end_of_dataloader = step == steps
+                yield self.collate(batch)
+        finally:
+            state._remove_dataloader(self)
+
+
+def _collator(trainer: Any) -> Any:
+    if not getattr(trainer.data_collator, "__module__", "").startswith("transformers."):
+        return trainer.data_collator
+    model = getattr(trainer.model, "get_base_model", lambda: trainer.model)()  # Inside PEFT's.
+    names = inspect.signature(model.forward).parameters
+    keeps_all = not trainer.args.remove_unused_columns
+    return lambda batch: {name: batch[name] for name in batch if keeps_all or name in names}
+
+
+def _gather_rows(value: Any) -> Any:
+    """Every rank's tensors, joined along their first axis, whose lengths may differ."""
+    from accelerate.utils import gather_object, send_to_device
+    from transformers.trainer_pt_utils import nested_concat
+
+    return reduce(nested_concat, gather_object([send_to_device(value, "cpu")]))
