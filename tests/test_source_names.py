@@ -10,6 +10,7 @@ from ocl_ops import Folder, Report
 from ocl_ops.errors import SettingError, SourceError
 from ocl_ops.ops.boxes import convert_boxes
 from ocl_ops.sources.boxes import FORMATS, BoxFormat, closest_format, repair_boxes
+from ocl_ops.sources.labels import find_classes
 from ocl_ops.sources.splits import choose_split, in_split, keys_in_split
 from ocl_ops.sources.text import read_lines
 
@@ -80,3 +81,9 @@ def test_slips_and_slight_overshoots_are_only_repaired():
     assert checked(np.float32([[-1, 0, 101.6, 50]] * 20))[1].total() == 20
     with pytest.raises(SettingError, match="box_format must be one of"):
         checked(BOXES, "corners")
+
+
+def test_a_splits_only_folder_of_images_is_no_class():
+    keys = ["train/cat/images/a", "train/dog/images/b", "test/images/c"]
+    classes = find_classes(keys, "auto")
+    assert (classes.names, list(classes.found)) == (["cat", "dog"], keys[:2])

@@ -139,3 +139,14 @@ def test_keypoints_move_with_the_image_and_other_points_are_refused(tmp_path):
     assert batch["instance_keypoints"].tolist() == [[[[18.5, 8.5, 2]]]]
     with pytest.raises(SettingError, match="landmarks"):
         list(ocl_ops.Stream(store, batch_size=1, augment=steps))
+
+
+def test_a_random_transform_is_refused_unless_one_draw_is_wanted():
+    dataset = datasets.FakeData(20, (3, 8, 8), transform=v2.RandomHorizontalFlip())
+    with pytest.raises(SettingError, match=r"is random.*one_draw=True"):
+        TorchReader(torch.utils.data.Subset(dataset, range(12)))
+    assert_same(*(by_key(TorchReader(dataset, one_draw=True)) for _ in range(2)))
+    dataset.transform = v2.CenterCrop(4)
+    assert not read_all(TorchReader(dataset))[1].repairs
+    _, report = read_all(TorchReader(range(3), convert=lambda _: torch.rand(3, 4, 4) < 0.5))
+    assert report.repairs == {"item of a random Dataset, of which one draw is kept": 3}

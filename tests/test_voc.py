@@ -417,6 +417,7 @@ def test_a_white_on_black_mask_is_one_object(tmp_path):
     ("files", "message"),
     [
         ({"labelmap.txt": "cat:1,2,3::\ndog:1;2;3::"}, "'dog:1;2;3::'"),
+        ({"labelmap.txt": ""}, "labelmap.txt is empty"),
         ({"JPEGImages/caf\udce9.txt": ""}, "caf.*Rename"),
     ],
 )

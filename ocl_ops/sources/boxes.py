@@ -117,7 +117,8 @@ def repair_boxes(
         fault = (
             f"boxes in {format_.assumed_in} are swapped, empty or off their images when read as "
             f"{format_.name}. Pass their format as box_format= (--box-format): "
-            f"{', '.join(BOX_FORMATS)}, with _unit after it for fractions of the image."
+            f"{', '.join(BOX_FORMATS)}, with _unit after it for fractions of the image. If the "
+            "images were resized after labelling, use the originals."
         )
         count = int(np.count_nonzero(misfits))
         count_fits(repairs, fault, fitting=len(misfits) - count, misfitting=count)

@@ -64,6 +64,7 @@ class TorchReader(Reader[int]):
         kinds: Of a dict's own fields, as for `apply`.
         box_format: Of boxes that are no `BoundingBoxes`, if it is not "xyxy".
         pixels, white: As for `read_images`.
+        one_draw: Store one result of a random `transform` for each item, rather than refuse it.
     """
 
     def __init__(
@@ -75,6 +76,7 @@ class TorchReader(Reader[int]):
         box_format: str | None = None,
         pixels: str = "rgb",
         white: str | None = None,
+        one_draw: bool = False,
     ) -> None:
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and len(dataset)):
             raise SettingError(
@@ -90,6 +92,15 @@ class TorchReader(Reader[int]):
         spread = range(0, len(dataset), -(-len(dataset) // _ITEMS_TRIED))
         with generators_restored():
             tried = first_good(spread, lambda index: self._item(index, Counter()), where)
+            again = first_good(spread, lambda index: self._item(index, Counter(), 99), where)
+        repairs = Counter[str]()
+        if not all(map(_look_alike, tried, again)) and not one_draw:
+            if _has_transform(dataset):
+                raise SettingError(
+                    f"The transform of {where} is random, and a store would keep one draw for "
+                    "ever. Move it to the Stream's `augment`, or pass one_draw=True."
+                )
+            repairs["item of a random Dataset, of which one draw is kept"] = len(dataset)
         if box_format is None and (shown := format_shown_by_masks(tried)) not in ("", "xyxy"):
             raise SourceError(
                 f"The masks in {where} show its boxes to be {shown}, not x1, y1, x2, y2. Pass "
@@ -107,7 +118,7 @@ class TorchReader(Reader[int]):
         if "label" in found and isinstance(names := getattr(dataset, "classes", 0), list | tuple):
             found["label"] = replace(found["label"], class_names=tuple(enumerate(names)))
         size = sum(getattr(value, "nbytes", 8) for value in first.values())
-        super().__init__([(index, size) for index in range(len(dataset))], found)
+        super().__init__([(index, size) for index in range(len(dataset))], found, repairs=repairs)
 
     def to_dataset(self) -> "Dataset":
         """The dataset travels once to each node, rather than with every task."""
@@ -132,10 +143,10 @@ class TorchReader(Reader[int]):
         with naming(f"dataset[{item}]"):
             return self._finish(self._item(item, repairs), repairs)
 
-    def _item(self, index: int, repairs: Counter[str]) -> Sample:
+    def _item(self, index: int, repairs: Counter[str], offset: int = 0) -> Sample:
         dataset = self.dataset  # Loading it imports torch, whose generator is seeded next.
         try:
-            seed_generators(index)
+            seed_generators(index + offset)
             with chdir(self.folder if self.folder.is_dir() else "."):  # For its relative paths.
                 item = dataset[index]
             fields = _fields(self.convert(item) if self.convert else item)
@@ -175,6 +186,20 @@ class TorchReader(Reader[int]):
 
 
 from_torch = dataset_function("from_torch", TorchReader)
+
+
+def _look_alike(first: Sample, second: Sample) -> bool:
+    one, other = (as_array(each.get("image", 0)) for each in (first, second))
+    return np.array_equal(one, other, equal_nan=True)
+
+
+def _has_transform(dataset: Any) -> bool:
+    """Also inside a Subset or a ConcatDataset."""
+    if not hasattr(dataset, "__getitem__"):
+        return False
+    inner = [*getattr(dataset, "datasets", ()), getattr(dataset, "dataset", None)]
+    own = (getattr(dataset, name, None) for name in ("transform", "transforms"))
+    return any(map(callable, own)) or any(map(_has_transform, inner))
 
 
 def _fields(item: Any) -> Sample:

@@ -58,7 +58,8 @@ def _names(file: JsonFile, listed: list[Category], used: dict[str, int]) -> dict
     """Id -> name, which is "" for a number that has none."""
     names: dict[str, str] = {}
     for category in listed:
-        id_, name = id_text(category.id), "" if category.name is None else nfc(str(category.name))
+        id_ = id_text(category.id)
+        name = "" if category.name is None else nfc(str(category.name)).strip()
         if names.setdefault(id_, name) != name:
             raise SourceError(
                 f"Category {id_} is both {names[id_]!r} and {name!r} in {file}. Give each its own."

@@ -118,4 +118,6 @@ def _read_label_file(folder: Folder) -> tuple[list[str], dict[int, str]]:
             raise SourceError(f"{folder / file} lists {name!r} twice. Remove one.")
         if name.strip("_").lower() not in ("background", "ignore"):
             names.append(name)
+    if not lines:
+        raise SourceError(f"{folder / file} is empty. List the classes in it, or remove it.")
     return names, colours
