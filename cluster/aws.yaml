@@ -1,4 +1,4 @@
-# For `ray up`. Change the region, the image and the instance profiles; see docs/clusters.md.
+# For `ray up`. Change the region, the image, AMI_ID and the instance profiles; see docs/clusters.md.
 cluster_name: ocl-ops
 max_workers: 28
 idle_timeout_minutes: 5
@@ -14,7 +14,8 @@ auth:
 docker:
   image: REGISTRY/ocl-ops:0.2.0
   container_name: ocl-ops
-  run_options: ["--ulimit nofile=65536:65536"]
+  # Ray adds NVIDIA's runtime on nodes with GPUs, which shows a container only those named here.
+  run_options: ["--ulimit nofile=65536:65536", "--env NVIDIA_VISIBLE_DEVICES=all"]
 
 # Every node needs the same token. Make it with `ray get-auth-token --generate`.
 file_mounts:
@@ -26,6 +27,8 @@ available_node_types:
   head:
     resources: {CPU: 0}  # It runs the driver, and no tasks.
     node_config:
+      # Ray's default is Ubuntu 18.04, whose driver is too old: torch's CUDA 13 needs 580.
+      ImageId: &ami AMI_ID
       InstanceType: r6i.2xlarge
       # It starts the workers, so it needs EC2, and iam:PassRole on their role, as well as S3.
       IamInstanceProfile: {Name: HEAD_PROFILE}
@@ -37,6 +40,7 @@ available_node_types:
     max_workers: 20
     resources: {CPU: 32}
     node_config:
+      ImageId: *ami
       InstanceType: m6i.8xlarge
       InstanceMarketOptions: {MarketType: spot}  # A lost node costs only its running tasks.
       IamInstanceProfile: &profile {Name: WORKER_PROFILE}
@@ -46,6 +50,7 @@ available_node_types:
     max_workers: 8
     resources: {CPU: 192, GPU: 8}
     node_config:
+      ImageId: *ami
       InstanceType: g5.48xlarge
       IamInstanceProfile: *profile
       BlockDeviceMappings: *disk

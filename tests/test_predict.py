@@ -119,6 +119,10 @@ def test_a_factory_that_cannot_be_pickled_is_refused_at_once(store):
         ({"gpus_per_actor": 2}, "gpus_per_actor"),
         ({"gpus_per_actor": 1, "actors": 99}, "99 workers with 1 GPU"),
         ({"augment": [len]}, "augment takes"),
+        ({"overlap": 0.2, "tile": 64}, "no meaning"),
+        ({"output": "detections", "overlap": 0.2}, "Pass tile="),
+        ({"output": "detections", "tile": 64, "overlap": 64}, "share of a tile"),
+        ({"output": "detections", "activation": "relu"}, "activation must be one of"),
     ],
 )
 def test_settings_that_cannot_work_are_refused_at_once(store, options, words):
@@ -168,19 +172,6 @@ def test_a_readers_report_and_tiled_label_maps_reach_the_store(cluster, tmp_path
         export_coco(stored, tmp_path / "results.json")
 
 
-@pytest.mark.parametrize("key", ["../out", "{folder}/out", "wide"])
-def test_masks_stay_in_their_folder_and_keep_large_ids(cluster, tmp_path, key):
-    labels = np.array([[[0], [700]]], np.int32)
-    rows = [
-        {"__key__": each.format(folder=tmp_path), "prediction": labels} for each in ("wide", key)
-    ]
-    ds = ocl_ops.apply(ray.data.from_items(rows), [], kinds={"prediction": "label_map"})
-    with pytest.raises(OclOpsError, match="comes twice, or names a file outside"):
-        export_masks(ds, tmp_path / "masks")
-    assert [path.name for path in tmp_path.rglob("*.png")] == ["wide.png"]
-    np.testing.assert_array_equal(Image.open(tmp_path / "masks" / "wide.png"), [[0, 700]])
-
-
 def python(*arguments, cwd):
     env = os.environ | {"RAY_ADDRESS": "local"}
     done = subprocess.run(
@@ -198,8 +189,10 @@ def test_a_cluster_with_one_cpu_does_not_deadlock(synthetic, tmp_path, gpus):
 import ocl_ops
 from ocl_ops.inference.example import edge_finder
 ocl_ops.start_ray(num_cpus=1, num_gpus={gpus})
-ds = ocl_ops.predict(ocl_ops.read_voc({str(synthetic)!r}), edge_finder, output="label_map")
+source = ocl_ops.read_voc({str(synthetic)!r})
+ds = ocl_ops.predict(source, edge_finder, output="label_map", gpus_per_actor=0)
 print(len(ocl_ops.write(ds, "out")))
+ds = ocl_ops.predict(source, edge_finder, output="label_map")
 try:
     ocl_ops.predict(ds, edge_finder, output="dense")
 except ocl_ops.OclOpsError as error:

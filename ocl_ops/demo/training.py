@@ -23,6 +23,16 @@ def add_training_options(parser: argparse.ArgumentParser, *, epochs: int, rate: 
     parser.add_argument("--name", help="the run's name; an earlier run of that name is resumed")
 
 
+def default_ranks() -> tuple[int, bool]:
+    """Their number, and whether each has a GPU: all that are up, or else those of one new node."""
+    from ocl_ops.inference.pool import cuda_nodes
+
+    nodes = cuda_nodes()
+    if gpus := max(node.get("GPU", 0) for node, _ in nodes):
+        return int(ray.cluster_resources().get("GPU") or gpus), True
+    return int(min(sum(node["CPU"] * most for node, most in nodes if node.get("CPU")), 2)), False
+
+
 def fit(
     train: Callable[[dict[str, Any]], None],
     job: Job,
@@ -35,10 +45,8 @@ def fit(
     from ray.train.torch import TorchTrainer
 
     whole_number("--epochs", args.epochs)
-    resources = ray.cluster_resources()
-    usual = int(resources.get("GPU") or min(resources.get("CPU", 2), 2))
+    usual, use_gpu = default_ranks()
     workers = whole_number("--workers", usual if args.workers is None else args.workers)
-    use_gpu = "GPU" in resources
     check_resources(cpus=not use_gpu, gpus=use_gpu, count=workers, what="Training")
     name = args.name or time.strftime("%Y%m%d-%H%M%S")
     trainer = TorchTrainer(

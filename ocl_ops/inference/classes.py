@@ -1,10 +1,12 @@
 """From a detector's labels to the ids that a dataset gives the same classes."""
 
 from collections.abc import Callable, Mapping
+from numbers import Integral
 
 import numpy as np
 
 from ocl_ops.arrays import Sample
+from ocl_ops.errors import SettingError
 from ocl_ops.fields.kinds import PLAIN, Kinds
 
 SOURCE_CATEGORY = "instance_source_category"
@@ -25,6 +27,19 @@ def ids_by_name(model: Mapping[int, str], source: Mapping[int, str]) -> dict[int
     if len(model) == len(source) < 2 * len(matched) and matched.items() <= in_order.items():
         return in_order
     return matched
+
+
+def ids_of_labels(
+    classes: list[int] | Mapping[int, str], names: Mapping[int, str], first: int
+) -> dict[int, int]:
+    """Label -> id, from a user's `classes` and the model's own `names`."""
+    if not all(isinstance(id_, Integral) for id_ in classes):
+        raise SettingError("classes takes ids, not names. Pass a list, or store.class_names.")
+    if not isinstance(classes, Mapping):
+        return dict(enumerate(map(int, classes), first))
+    if not all(isinstance(name, str) for name in classes.values()):
+        raise SettingError("A mapping in classes= is from id to name. Pass a list of ids instead.")
+    return ids_by_name(names, classes) or dict(enumerate(sorted(map(int, classes)), first))
 
 
 def with_source_classes(predicted: Kinds, source: Kinds) -> Callable[[Sample], Sample]:

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from ray import cloudpickle
 
+from ocl_ops.engine.imports import WithImports
 from ocl_ops.errors import ModelError, OclOpsError, SettingError
 from ocl_ops.io.folder import local_path
 
@@ -100,7 +101,7 @@ def as_factory(given: Any) -> Factory:
 def shipped(factory: Factory) -> Factory:
     """The factory as bytes that it unpacks itself, so that trouble on either side is one line."""
     with blaming_model("model_factory cannot be sent to the actors; give it as 'file.py:function'"):
-        return partial(_unpacked, cloudpickle.dumps(factory))
+        return partial(_unpacked, cloudpickle.dumps(WithImports(factory)))
 
 
 def _unpacked(data: bytes) -> Any:

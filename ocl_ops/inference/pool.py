@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from ray.data import ActorPoolStrategy, Dataset
 
 from ocl_ops.engine.execution import keeps_crashing, trail
 from ocl_ops.engine.plans import MOST_ACTOR_RETRIES
-from ocl_ops.engine.resources import check_resources
+from ocl_ops.engine.resources import Resources, check_resources, possible_nodes
 from ocl_ops.errors import SettingError, whole_number
 from ocl_ops.fields.kinds import KEY, Kinds
 from ocl_ops.inference.loading import Factory
@@ -26,43 +27,72 @@ _CPU_TASK_BYTES, _GPU_TASK_BYTES, _MOST_TASK_ROWS = 16 << 20, 64 << 20, 1024
 _ROWS_IF_UNKNOWN = 128
 # Torch gains little from more threads on one small batch, but each actor holds a model.
 _MOST_CPU_THREADS, _MOST_RENDER_THREADS = 4, 8
+_IMAGES_PER_NEW_ACTOR, _SHARE_FOR_ACTORS = 1000, 0.75
+# Ray counts Apple silicon's GPU too, and names its chip: "M1", "M3-Pro".
+_APPLE_CHIP = re.compile(r"accelerator_type:M\d(-\w+)?")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
 _KEPT_BYTES = 256 << 20
 
 
+def cuda_nodes() -> list[tuple[Resources, float]]:
+    """Each kind of node that is up or can be started, and their number, with CUDA's GPUs only."""
+    return [
+        ({**node, "GPU": 0} if any(map(_APPLE_CHIP.fullmatch, node)) else node, most)
+        for node, most in possible_nodes()
+        if most
+    ]
+
+
 @dataclass(frozen=True)
 class Pool:
-    """`size` actors, each with this share of a GPU and this many cores to itself."""
+    """`size` actors, each with this share of a GPU and this many cores to itself.
+
+    They reserve `cpus` each, which is 0 unless an autoscaler must be asked for CPU nodes.
+    """
 
     size: int
     gpus: float
     threads: int
+    cpus: float = 0
 
     @classmethod
     def for_cluster(
         cls, actors: int | None, gpus: float | None, images: int | None, taken: float
     ) -> "Pool":
         """`taken` is the number of GPUs that earlier steps of the Dataset will hold."""
-        resources = ray.cluster_resources()
-        cpus, all_gpus = max(int(resources.get("CPU", 1)), 1), resources.get("GPU", 0)
-        gpus = min(all_gpus, 1) if gpus is None else gpus
+        nodes, up = cuda_nodes(), ray.cluster_resources()
+        gpus = min(max(node.get("GPU", 0) for node, _ in nodes), 1) if gpus is None else gpus
         if not 0 <= gpus <= 1:
             raise SettingError(f"gpus_per_actor must be from 0 to 1, not {gpus!r}.")
-        node_cpus = int(max(1, *_cpus_by_node().values()))
-        if gpus:
-            per_gpu = int(1 / gpus)  # No actor can use what is left of two GPUs.
-            most = min(int((all_gpus - taken) / gpus), int(all_gpus) * per_gpu)
-        else:
-            cores_each = max(min(node_cpus // 4, _MOST_CPU_THREADS), 1)
-            most = cpus // cores_each
-        size = max(min(most, images or most), 1) if actors is None else actors
+        # Nodes with GPUs are not started for their cores, unless there are no others.
+        nodes = [
+            (node, most)
+            for node, most in nodes
+            if node.get("CPU") and bool(node.get("GPU")) == bool(gpus)
+        ] or nodes
+        node_cpus = int(max(1, *(node.get("CPU", 0) for node, _ in nodes)))
+        cores_each = max(min(node_cpus // 4, _MOST_CPU_THREADS), 1)
+        name = "GPU" if gpus else "CPU"
+        in_all = sum(node[name] * most for node, most in nodes if node.get(name))
+        if gpus:  # No actor can use what is left of two GPUs.
+            now, most = ((n - taken) * int(1 / gpus) for n in (up.get(name, 0), in_all))
+        else:  # New nodes keep a share of their cores for reading and writing.
+            now, most = up.get(name, 0) // cores_each, in_all * _SHARE_FOR_ACTORS / cores_each
+        # A node takes minutes to start, so a small job asks for none that it can do without.
+        usual = max(now, min(most, (images or 0) / _IMAGES_PER_NEW_ACTOR))
+        size = max(int(min(usual, images or usual)), 1) if actors is None else actors
         check_resources(gpus=gpus, count=whole_number("actors", size), what="predict")
         if gpus and taken and size > most:
             raise SettingError(
                 "Earlier steps of this Dataset hold the GPUs that predict needs. Write it to a "
                 "store first, or give each step a share with actors= and gpus_per_actor=."
             )
-        return cls(size, gpus, max(min(cpus // size, node_cpus), 1))
+        if gpus and size > now:
+            cores = min(node.get("CPU", 1) / max(node.get("GPU", 0), 1) for node, _ in nodes)
+            return cls(size, gpus, max(int(cores * gpus), 1))
+        if not gpus and now < size <= most:
+            return cls(size, 0, cores_each, cpus=cores_each)
+        return cls(size, gpus, max(min(int(up.get("CPU", 0)) // size, node_cpus), 1))
 
     def rows_per_task(self, images: int | None, size: int | None) -> int:
         """So that each actor gets as many tasks, of a source with this many bytes."""
@@ -76,7 +106,7 @@ class Pool:
         self, ds: Dataset, rows: int, factory: Factory, settings: PredictSettings, known: Kinds
     ) -> Dataset:
         # An actor that reserves no CPU could land on a head node that is meant to do no work.
-        idle = [node for node, cpus in _cpus_by_node().items() if not cpus and not self.gpus]
+        idle = [n["NodeID"] for n in ray.nodes() if not (n["Resources"].get("CPU") or self.gpus)]
         selector = {"ray.io/node-id": f"!in({','.join(idle)})"} if idle else None
         ds = ds.repartition(target_num_rows_per_block=rows, strict=True)
         with warnings.catch_warnings():  # Ray 2.61 has no other way to bound the retries.
@@ -90,16 +120,12 @@ class Pool:
                 compute=ActorPoolStrategy(
                     size=self.size, max_tasks_in_flight_per_actor=2 if self.gpus else 1
                 ),
-                num_cpus=0,  # Actors that held the CPUs would wait for ever for the reading tasks.
+                # Actors that held all the CPUs would wait for ever for the reading tasks.
+                num_cpus=self.cpus,
                 num_gpus=self.gpus,
                 max_task_retries=MOST_ACTOR_RETRIES,
                 label_selector=selector,
             )
-
-
-def _cpus_by_node() -> dict[str, float]:
-    nodes = ray.nodes()
-    return {node["NodeID"]: node["Resources"].get("CPU", 0) for node in nodes if node["Alive"]}
 
 
 def _keep_freed_memory() -> None:
@@ -130,10 +156,16 @@ class Predict:
         yield from self._predictor(table, self._known, working_on if keeps_crashing(task) else None)
 
     def _start(self) -> Predictor:
-        if not (ray.get_gpu_ids() and torch.cuda.is_available()):
+        if not ray.get_gpu_ids():
             _keep_freed_memory()
             torch.set_num_threads(self._threads)
             return Predictor(self._factory, self._settings, torch.device("cpu"))
+        if not torch.cuda.is_available():
+            raise SettingError(
+                f"Ray gave this actor a GPU on {platform.node()}, but torch {torch.__version__} "
+                "cannot use it. Check the driver, torch's CUDA build and the container's "
+                "NVIDIA_VISIBLE_DEVICES; or pass gpus_per_actor=0 to run on the CPU."
+            )
         # With TF32's ten bits, a result would depend on the algorithm chosen for its batch.
         torch.backends.cudnn.allow_tf32 = False
         threads = min(self._threads, _MOST_RENDER_THREADS)
