@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+DEVICE ?= cuda
 
-.PHONY: run test test-quick test-slow lint bench
+.PHONY: run test test-quick test-slow lint bench gpu-check
 
 run: .venv/.installed
 	$(BIN)/python pipelines/voc.py $(ARGS)
@@ -23,6 +24,10 @@ lint: .venv/.installed-dev
 bench: .venv/.installed-dev
 	$(BIN)/python -m pip install --editable '.[bench]'
 	$(BIN)/python benchmarks/everything.py $(ARGS)
+
+# It installs nothing, so that it starts at once and without a network.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu.py --device $(DEVICE) $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

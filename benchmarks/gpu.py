@@ -1,78 +1,98 @@
-"""On a GPU: a Stream beside a tuned pinned-memory DataLoader, each ending in the same device batch.
+"""`make gpu-check`: every step on the device beside the CPU's, memory, and speed, in one table.
 
-`--prepare` writes the store and needs Ray; the timing does not. `--device cpu` tries the script.
+It takes a few minutes, and needs no Ray, network or data. `--device cpu` runs the same code on
+small inputs. The exit status is 1 if a check fails; a speed target that is missed does not count.
 """
 
 import argparse
-import statistics
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
 import time
-from functools import partial
+import traceback
+from concurrent.futures import ProcessPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 
-import peers
-import torch
-from streams import CORES, make_loader, prepare
-from workloads import WORKLOADS, copy_voc
+NEEDED = {
+    "cv2": "dev",
+    "ocl_ops": "dev",
+    "torch": "dev",
+    "torchcodec": "gpu",
+    "torchvision": "vision",
+}
+# The names of gpu_checks' functions, with what matters most first.
+CHECKS = [
+    "prepare",
+    "batches",
+    "busy_consumer",
+    "device_decoding",
+    "large_masks",
+    "adapters",
+    "predict_maps",
+    "predict_detections",
+    "torchscript",
+    "memory",
+    "race_224",
+    "race_native",
+    "feed_resnet",
+    "feed_detector",
+]
 
 
-def pinned_batches(loader, device):
-    """uint8 crosses the bus, and is normalised on the device."""
-    gain, bias = peers.GAIN.to(device), peers.BIAS.to(device)
-    for large, small in loader:
-        keys = {"__key__": small.pop("__key__")}
-        tensors = large | {name: torch.from_numpy(value) for name, value in small.items()}
-        batch = {name: value.to(device, non_blocking=True) for name, value in tensors.items()}
-        image, sizes = (
-            torch.addcmul(bias, batch["image"], gain),
-            batch["image_size"][:, :, None, None, None],
-        )
-        rows, columns = (torch.arange(length, device=device) for length in image.shape[2:])
-        yield (
-            batch
-            | keys
-            | {"image": image * ((rows[:, None] < sizes[:, 0]) & (columns < sizes[:, 1]))}
-        )
+def run_check(name, folder, device):
+    import gpu_checks
+
+    return list(getattr(gpu_checks, name)(gpu_checks.Setup(folder, device)))
 
 
-def rate(epoch, device):
-    started = time.perf_counter()
-    images = sum(len(batch["image"]) for batch in epoch())
-    if device != "cpu":
-        torch.cuda.synchronize()
-    return images / (time.perf_counter() - started)
+def results(names, folder, device, patience, run=run_check):
+    """(check, what, result, verdict) rows. A CUDA error spoils its process, so the next is new."""
+    worker = None
+    for name in names:
+        if worker is None:
+            worker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+            pid = worker.submit(os.getpid).result()
+        started = time.monotonic()
+        try:
+            rows = worker.submit(run, name, folder, device).result(patience)
+        except Exception as error:
+            traceback.print_exception(error)
+            rows = [("", " ".join(f"{type(error).__name__}: {error}".split())[:120], "FAILED")]
+            if pid in (child.pid for child in multiprocessing.active_children()):
+                os.kill(pid, signal.SIGKILL)
+            worker.shutdown()
+            worker = None
+        print(f"{name}: {time.monotonic() - started:.0f} s", file=sys.stderr)
+        yield from ((name, *row) for row in rows)
+    if worker:
+        worker.shutdown()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="where the copies and the store are kept")
-    parser.add_argument(
-        "--prepare", type=Path, metavar="VOC", help="fill the folder from this first"
-    )
-    parser.add_argument("--samples", type=int, default=8160)
     parser.add_argument("--device", default="cuda")
+    parser.add_argument("--only", nargs="+", choices=CHECKS[1:], default=CHECKS[1:])
+    parser.add_argument("--patience", type=float, default=150, help="seconds that a check may take")
     args = parser.parse_args()
-    if args.prepare:
-        copy_voc(args.prepare, args.folder / "source", args.samples, only_masked=True)
-        prepare([args.folder])
+    sys.path.insert(0, str(Path(__file__).parents[1]))  # The checkout need not be installed.
+    if missing := {name: extra for name, extra in NEEDED.items() if not find_spec(name)}:
+        extras = ",".join(sorted(set(missing.values())))
+        sys.exit(f"Cannot import {', '.join(missing)}. Run: pip install --editable '.[{extras}]'")
 
-    print("| workload | loader | images/s | ratio | ≥ 3 |\n|---|---|---|---|---|")
-    for workload in ("224", "native"):
-        side, longest, batch_size = WORKLOADS[workload]
-        dataset = peers.VocHandTuned(args.folder / "source", side, longest, 0.5)
-        loader = peers.Loader(dataset, batch_size, CORES).data_loader(
-            pin_memory=args.device != "cpu"
-        )
-        epochs = {"DataLoader": partial(pinned_batches, loader, args.device)}
-        for place in ("threads", "device"):
-            stream = make_loader(
-                "ocl-ops", workload, args.folder, 0, device=args.device, decode_on=place
-            )
-            epochs[f"Stream, decoding on {place}"] = stream.__iter__
-        rounds = [[rate(epoch, args.device) for epoch in epochs.values()] for _ in range(4)]
-        rates = list(map(statistics.median, zip(*rounds[1:], strict=True)))
-        for name, own in zip(epochs, rates, strict=True):
-            verdict = "" if name == "DataLoader" else "met" if own >= 3 * rates[0] else "MISSED"
-            print(f"| {workload} | {name} | {own:.0f} | {own / rates[0]:.2f} | {verdict} |")
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            for row in results(["prepare", *args.only], Path(folder), args.device, args.patience):
+                rows.append(row)
+                if row[0] == "prepare" and row[-1] == "FAILED":
+                    break
+        finally:  # After Ctrl-C too.
+            print("| check | what | result | verdict |\n|---|---|---|---|")
+            print(*(f"| {' | '.join(row)} |" for row in rows), sep="\n")
+    sys.exit(any(row[-1] == "FAILED" for row in rows))
 
 
 if __name__ == "__main__":

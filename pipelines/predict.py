@@ -21,6 +21,11 @@ def main() -> None:
     add("--halo", type=int, help="how far the model sees, in pixels; default: measured")
     add("--stride", type=int, help="the model's stride, in pixels; default: measured")
     add("--blend", action="store_true", help="accept approximate tiles")
+    add("--overlap", type=float, help="for detections, the share that tiles overlap; default: 0.2")
+    add("--whole-image", action="store_true", help="also detect on the whole image, shrunk")
+    add("--pad-to-multiple", type=int, help="pad inputs to a multiple, and crop outputs back")
+    add("--stretch", action="store_true", help="stretch a strided map over the input")
+    add("--activation", choices=("softmax", "sigmoid"), help="of a DETR that has no config")
     add("--padding", action="store_true", help="pad batches, and pass the model a pixel mask")
     add("--resize", type=int, help="the short side to give the model")
     add("--max-size", type=int, help="the most that the long side may be")
@@ -57,6 +62,11 @@ def main() -> None:
             halo=args.halo,
             stride=args.stride,
             blend=args.blend,
+            overlap=args.overlap,
+            whole_image=args.whole_image,
+            pad_to_multiple=args.pad_to_multiple,
+            stretch=args.stretch,
+            activation=args.activation,
             padding=args.padding,
             augment=augment.Resize(args.resize, max_size=args.max_size) if resized else None,
             normalize=ocl_ops.IMAGENET if args.imagenet else None,

@@ -14,7 +14,7 @@ import pytest
 import yaml
 from helpers import photo, write_store
 
-from ocl_ops.cli import training
+from ocl_ops.demo import training
 from ocl_ops.engine.laptop import free_port
 from ocl_ops.inference import pool
 from ocl_ops.inference.pool import Pool
@@ -74,11 +74,23 @@ def autoscaled():
     head, port = "f" * 51 + "00000", free_port()
     kinds = {"ray.head.default": ({"CPU": 0}, 0), "gpu": ({"CPU": 1, "GPU": 1}, 2)}
     small = {"object_store_memory": 100 << 20}
-    config = {
+    commands = (
+        "initialization",
+        "setup",
+        "head_setup",
+        "worker_setup",
+        "head_start_ray",
+        "worker_start_ray",
+    )
+    config = {f"{name}_commands": [] for name in commands} | {
+        "auth": {},
+        "file_mounts": {},
         "cluster_name": "test",
         "max_workers": 2,
         "provider": {
-            "type": "fake_multinode",
+            # Under its own name it needs a file of defaults that Ray's wheel lacks.
+            "type": "external",
+            "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",
             "gcs_address": f"127.0.0.1:{port}",
             "head_node_id": head,
             "launch_multiple": True,
@@ -151,7 +163,7 @@ def test_an_autoscaler_starts_every_gpu_and_one_that_torch_cannot_use_is_refused
         env=autoscaled,
         capture_output=True,
         text=True,
-        timeout=400,
+        timeout=200,
     )
     assert "8" in done.stdout.splitlines(), done.stdout + done.stderr
     assert ("gpus_per_actor=0" in done.stdout) != pool.torch.cuda.is_available()

@@ -45,7 +45,7 @@ class SlicedImage:
         self._windows = np.array(windows)
         # Only an edge inside the image can cut an object.
         self._inner = self._windows != (0, 0, width, height)
-        self._margin = max(_EDGE_SHARE * tile, 1)
+        self._margin, self._overlap = max(_EDGE_SHARE * tile, 1), overlap * tile
         self._found: dict[int, Detections] = {}
 
     def add(self, index: int, found: Detections) -> Detections | None:
@@ -88,7 +88,10 @@ class SlicedImage:
         """A group's box, the detection that scores it, and those that make up its mask."""
         group = sorted(group, key=lambda k: -found.scores[k])
         if len(group) == 1 and not fragment[group[0]]:
-            return found.boxes[group[0]], group[0], group
+            box = found.boxes[group[0]]
+            # Some tile showed so small an object whole and sharper, and found nothing.
+            doubtful = tiles[group[0]] == self._overview and max(box[2:] - box[:2]) < self._overlap
+            return None if doubtful else (box, group[0], group)
         parts = [k for k in group if tiles[k] != self._overview]
         box = np.r_[found.boxes[parts, :2].min(axis=0), found.boxes[parts, 2:].max(axis=0)]
         shown = self._show(box, -self._margin)
