@@ -13,6 +13,7 @@ import psutil
 import pytest
 import yaml
 from helpers import photo, write_store
+from ray.autoscaler.v2.instance_manager.config import AutoscalingConfig
 
 from ocl_ops.demo import training
 from ocl_ops.engine.laptop import free_port
@@ -85,6 +86,7 @@ def autoscaled():
     config = {f"{name}_commands": [] for name in commands} | {
         "auth": {},
         "file_mounts": {},
+        "cluster_synced_files": [],
         "cluster_name": "test",
         "max_workers": 2,
         "provider": {
@@ -109,6 +111,7 @@ def autoscaled():
             for name, (own, most) in kinds.items()
         },
     }
+    AutoscalingConfig(config)  # The head would end on a faulty one, and leave its client waiting.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         Path(folder, "nodes.json").write_text(json.dumps(config))
         shared = os.environ | {"RAY_TMPDIR": folder, "RAY_AUTH_MODE": "disabled"}
