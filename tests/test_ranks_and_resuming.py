@@ -323,9 +323,17 @@ def test_no_attribute_is_accepted_and_ignored(tiny, name):
 
 def test_kinds_are_obeyed_without_an_operator(tmp_path):
     row = {"__key__": "a", "image": photo(8, 10), "spots": np.array([[1, 2, 3, 4]], np.float32)}
-    store = write_store([row], tmp_path, kinds={"spots": "plain"})
+    store = write_store([row], tmp_path / "spots", kinds={"spots": "plain"})
     [batch] = Stream(store, batch_size=1, kinds={"spots": "boxes"}, augment=augment.RandomFlip(1))
     assert batch["spots"].tolist() == [[[7, 2, 9, 4]]]
+    filled = {"class_map": ocl_ops.Kind("label_map", fill=-1)}
+    maps = write_store(
+        [row | {"class_map": np.ones((8, 10, 1), np.uint8)}],
+        tmp_path / "maps",
+        kinds={"spots": "plain"},
+    )
+    [batch] = Stream(maps, batch_size=1, kinds=filled, pad_to_multiple=16)
+    assert batch["class_map"].unique().tolist() == [-1, 1]
     with pytest.raises(SettingError, match="kinds names 'spot'"):
         Stream(store, batch_size=1, kinds={"spot": "boxes"})
 

@@ -8,9 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import ray
 import torch
-from helpers import assert_same, photo, reference_sample
+from helpers import assert_same, photo, reference_sample, write_store
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
@@ -199,10 +198,10 @@ def test_leaving_early_leaves_nothing_running(store):
     assert not stream_threads()
 
 
-def test_memory_follows_the_window_and_not_the_dataset(cluster, tmp_path):
+def test_memory_follows_the_window_and_not_the_dataset(tmp_path):
     pixels = photo(64, 64)  # Too small to be read by the page, so windows hold them.
-    keyed = ray.data.from_items([{"__key__": str(n)} for n in range(1000)], override_num_blocks=50)
-    store = ocl_ops.write(ocl_ops.apply(keyed, lambda s: s | {"image": pixels}), tmp_path / "s")
+    rows = [{"__key__": str(n), "image": pixels} for n in range(1000)]
+    store = write_store(rows, tmp_path, parts=50)
     before = pa.total_allocated_bytes()
     stream = Stream(store, batch_size=4, window_bytes=500_000, threads=2)
     peak = max(pa.total_allocated_bytes() for _ in stream) - before
@@ -260,14 +259,13 @@ def test_bad_settings_fail_at_once(store, options, message):
 
 
 @pytest.fixture(scope="module")
-def paged(cluster, tmp_path_factory):
+def paged(tmp_path_factory):
     """Images large enough to be read one at a time, and small ones that share their pages."""
     sides = np.random.default_rng(0).choice([3, 20, 150], 90).tolist()
     rows = [
         {"__key__": f"{n}/{side}", "image": photo(side, side, n)} for n, side in enumerate(sides)
     ]
-    ds = ocl_ops.apply(ray.data.from_items(rows, override_num_blocks=2), [])
-    return ocl_ops.write(ds, tmp_path_factory.mktemp("paged"))
+    return write_store(rows, tmp_path_factory.mktemp("paged"), parts=2)
 
 
 @pytest.mark.parametrize("known_headers", [True, False])
@@ -307,3 +305,13 @@ def test_no_flipped_bit_in_a_page_or_its_header_changes_an_image(paged, tmp_path
         except StoreError as error:
             refused += path.name in str(error)
     assert refused > 35
+
+
+def test_index_masks_are_one_small_map(store):
+    [planes], [index] = (
+        Stream(store, batch_size=60, pad_to_multiple=4, masks=form) for form in ("padded", "index")
+    )
+    _, _, height, width = planes["instance_mask"].shape
+    assert index["instance_mask"].shape == (60, height // 4, width // 4)
+    covered = planes["instance_mask"].amax(dim=1).float().mean().item()
+    assert (index["instance_mask"] > 0).float().mean() == pytest.approx(covered, rel=0.05)

@@ -93,6 +93,7 @@ class Columns(NamedTuple):
             optional=set(self.wanted).difference(complete),
             normalize=settings.normalize,
             padding=settings.budget.padding,
+            masks=settings.masks,
             pixel_mask=settings.pixel_mask,
             frame_index=Effect.CHOOSE_FRAMES in effects,
         )

@@ -34,6 +34,7 @@ class Settings:
     sampler: Sampler | None
     samples_per_epoch: int | None
     drop_last: bool
+    masks: str
 
     def __post_init__(self) -> None:
         one_of("remainder", self.remainder, "split", "drop", "uneven")
@@ -60,7 +61,6 @@ class Settings:
             | {
                 "pad_to_multiple": padding.multiple,
                 "shapes": padding.shapes,
-                "masks": "packed" if padding.packed else "padded",
             }
         )
         free = ("budget", "padding", "remainder")  # The last may change, to suit other ranks.

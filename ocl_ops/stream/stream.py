@@ -15,7 +15,7 @@ import torch
 from ocl_ops.arrays import Sample, Size
 from ocl_ops.augment.step import Augmentation, Step, steps_in
 from ocl_ops.errors import SettingError, import_extra, one_of, whole_number
-from ocl_ops.fields.kinds import Kind, class_names_in, parse_kinds
+from ocl_ops.fields.kinds import Kind, Kinds, class_names_in, parse_kinds
 from ocl_ops.io.folder import PathLike
 from ocl_ops.preview.notebook import ViewableBatch
 from ocl_ops.render.collator import Staging
@@ -34,7 +34,7 @@ from ocl_ops.stream.ray_train import TrainerDataset
 from ocl_ops.stream.rendering import DeclareKinds, PlanRenderer
 from ocl_ops.stream.settings import Settings
 from ocl_ops.stream.stored import StoredEpochs, map_here
-from ocl_ops.stream.tables import StoreTables
+from ocl_ops.stream.tables import StoreTables, overlaid
 from ocl_ops.stream.trainers import LightningLoader
 
 if TYPE_CHECKING:
@@ -65,7 +65,8 @@ class Stream(TrainerDataset, LightningLoader):
         seed: With the epoch's number, fixes the order and the augmentations.
         pad_to_multiple: Rounds a batch's height and width up.
         shapes: The only (height, width) pairs to pad to.
-        masks: "packed" gives (all objects,H,W) and `instance_count`, in place of (B,K,H,W).
+        masks: "packed" gives (all objects,H,W) and `instance_count`, in place of (B,K,H,W);
+            "index" gives one map of object numbers, at a quarter of the size.
         pixel_mask: Adds (B,H,W) bool, false on padding.
         device, rank, world_size: By default, those that Ray Train or torch.distributed give.
         remainder: Where batches do not divide among ranks, "split" some, "drop" some, or let
@@ -106,7 +107,7 @@ class Stream(TrainerDataset, LightningLoader):
         threads: int | None = None,
         window_bytes: int = WINDOW_BYTES,
     ) -> None:
-        packed = one_of("masks", masks, "padded", "packed") == "packed"
+        packed = one_of("masks", masks, "padded", "packed", "index") == "packed"
         self._settings = Settings(
             Budget(
                 batch_size,
@@ -117,7 +118,7 @@ class Stream(TrainerDataset, LightningLoader):
             ),
             steps_in(augment),
             {name: steps_in(own, only_moving=True) for name, own in (field_augment or {}).items()},
-            _operators_in(operators, kinds),
+            [operators] if callable(operators) else list(operators or ()),
             parse_kinds(kinds),
             None if normalize is None else Normalization.of(normalize),
             None if fields is None else [fields] if isinstance(fields, str) else list(fields),
@@ -129,8 +130,8 @@ class Stream(TrainerDataset, LightningLoader):
             sampler,
             samples_per_epoch,
             bool(drop_last),
+            masks,
         )
-        self._renderer = PlanRenderer(self._settings)
         self._device = None if device is None else as_device(device)
         self._ranks = Ranks.given(rank, world_size)
         self._decode_on = one_of("decode_on", decode_on, "threads", "cluster", "device")
@@ -138,6 +139,7 @@ class Stream(TrainerDataset, LightningLoader):
             import_extra("torchcodec.decoders", "gpu")
         self._threads = None if threads is None else whole_number("threads", threads)
         self._epochs = self._open(source)
+        self._renderer = PlanRenderer(self._settings)
         # The next loop starts at the first. The second is where the latest stopped, until then.
         self._next: Position = Position(0)
         self._latest: Position | None = None
@@ -231,13 +233,21 @@ class Stream(TrainerDataset, LightningLoader):
             }
             if name := next((name for name, given in needs_store.items() if given), None):
                 raise SettingError(f"{name} needs a store. Make one with ocl_ops.write.")
-            return LiveEpochs(source, settings)
+            return LiveEpochs(source, self._declare_kinds(None))
         sources = source if isinstance(source, list | tuple) and source else [source]
-        tables = StoreTables([Store.open(each) for each in sources], settings)
-        unknown = [name for name in settings.kinds if name not in tables.fields.kinds]
-        if unknown and isinstance(settings.operators[0], DeclareKinds):
-            raise SettingError(f"kinds names {unknown[0]!r}, which {tables.fields.name} lacks.")
-        return StoredEpochs(tables, settings, _map_on_any_cluster)
+        stores = [Store.open(each) for each in sources]
+        settings = self._declare_kinds({n: k for store in stores for n, k in store.kinds.items()})
+        return StoredEpochs(StoreTables(stores, settings), settings, _map_on_any_cluster)
+
+    def _declare_kinds(self, stored: Kinds | None) -> Settings:
+        """Without operators, `kinds` that change a field's layout need a chain of their own."""
+        settings = self._settings
+        for name, kind in () if settings.operators else settings.kinds.items():
+            if stored is not None and name not in stored:
+                raise SettingError(f"kinds names {name!r}, but the fields are {list(stored)}.")
+            if stored is None or overlaid(stored[name], kind) is None:
+                self._settings = replace(settings, operators=[DeclareKinds()])
+        return self._settings
 
     def _current(self) -> Position:
         return self._next if self._loop() is None else self._start
@@ -325,11 +335,6 @@ class Stream(TrainerDataset, LightningLoader):
 
     def _render(self, plans: Iterable[BatchPlan], staging: Staging) -> Iterator[Rendering]:
         return (self._renderer(plan, staging) for plan in plans)
-
-
-def _operators_in(given: Any, kinds: Any) -> list[Callable[[Sample], Any]]:
-    operators = [given] if callable(given) else list(given or ())
-    return operators or ([DeclareKinds()] if kinds else [])
 
 
 def _map_on_any_cluster(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property, partial, reduce
 from typing import Any, TypeVar
 
@@ -11,7 +12,7 @@ import pyarrow as pa
 from ocl_ops.arrays import Array, edges_of
 from ocl_ops.errors import SettingError
 from ocl_ops.fields.arrow import Rows, all_but_data, to_table
-from ocl_ops.fields.kinds import KEY, merge_kinds
+from ocl_ops.fields.kinds import KEY, Kind, merge_kinds
 from ocl_ops.sampling.samplers import Labels
 from ocl_ops.sampling.windows import WINDOW_ROWS, RowGroups, RowRefs
 from ocl_ops.store.store import Store, join_classes
@@ -33,6 +34,7 @@ LARGE_STORE = 4_000_000
 _REMOTE_READS = 32
 _BYTES_AROUND_A_SAMPLE = 500  # In Python's objects.
 _GROUPS_TRIED = 12
+_FREE_SETTINGS = {"fill", "class_names", "point_names", "flip_pairs", "per_frame"}
 
 
 class StoreTables:
@@ -44,7 +46,10 @@ class StoreTables:
                 raise SettingError(f"{store!r} has no samples to stream.")
         self.stores = join_classes(stores) if len(stores) > 1 else list(stores)
         self._settings = settings
-        kinds = reduce(merge_kinds, (store.kinds for store in self.stores))
+        each = ({n: replace(k, converted_from="") for n, k in s.kinds.items()} for s in self.stores)
+        kinds = reduce(merge_kinds, each)
+        for name in kinds.keys() & settings.kinds.keys():
+            kinds[name] = overlaid(kinds[name], settings.kinds[name]) or kinds[name]
         complete = (n for n in kinds if all(s.counts.get(n) == len(s) for s in self.stores))
         self.fields = SourceFields(kinds, frozenset(complete), " + ".join(s.path for s in stores))
         self.columns = Columns.choose(settings, *self.fields)
@@ -194,6 +199,14 @@ class StoreTables:
             if ids and share_few_classes(ids):
                 return True
         return False
+
+
+def overlaid(stored: Kind, declared: Kind) -> Kind | None:
+    """The stored kind with the declared one's settings; None if the values must be read anew."""
+    changes = {n: v for n, v in declared.to_json().items() if getattr(stored, n, None) != v}
+    if stored.detached != declared.detached or not changes.keys() <= _FREE_SETTINGS:
+        return None
+    return replace(stored, **changes)
 
 
 def class_ids(column: pa.ChunkedArray) -> Array:
