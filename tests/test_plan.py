@@ -93,7 +93,9 @@ def test_padding_for_sides_of_every_scale():
     assert padding(sizes, next(plan for plan in plans if len(sizes) / len(plan) >= 16)) <= 0.17
 
 
-@pytest.mark.parametrize("budget", [{"batch_size": 16}, {"batch_size": 4}, {"max_pixels": 8 * 10**6}])
+@pytest.mark.parametrize(
+    "budget", [{"batch_size": 16}, {"batch_size": 4}, {"max_pixels": 8 * 10**6}]
+)
 @pytest.mark.parametrize("one_aspect", [False, True])
 def test_companions_change_between_epochs(budget, one_aspect):
     sizes = np.random.default_rng(0).integers(100, 2000, (2000, 2))

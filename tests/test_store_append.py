@@ -64,6 +64,22 @@ def test_rows_that_need_nothing_new_keep_a_released_store_at_version_1(tmp_path)
     assert len({str(pq.read_schema(file)) for file in (tmp_path / "s").glob("part-*")}) == 1
 
 
+def test_a_maps_background_does_not_become_the_stores_class_0(tmp_path):
+    kinds = {"instance_category": Kind(class_names={0: "dog"})}
+    write_store([{"__key__": "a", "instance_category": [0]}], tmp_path, kinds=kinds)
+    store = write_store([scene(3)], tmp_path, kinds=named(NAMES), append=True)
+    names = dict(store.kinds["class_map"].class_names)
+    column = store["s3"]["class_map"][:, 0, 0]
+    assert [names[id_] for id_ in column] == [*objects(store, "s3"), "background"]
+    assert objects(store, "s3") == ["cat", "dog", "bird"]
+
+    painted = scene(2) | {"painted": scene(2)["instance_mask"] * 2}
+    with pytest.raises(OclOpsError, match="'dog' has the id 0"):
+        write_store(
+            [painted], tmp_path, kinds=named(NAMES) | {"painted": "class_masks"}, append=True
+        )
+
+
 def test_ids_that_outgrow_a_label_map_widen_it_and_skip_ignore(tmp_path):
     def masked(key, *ids):
         return [{"__key__": key, "class_map": np.uint8(ids).reshape(1, -1, 1)}]

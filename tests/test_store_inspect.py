@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -71,6 +72,14 @@ def test_duplicates_are_found_whatever_the_file_and_nothing_else_is(run, tmp_pat
     assert facts["duplicates"] == [["a", "b"]]
     assert facts["shared"] == [{"keys": ["e"], "other_keys": ["x"]}]
     assert "exact duplicates: none" in run(val.path, "--duplicates")
+
+
+def test_a_jpeg_is_found_again_under_the_fast_codec(run, tmp_path):
+    jpeg = EncodedImage.from_file(file_bytes(photo(48, 64), "JPEG"))
+    for name, image in (("a", jpeg), ("b", jpeg.with_fast_codec(Counter()))):
+        write_store([{"__key__": name, "image": image}], tmp_path / name)
+    shared = run(tmp_path / "a", "--against", tmp_path / "b", "--json")["shared"]
+    assert shared == [{"keys": ["a"], "other_keys": ["b"]}]
 
 
 @pytest.mark.parametrize("name", ["voc-parquet", "maps-arrow", "video-parquet"])

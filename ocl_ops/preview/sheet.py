@@ -189,7 +189,10 @@ def _outline(
     if "instance_bbox" not in own:
         return
     box = (np.sort(own["instance_bbox"][k].reshape(2, 2), axis=0) * scale).ravel().tolist()
-    draw.rectangle(box, outline=_colour(k), width=2)
+    if "instance_obb" in own:
+        draw.polygon((own["instance_obb"][k] * scale).ravel().tolist(), None, _colour(k), 2)
+    else:
+        draw.rectangle(box, outline=_colour(k), width=2)
     if "instance_category" in own:
         category, corner = int(own["instance_category"][k]), (box[0] + 2, box[1])
         name = _name_of(category, names)

@@ -17,7 +17,7 @@ from ocl_ops.fields.kinds import Kind, Kinds
 IdMaps = dict[str, dict[int, int | None]]
 Names = dict[int, str]
 
-_OBJECT_CLASSES = "instance_category"
+_OBJECT_CLASSES, _BACKGROUND = "instance_category", "background"
 
 
 def rename_classes(
@@ -85,11 +85,28 @@ def number_like(first: Kinds, second: Kinds) -> tuple[Kinds, IdMaps]:
             id_: id_ if taken.get(id_) == name else by_name[name] if name in by_name else next(free)
             for id_, name in names.items()
         }
+        # A map's 0 is its background, unless it has a name. It must not become an object's class.
+        zero_is_taken = 0 in taken and all(first[field].ndim < 2 for field in their_fields)
+        moves_background = 0 not in names and (0 in ids.values() or zero_is_taken)
+        background = by_name[_BACKGROUND] if _BACKGROUND in by_name else next(free)
         for field in fields:
-            own = {ids[id_]: name for id_, name in second[field].class_names}
-            kinds[field] = _with_names(second[field], own, max(ids.values()))
-            maps[field] = dict(ids)
+            kind, maps[field] = second[field], dict(ids)
+            own = {ids[id_]: name for id_, name in kind.class_names}
+            if kind.ndim > 1:
+                _check_paintable(field, kind, {ids[i]: n for i, n in names.items() if ids[i] != i})
+                if moves_background and not kind.class_valued and _BACKGROUND not in own.values():
+                    maps[field][0] = background
+                    own |= {background: _BACKGROUND} if own else {}
+            kinds[field] = _with_names(kind, own, max(maps[field].values()))
     return kinds, _without_unchanged(maps)  # type: ignore[arg-type]
+
+
+def _check_paintable(field: str, kind: Kind, renumbered: Names) -> None:
+    if (blank := 0 if kind.class_valued else kind.fill) in renumbered:
+        raise FieldError(
+            f"The class {renumbered[blank]!r} has the id {blank} on one side, which in {field!r} "
+            "means no class. Give it another name with Store.map_classes, or drop that field."
+        )
 
 
 def with_names_of(kinds: Kinds, other: Kinds) -> Kinds:

@@ -24,17 +24,16 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps({"damage": damage}) if args.json else "\n".join(damage))
         print(f"error: {len(damage)} files are damaged. Write the store again.", file=sys.stderr)
         return _DAMAGE_FOUND
-    store, other = Store.open(args.store), args.against and Store.open(args.against)
+    store, *others = map(Store.open, [args.store, *filter(None, [args.against])])
     facts = summarize(store, batch_size)
     if args.duplicates or args.against:
-        own = keys_by_image(store)
+        own, *theirs = keys_by_image(store, *others)
         facts["duplicates"] = [keys for keys in own.values() if len(keys) > 1]
     if args.against:
-        theirs = keys_by_image(other)
         facts["shared"] = [
-            {"keys": keys, "other_keys": theirs[image]}
+            {"keys": keys, "other_keys": theirs[0][image]}
             for image, keys in own.items()
-            if image in theirs
+            if image in theirs[0]
         ]
     if args.json:
         print(json.dumps(facts | ({"damage": []} if args.verify else {}), indent=1))

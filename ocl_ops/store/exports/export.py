@@ -10,7 +10,7 @@ from ocl_ops.logs import logger
 from ocl_ops.store.commit import writing_to
 from ocl_ops.store.exports.coco import write_coco
 from ocl_ops.store.exports.images import check_names
-from ocl_ops.store.exports.yolo import write_yolo
+from ocl_ops.store.exports.yolo import TASK_FIELDS, write_yolo
 from ocl_ops.store.store import Store, join_classes
 
 
@@ -55,5 +55,7 @@ def export(
         held = write_coco(splits, target) if format == "coco" else write_yolo(splits, target, task)
     fields = dict.fromkeys(name for store in splits.values() for name in store.kinds)
     if left := [name for name in fields if name not in (KEY, "image", "instance_has_mask", *held)]:
-        logger.warning("The export in %s has no place for %s.", target, ", ".join(left))
+        choice = format == "yolo" and {*left} & {*TASK_FIELDS.values()}
+        hint = " YOLO holds one kind of shape, which task= (--task) chooses." if choice else ""
+        logger.warning("The export in %s has no place for %s.%s", target, ", ".join(left), hint)
     return sum(map(len, splits.values()))

@@ -18,7 +18,7 @@ from ocl_ops.store.exports.objects import class_ids, class_names, count_points, 
 from ocl_ops.store.exports.polygons import outline
 from ocl_ops.store.store import Store
 
-_FIELDS = {
+TASK_FIELDS = {
     "detect": "instance_bbox",
     "segment": "instance_mask",
     "pose": "instance_keypoints",
@@ -30,9 +30,9 @@ def write_yolo(splits: Mapping[str, Store], target: Folder, task: str | None) ->
     """Returns the fields that the task holds."""
     stores = list(splits.values())
     names = class_names(stores)
-    task = one_of("task", task, *_FIELDS) if task else _fullest_task(stores, len(names))
-    if not _all_have(stores, _FIELDS[task]):
-        raise SettingError(f"task={task!r} needs {_FIELDS[task]!r} wherever there are boxes.")
+    task = one_of("task", task, *TASK_FIELDS) if task else _fullest_task(stores, len(names))
+    if not _all_have(stores, TASK_FIELDS[task]):
+        raise SettingError(f"task={task!r} needs {TASK_FIELDS[task]!r} wherever there are boxes.")
     numbers, crowds = {id_: number for number, id_ in enumerate(names)}, 0
     settings: dict[str, Any] = {"task": task}
     for split, store in splits.items():
@@ -49,7 +49,7 @@ def write_yolo(splits: Mapping[str, Store], target: Folder, task: str | None) ->
     target.save("data.yaml", yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).encode())
     if crowds:
         logger.warning("%d crowds are left out: YOLO would train on each as one object.", crowds)
-    return ["instance_bbox", "instance_category", "instance_crowd", _FIELDS[task]]
+    return ["instance_bbox", "instance_category", "instance_crowd", TASK_FIELDS[task]]
 
 
 def _fullest_task(stores: Sequence[Store], classes: int) -> str:
