@@ -6,7 +6,7 @@ import pytest
 
 from ocl_ops import ops, recipes
 from ocl_ops.demo.coco import generate_coco
-from ocl_ops.demo.images import generate_images
+from ocl_ops.demo.images import generate_images, generate_labelme, generate_yolo
 from ocl_ops.demo.video import generate_davis
 
 CHECKOUT = Path(__file__).parents[1]
@@ -18,6 +18,8 @@ def test_the_examples_run(cluster, synthetic, tmp_path, monkeypatch):
     generate_coco(tmp_path / "coco", count=8)
     generate_davis(tmp_path / "DAVIS", count=3)
     generate_images(tmp_path / "defects", count=3)
+    generate_yolo(tmp_path / "shapes", count=4)
+    generate_labelme(tmp_path / "drawn", count=3)
     monkeypatch.chdir(tmp_path)
     for page in (
         CHECKOUT / "README.md",

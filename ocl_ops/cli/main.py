@@ -96,6 +96,8 @@ def _add_reader_options(add_argument: Any) -> None:
     add("--flip-pairs", type=json.loads, help="each keypoint's mirror image, such as [0,2,1]")
     add("--white", help="what white is in label maps: object or ignore")
     add("--images", help="coco: the images' folder, if it is not found")
+    add("--task", help="yolo: detect, segment, pose or obb, where the files do not tell")
+    add("--image-column", help="huggingface: the column that holds the images")
     add("--labels", help="images, video: folders, none, names as a,b,c, a pattern, or a table")
     add("--label-column", help="the column of a table that holds the classes")
     add("--label-maps", help="images: a folder of class maps, a pattern such as '*_ids.png', none")

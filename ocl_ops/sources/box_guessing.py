@@ -4,13 +4,22 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from PIL.ExifTags import Base
 
 from ocl_ops.arrays import Size
+from ocl_ops.codecs.image_files import open_picture
 from ocl_ops.errors import SourceError
 from ocl_ops.ops.boxes import convert_boxes
 
 IMAGES_TO_JUDGE_BY = 64
 _SLIPS = 0.03  # The share of boxes that may lie off their images in any dataset.
+
+
+def image_size(data: bytes) -> Size:
+    """(height, width) when upright, from the header alone. Raises BadSample."""
+    picture = open_picture(data, "corrupt image")
+    is_sideways = "exif" in picture.info and picture.getexif().get(Base.Orientation) in (5, 6, 7, 8)
+    return picture.size if is_sideways else (picture.height, picture.width)
 
 
 def guess_box_format(

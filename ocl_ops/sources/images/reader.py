@@ -13,6 +13,7 @@ from ocl_ops.errors import BadSample, SettingError, SourceError, one_of
 from ocl_ops.fields.kinds import CANONICAL, KEY
 from ocl_ops.io.folder import Folder, PathLike
 from ocl_ops.sources.base import Reader
+from ocl_ops.sources.box_guessing import image_size
 from ocl_ops.sources.files import naming, parse_file, parse_only_file
 from ocl_ops.sources.images.maps import MapLoader
 from ocl_ops.sources.images.other_labels import find_tables
@@ -172,8 +173,7 @@ class ImageReader(Reader[ImageEntry]):
 
     def _size_of(self, name: str) -> Size | None:
         with suppress(BadSample):
-            image = parse_file(self.root, name, partial(EncodedImage.from_file, pixels=self.pixels))
-            return image.height, image.width
+            return parse_file(self.root, name, image_size)
         return None
 
 
