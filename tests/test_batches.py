@@ -211,6 +211,7 @@ def test_colours_change_as_torchvisions_do(name, amount):
 def test_colour_jitter_draws_within_its_ranges_and_in_any_order():
     step = augment.ColorJitter(0.4, (0.9, 1.0), hue=0.1)
     draws = [plan_view([step], (5, 5, 3), str(n)).edits for n in range(200)]
+    draws = [{edit.name: edit.amounts for edit in edits} for edits in draws]
     assert len({tuple(dict(draw)) for draw in draws}) == 6
     for name, limits in {
         "brightness": (0.6, 1.4),

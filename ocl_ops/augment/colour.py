@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +18,8 @@ from ocl_ops.transforms import Effect
 Amount = float | Sequence[float] | None
 
 
-class ColourEdit(NamedTuple):
+@dataclass(slots=True)
+class ColourEdit:
     """A call of one of `colour_kernels`, as data that another process can be sent."""
 
     name: str

@@ -20,7 +20,7 @@ def contrast(factor: float, planes: Array) -> None:
     red, green, blue = _flat(planes)
     total = 0
     for i in range(len(red)):
-        total += np.int32(_grey(red[i], green[i], blue[i]))
+        total += int(_grey(red[i], green[i], blue[i]))
     _scale(planes.reshape(-1), np.float32(factor), np.float32((1 - factor) * total / len(red)))
 
 

@@ -43,7 +43,7 @@ class RandomShortestSize(Step):
             whole_number("max_size", self.max_size)
 
     def plan(self, view: View, context: Context) -> None:
-        scale = float(self._scales(*sorted(view.size), context.sizes))
+        scale = float(self._scales(min(view.size), max(view.size), context.sizes))
         view.move(lambda geometry: _scaled(geometry, scale, self))
 
     def extents(self, extents: Array, draws: SizeDraws) -> Array:

@@ -54,7 +54,7 @@ def as_colour(fill: Fill, name: str = "fill") -> Array | None:
     is_numbers = levels.dtype.kind in "iuf" and levels.shape in ((), (1,), (3,))
     if not (is_numbers and ((levels >= 0) & (levels <= 255)).all()):
         raise SettingError(f"{name} must be one level from 0 to 255, or three, not {fill!r}.")
-    return np.rint(np.broadcast_to(levels, 3)).astype(np.float32)
+    return np.broadcast_to(levels, 3).round().astype(np.float32)
 
 
 def symmetric_range(name: str, given: Any) -> tuple[float, float]:

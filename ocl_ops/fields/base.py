@@ -211,9 +211,9 @@ class Kind(metaclass=_ByRole):
         by_name = self.per_frame is None and name.startswith("frame_")
         return int(self.per_instance) if (self.per_frame or by_name) and self.ndim else None
 
-    def bounds(self, value: Any) -> Array | None:
-        """(K,...,4) x1,y1,x2,y2 around each object, if the kind says where objects are."""
-        return None
+    def bounds(self, value: Any) -> Array:
+        """(K,...,4) x1,y1,x2,y2 around each object, for a kind that says where objects are."""
+        raise NotImplementedError
 
     def hide(self, value: Any, hidden: Array) -> Any:
         """A moved value, once something covers an (h,w) bool of its image."""

@@ -36,8 +36,9 @@ class ImageKind(PixelKind):
         return value
 
     def is_channels_first(self, name: str, value: Any, image_size: Size | None) -> bool:
-        shape = () if isinstance(value, storage.COMPACT) else value.shape
-        return len(shape) > 2 and shape[-3] == 3 and shape[-1] != 3
+        shape = value.shape
+        is_array = not isinstance(value, storage.COMPACT)
+        return bool(is_array and len(shape) > 2 and shape[-3] == 3 and shape[-1] != 3)
 
     @property
     def arrow_type(self) -> pa.DataType:

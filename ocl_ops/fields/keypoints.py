@@ -82,18 +82,22 @@ class Keypoints(Kind):
         return len(self.point_names) != 1 and not (self.per_instance and self.ndim == 2)
 
     def _known_pairs(self, what: str) -> Any:
-        pairs = self._pairs_by_name if self.flip_pairs is None else self.flip_pairs
-        if pairs is None:
+        if self.mirror_pairs is None:
             raise SettingError(
                 f"{what} cannot be flipped: nothing says which points change places. Pass "
                 "kinds={field: Kind('keypoints', flip_pairs=[(1, 2), ...])}, with [] if none do; "
                 "or leave out the flip, or the field."
             )
-        return pairs
+        return self.mirror_pairs
 
     @cached_property
-    def _pairs_by_name(self) -> list[tuple[int, int]] | None:
-        """From "left_eye", "LeftEye" or "eye_l"; None if there are none, or may be others."""
+    def mirror_pairs(self) -> list[tuple[int, int]] | None:
+        """The points that a flip swaps: as given, or from "left_eye", "LeftEye" or "eye_l".
+
+        None if the names show no pair, or may hide one.
+        """
+        if self.flip_pairs is not None:
+            return list(self.flip_pairs)
         words = [[word.lower() for word in _WORD.findall(name)] for name in self.point_names]
         swapped = [[_OTHER_SIDE.get(word, word) for word in own] for own in words]
         pairs = [

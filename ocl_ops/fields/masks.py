@@ -86,8 +86,8 @@ class Masks(RunLengthKind):
     def frame_axis(self, name: str) -> int | None:
         return int(self.per_instance) if self.ndim > 4 else None
 
-    def bounds(self, value: RunLengthMask | MaskSpans) -> Array | None:
-        return None if self.padding else value.bounds()
+    def bounds(self, value: RunLengthMask | MaskSpans) -> Array:
+        return value.bounds()
 
 
 class LabelMap(RunLengthKind):

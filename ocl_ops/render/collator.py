@@ -59,7 +59,7 @@ class BatchCollator:
         batch = np.full(self._shape(kind, values), kind.padding, kind.batch_dtype)
         for b, value in enumerate(values):
             if value is not None and value.size:
-                batch[b, *map(slice, value.shape)] = value
+                batch[b][tuple(map(slice, value.shape))] = value
         return batch
 
     def maps(self, kind: Kind, values: Sequence[Any]) -> Array:
@@ -70,7 +70,7 @@ class BatchCollator:
             batch[b] = kind.padding
             if values[b] is not None:
                 planes = np.moveaxis(values[b], -1, -3)
-                batch[b, *map(slice, planes.shape)] = planes
+                batch[b][tuple(map(slice, planes.shape))] = planes
 
         self.tasks += [(b, partial(place, b)) for b in range(len(batch))]
         return batch

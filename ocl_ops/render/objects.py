@@ -1,7 +1,7 @@
 """Which objects a view keeps, and their boxes once they have turned or been covered."""
 
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -56,7 +56,7 @@ class Locators(NamedTuple):
             for name in (self.oriented, self.masks):
                 bounds[self.boxes] = _tightened(bounds[self.boxes], bounds.get(name))
             after[self.boxes] = bounds[self.boxes]
-        keep = np.True_
+        keep: Any = np.True_
         for name, boxes in bounds.items():
             if not (shows := _have_area(boxes)).all():  # What had no area was not cut away.
                 keep = keep & (shows | ~_have_area(kinds[name].bounds(before[name])))
@@ -111,7 +111,7 @@ def _have_area(boxes: Array) -> Array:
 
 
 def _in_any_frame(truths: Array) -> Array:
-    return truths if truths.ndim == 1 else truths.any(axis=tuple(range(1, truths.ndim)))
+    return truths if truths.ndim == 1 else np.asarray(truths.any(tuple(range(1, truths.ndim))))
 
 
 def _overlap(boxes: Array, others: Array) -> Array:
@@ -129,7 +129,7 @@ def _uncovered(box: Array, hidden: Array) -> Array:
     """The bounds of a box's pixels that are not hidden; zeros if there are none."""
     (left, top), (right, bottom) = box[:2].astype(int), np.ceil(box[2:]).astype(int)
     shown = ~hidden[top:bottom, left:right]
-    [rows], [columns] = shown.any(axis=1).nonzero(), shown.any(axis=0).nonzero()
+    rows, columns = np.flatnonzero(shown.any(axis=1)), np.flatnonzero(shown.any(axis=0))
     if not len(rows):
         return np.zeros(4)
     found = [left + columns[0], top + rows[0], left + columns[-1] + 1, top + rows[-1] + 1]

@@ -134,7 +134,7 @@ class Renderer:
     def _extents(self, views: Sequence[View], rows: Sequence[Sample], size: Size) -> dict[str, Any]:
         """The fields that tell pixels and frames from padding."""
         sizes = np.array([view.size for view in views], np.int64)
-        fields = {"image_size": sizes}
+        fields: dict[str, Array] = {"image_size": sizes}
         if self._pixel_mask:
             heights, widths = (_leading(sizes[:, axis], size[axis]) for axis in (0, 1))
             fields["pixel_mask"] = heights[:, :, None] & widths[:, None]

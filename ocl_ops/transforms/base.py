@@ -221,7 +221,7 @@ class Transform(ABC):
         if not self.matrix[2, :2].any():
             turned: Array = vectors @ (self.matrix[:2, :2] / self.matrix[2, 2]).T.astype("f4")
             return turned
-        starts = np.stack(np.indices(self.size)[::-1], axis=-1) + 0.5
+        starts = np.moveaxis(np.indices(self.size)[::-1], 0, -1) + 0.5
         ends = self.move_points(self.restore_points(starts) + vectors)
         return np.where(vectors.any(-1, keepdims=True), ends - starts, 0).astype(np.float32)
 

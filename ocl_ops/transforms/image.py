@@ -15,7 +15,7 @@ from ocl_ops.transforms.warp import Warp
 UNCHANGED = np.array([[1, 1, 1], [0, 0, 0]], np.float32)
 
 # Changes (3,h,w) uint8 planes in place.
-Edit = Callable[[Array], object]
+Edit = Callable[[Array], None]
 
 
 class PendingImage:
@@ -92,7 +92,8 @@ class PendingImage:
         """Each (H,W,C) of the source, with its place along the leading axes."""
         source = self.source
         if isinstance(source, EncodedVideo):
-            return (((t,), self._checked(*frame)) for t, *frame in source.decode(*self._window))
+            frames = source.decode(*self._window)
+            return ((frame[:1], self._checked(*frame[1:])) for frame in frames)
         if hasattr(source, "decode_region"):
             return [((), self._checked(*source.decode_region(*self._window)))]
         places = np.ndindex(source.shape[:-3])

@@ -84,7 +84,8 @@ def visible_polygon(box: Array, limits: Array) -> Array:
                     )
                 kept += 1
         before, after, count = after, before, kept
-    return before[:count]
+    polygon: Array = before[:count]
+    return polygon
 
 
 @kernel
@@ -100,7 +101,8 @@ def visible_shares(boxes: Array, limits: Array) -> Array:
     """(K,4) -> (K,). A box without area counts as whole."""
     shares = np.ones(len(boxes))
     for k, box in enumerate(boxes):
-        if (area := (box[2] - box[0]) * (box[3] - box[1])) > 0:
+        area = (box[2] - box[0]) * (box[3] - box[1])
+        if area > 0:
             shares[k] = _area(visible_polygon(box, limits)) / area
     return shares
 

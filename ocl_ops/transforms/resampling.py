@@ -45,8 +45,11 @@ def scale_image(pixels: Array, rows: Array, columns: Array, resize: Array) -> Ar
 
 @kernel
 def place_lines(canvas: Array, lines: Array, rows: Array, columns: Array, levels: Array) -> None:
-    """Put `scale_image`'s result where two Spans show it, and leave the rest of the canvas."""
-    _place(canvas, lines, np.int64(0), np.int64(0), rows, columns, levels)
+    """Put `scale_image`'s result where two Spans show it, and leave the rest of the canvas.
+
+    The first number of each is the first line, or pixel, to take.
+    """
+    _place(canvas, lines, rows[0], columns[0], rows, columns, levels)
 
 
 @kernel

@@ -100,8 +100,9 @@ class Warp(Transform):
                 scale, shift = matrix[axis, axis], matrix[axis, 2]
                 axes.append([abs(scale), low - shift if scale > 0 else shift - high, high - low])
                 spans.append([0, 0, 1 if scale > 0 else -1, 0, low, high])
-            lines = resampling.scale_image(pixels, *np.array(axes), resize)
-            resampling.place_lines(canvas, lines, *np.array(spans), levels)
+            (rows, columns), (row_span, column_span) = np.array(axes), np.array(spans)
+            lines = resampling.scale_image(pixels, rows, columns, resize)
+            resampling.place_lines(canvas, lines, row_span, column_span, levels)
             return
         height, width = pixels.shape[:2]
         x_scale, y_scale = (min(scale * reduction, 1) for scale in self._window[4:])
@@ -110,8 +111,10 @@ class Warp(Transform):
             x, y, right, bottom = np.array(self._window[:4]) / reduction - [left, top, left, top]
             width, height = int((right - x) * x_scale) + 1, int((bottom - y) * y_scale) + 1
             x_scale, y_scale = width / (right - x), height / (bottom - y)
-            axes = [[y_scale, y * y_scale, height], [x_scale, x * x_scale, width]]
-            pixels = resampling.scale_image(pixels, *np.array(axes), resize)
+            rows, columns = np.array(
+                [[y_scale, y * y_scale, height], [x_scale, x * x_scale, width]]
+            )
+            pixels = resampling.scale_image(pixels, rows, columns, resize)
             pixels.setflags(write=False)
             matrix = matrix @ _scaling(1 / x_scale, 1 / y_scale, x, y)
         lines = pixels.reshape(len(pixels), -1)
