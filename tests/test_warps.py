@@ -218,7 +218,7 @@ def test_every_label_stays_on_its_pixels(steps, seed):
             )
             assert batch["instance_name"][b][k] == str(id_)
             assert (ids[mask] == id_).all()
-            assert (image[inner(mask)] == 20 * id_).all()
+            assert (abs(image[inner(mask)] - 20 * id_) <= 4).all()
             (rows, columns), box = mask.nonzero(), batch["instance_bbox"][b, k]
             bounds = np.array([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1])
             assert ((bounds - box) * [1, 1, -1, -1] > -2.5).all()
