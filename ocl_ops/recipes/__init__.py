@@ -1,4 +1,4 @@
-"""OCLF's training and evaluation chains, each under one name. docs/recipes.md lists them."""
+"""Training and evaluation chains, each under one name. docs/recipes.md lists them."""
 
 from difflib import get_close_matches
 
@@ -6,10 +6,11 @@ from ocl_ops.errors import SettingError
 from ocl_ops.recipes.photographs import photograph_recipes
 from ocl_ops.recipes.recipe import Recipe
 from ocl_ops.recipes.rendered import rendered_recipes
+from ocl_ops.recipes.training import copy_paste, dino, imagenet, training_recipes, yolo
 
-__all__ = ["Recipe", "get", "names"]
+__all__ = ["Recipe", "copy_paste", "dino", "get", "imagenet", "names", "yolo"]
 
-_RECIPES = dict([*photograph_recipes(), *rendered_recipes()])
+_RECIPES = dict([*photograph_recipes(), *rendered_recipes()]) | training_recipes()
 
 
 def names() -> list[str]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import ocl_ops
 from ocl_ops.arrays import Sample
-from ocl_ops.augment import Augmentation, Resize
+from ocl_ops.augment import Resize, Step
 from ocl_ops.ops import KeepEntries
 from ocl_ops.render.normalization import Normalization
 
@@ -20,7 +20,7 @@ UNIT = Normalization((0.0,) * 3, (1.0,) * 3)
 CUBIC_224 = Resize(224, interpolation="bicubic")
 LINEAR_128 = Resize(128)
 
-Steps = Sequence[Augmentation]
+Steps = Sequence[Step]
 Operators = Sequence[Any]
 
 

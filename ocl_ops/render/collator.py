@@ -1,7 +1,7 @@
 """One field of a batch: its memory, and the tasks that fill it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from math import prod
 from typing import Any, Literal
@@ -38,7 +38,7 @@ class BatchCollator:
         keys, counts: Each sample's key, and its number of objects.
         mask_layout: "padded", "packed" or "index".
         levels: (2,C) gain and bias that normalise images, or None.
-        tasks: Gets the work that is left, each piece with the first row that it is for.
+        tasks: The work that is left, each piece with the first row that it is for.
     """
 
     size: Size
@@ -49,7 +49,7 @@ class BatchCollator:
     levels: Array | None
     staging: Staging
     buffers: Buffers
-    tasks: list[tuple[int, Task]]
+    tasks: list[tuple[int, Task]] = field(default_factory=list)
 
     def arrays(self, kind: Kind, values: Sequence[Any]) -> Any:
         if kind.dtype in TEXT_DTYPES:

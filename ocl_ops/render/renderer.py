@@ -118,9 +118,11 @@ class Renderer:
             buffers = self._buffers.get((group, name))
             buffers = buffers or self._buffers.setdefault((group, name), Buffers())
             collator = BatchCollator(
-                canvas, objects, keys, counts, self._masks, self._levels, staging, buffers, tasks
+                canvas, objects, keys, counts, self._masks, self._levels, staging, buffers
             )
             batch[name] = kind.collate([row.get(name) for row in rows], collator)
+            tasks += collator.tasks
+            collator.tasks = []  # They refer to it, and a cycle would keep the batch's memory.
             if name in self._optional:
                 batch[f"{name}_present"] = np.array([name in row for row in rows])
             if kind.per_instance:

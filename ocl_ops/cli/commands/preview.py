@@ -13,8 +13,10 @@ from ocl_ops.io.folder import Folder
 def run(args: argparse.Namespace) -> None:
     output, count = Folder.at(args.output), whole_number("--batches", args.batches)
     picture_format(output)  # A wrong suffix is refused before any work.
-    stream = open_stream(args)
-    batches = list(islice(stream, count))
+    stream = open_stream(args, masks="padded")
+    batches = []
+    for batch in islice(stream, count):  # With Views, each group is a batch.
+        batches += [group for group in batch.values() if isinstance(group, dict)] or [batch]
     if "image" not in batches[0]:
         raise SettingError(
             f"{Folder.at(args.store, reading=True)} has no field 'image' to draw on. Rename a "
