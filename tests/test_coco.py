@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from helpers import assert_same, exif, file_bytes, photo, read_all
+from helpers import assert_same, exif, file_bytes, photo, read_all, write_store
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from pycocotools import mask as coco_mask
 
-from ocl_ops.errors import SourceError
+import ocl_ops
+from ocl_ops.errors import SettingError, SourceError
 from ocl_ops.io.folder import Folder
 from ocl_ops.sources.coco import document
 from ocl_ops.sources.coco.layout import is_coco
@@ -559,3 +560,21 @@ def test_real_stuff_alone_gives_instances(shared, tmp_path):
         expected = [coco_mask.decode(each["segmentation"]) for each in own]
         assert_same(sample["instance_mask"], np.stack(expected)[..., None])
         assert sample["instance_category"].tolist() == [each["category_id"] for each in own]
+
+
+@pytest.mark.parametrize("names", [None, ["lwrist", "rwrist"]])
+def test_keypoints_whose_sides_are_unknown_flip_once_their_pairs_are_given(tmp_path, names):
+    put(tmp_path / "a.jpg")
+    objects = [thing(keypoints=[4, 5, 2, 9, 6, 1])]
+    file = save(tmp_path / "x.json", objects, categories=[CAT | {"keypoints": names}])
+
+    def flipped(**options):
+        store = write_store(CocoReader(file, **options), tmp_path / "store", overwrite=True)
+        [batch] = ocl_ops.Stream(store, batch_size=1, augment=ocl_ops.augment.RandomFlip(1))
+        return batch["instance_keypoints"].tolist()
+
+    with pytest.raises(SettingError, match="flip_pairs"):
+        flipped()
+    assert flipped(flip_pairs=[(0, 1)]) == [[[[20, 6, 1], [25, 5, 2]]]]
+    with pytest.raises(SettingError, match="there are no keypoints"):
+        CocoReader(save(file, [thing()]), flip_pairs=[(0, 1)])

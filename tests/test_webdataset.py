@@ -529,6 +529,15 @@ def test_keypoints_move_with_the_image_and_other_points_are_refused(tmp_path, wr
     assert moved["a"]["instance_keypoints"].tolist() == [[[18.5, 8.5, 2], [40.5, 16.5, 2]]]
     with pytest.raises(SettingError, match="landmarks"):
         one_batch(store, augment=augment.Resize(80))
+    store = write_store(read_arrays(tmp_path, sample, flip_pairs=[1, 0]), tmp_path / "paired")
+    moved = one_batch(store, augment=augment.RandomFlip(1), fields=["image", "instance_keypoints"])
+    assert moved["a"]["instance_keypoints"].tolist() == [[[39, 8, 2], [50, 4, 2]]]
+
+
+def test_keypoints_in_fractions_are_not_moved_as_pixels(tmp_path):
+    reader = read_arrays(tmp_path, {"instance_keypoints": np.array([[[0.5, 0.25, 2]]])})
+    with pytest.raises(SettingError, match="instance_keypoints"):
+        one_batch(write_store(reader, tmp_path / "store"), augment=augment.RandomFlip(1))
 
 
 def test_soft_edges_are_counted_and_a_void_border_is_asked_about(tmp_path):

@@ -63,6 +63,7 @@ class TorchReader(Reader[int]):
         convert: Turns any other item into one of those.
         kinds: Of a dict's own fields, as for `apply`.
         box_format: Of boxes that are no `BoundingBoxes`, if it is not "xyxy".
+        flip_pairs: The keypoints that a flip swaps, such as [(1, 2)].
         pixels, white: As for `read_images`.
         one_draw: Store one result of a random `transform` for each item, rather than refuse it.
     """
@@ -76,6 +77,7 @@ class TorchReader(Reader[int]):
         box_format: str | None = None,
         pixels: str = "rgb",
         white: str | None = None,
+        flip_pairs: Any = None,
         one_draw: bool = False,
     ) -> None:
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and len(dataset)):
@@ -84,7 +86,7 @@ class TorchReader(Reader[int]):
                 f"{type(dataset).__name__} is not one. For an iterable, use ray.data.from_items."
             )
         self.dataset, self.convert = dataset, convert
-        self.options = ReadOptions(box_format, pixels, white)
+        self.options = ReadOptions(box_format, pixels, white, flip_pairs)
         self.folder, self.digits = Path.cwd(), len(str(len(dataset) - 1))
         self.reference: Any = None
         where = f"this {type(dataset).__name__}"
@@ -112,7 +114,7 @@ class TorchReader(Reader[int]):
         # Points and boxes under other names must not stay behind unnoticed when the image moves.
         guessed = {n: guess_kind(n, v, ()) for each in tried for n, v in each.items()}
         self.kinds = {n: k for n, k in guessed.items() if k.detached or n == "instance_keypoints"}
-        self.kinds |= parse_kinds(kinds)
+        self.kinds = self.options.with_flip_pairs(self.kinds | parse_kinds(kinds))
         first, found = validate_and_encode(self._finish(tried[0], Counter()), self.kinds)
         found = self.kinds | {n: k for n, k in found.items() if n in self.kinds or n in CANONICAL}
         if "label" in found and isinstance(names := getattr(dataset, "classes", 0), list | tuple):
@@ -214,10 +216,8 @@ def _fields(item: Any) -> Sample:
     if not fields.keys() & {"boxes", "masks"}:
         return fields
     if "ignore" in fields and np.shape(fields["ignore"]) == np.shape(fields.get("boxes", 0))[:1]:
-        fields["iscrowd"] = np.logical_or(
-            *(as_array(fields.get(n, 0)) for n in ("iscrowd", "ignore"))
-        )
-        del fields["ignore"]
+        ignored = as_array(fields.pop("ignore"))
+        fields["iscrowd"] = np.logical_or(ignored, as_array(fields.get("iscrowd", 0)))
     return {_TARGET_FIELDS.get(name, name): value for name, value in fields.items()}
 
 
@@ -243,14 +243,9 @@ def _image(image: Any, repairs: Counter[str], pixels: str) -> Any:
         return EncodedImage.from_file(values.tobytes(), repairs, pixels)
     if values.ndim < 2:
         raise FieldError(f"its image is {image!r:.40}. Pass convert= to make a sample dict of it.")
-    is_first = (
-        is_tensor(image)
-        and values.ndim > 2
-        and (values.shape[-3] in (1, 3) or values.shape[-3] < values.shape[-1])
-    )
-    values = np.moveaxis(values, -3, -1) if is_first else channels_last(values)
-    return (
-        values
-        if pixels == "native"
-        else as_rgb("image", values, 255 if values.dtype.kind in "fb" else 1, repairs)
-    )
+    if is_tensor(image) and values.ndim > 2 and values.shape[-3] <= max(values.shape[-1] - 1, 3):
+        values = np.moveaxis(values, -3, -1)
+    else:
+        values = channels_last(values)
+    scale = 255 if values.dtype.kind in "fb" else 1
+    return values if pixels == "native" else as_rgb("image", values, scale, repairs)

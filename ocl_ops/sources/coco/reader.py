@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from ocl_ops.arrays import Sample, Size
-from ocl_ops.codecs.image import PIXELS, EncodedImage
+from ocl_ops.codecs.image import EncodedImage
 from ocl_ops.codecs.run_length import RunLengthMask
-from ocl_ops.errors import BadSample, one_of
+from ocl_ops.errors import BadSample
 from ocl_ops.fields.kinds import CANONICAL, IGNORE, KEY, Kind, Kinds
 from ocl_ops.io.folder import PathLike
 from ocl_ops.sources.base import Reader
@@ -30,6 +31,7 @@ from ocl_ops.sources.coco.objects import (
 )
 from ocl_ops.sources.files import naming, parse_file, settle_with_masks
 from ocl_ops.sources.functions import dataset_function
+from ocl_ops.sources.options import ReadOptions
 
 
 class CocoReader(Reader[CocoImage]):
@@ -40,6 +42,7 @@ class CocoReader(Reader[CocoImage]):
         images: The folder that `file_name` starts from. By default, the usual places are tried.
         split: Which of a folder's files to read, such as "train" or "val2017". None for all.
         box_format: What `bbox` really holds, if the file shows that it is not "xywh".
+        flip_pairs: The keypoints that a flip swaps, such as [(1, 2)], if their names do not say.
         pixels: As for `read_images`.
     """
 
@@ -54,8 +57,9 @@ class CocoReader(Reader[CocoImage]):
         split: str | None = None,
         box_format: str | None = None,
         pixels: str = "rgb",
+        flip_pairs: Any = None,
     ) -> None:
-        self.pixels = one_of("pixels", pixels, *PIXELS)
+        self.pixels, options = pixels, ReadOptions(box_format, pixels, None, flip_pairs)
         repairs: Counter[str] = Counter()
         documents = [read_document(file, repairs) for file in find_files(annotations, split)]
         # Objects keep the order of the instances file, wherever it is in the list.
@@ -66,7 +70,7 @@ class CocoReader(Reader[CocoImage]):
         groups = _by_role(documents)
         self.folder, entries = list_images(documents, images, repairs)
         self.categories = {role: join_categories(group, repairs) for role, group in groups.items()}
-        kinds = self._kinds(documents, groups, repairs)
+        kinds = options.with_flip_pairs(self._kinds(documents, groups, repairs))
         super().__init__([(entry, entry.bytes) for entry in entries], kinds, repairs=+repairs)
 
     def _kinds(
@@ -83,8 +87,8 @@ class CocoReader(Reader[CocoImage]):
             kinds["instance_category"] = category
             kinds["instance_area"] = Kind(per_instance=True, dtype="float32", ndim=1)
             if points := things.point_names:
-                kinds["instance_keypoints"] = Kind(
-                    "keypoints", per_instance=True, point_names=points, dtype="float32", ndim=3
+                kinds["instance_keypoints"] = replace(
+                    CANONICAL["instance_keypoints"], point_names=points
                 )
         if stuff := self.categories.get("stuff"):
             kinds["stuff_mask"] = Kind("masks", dtype="uint8", ndim=4)

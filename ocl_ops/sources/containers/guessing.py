@@ -21,7 +21,7 @@ def looks_like_picture(name: str, value: Any) -> bool:
     shape: Any = getattr(value, "shape", ())
     if isinstance(value, RunLengthMask) or len(shape) < 2:
         return False
-    if not isinstance(value, np.ndarray):
+    if name == "image" or not isinstance(value, np.ndarray):
         return True
     if LABELS.search(name) or MEASURES.search(name) or value.dtype == np.uint16:
         return False
@@ -29,7 +29,7 @@ def looks_like_picture(name: str, value: Any) -> bool:
     if coloured and value.dtype == np.uint8 and min(shape[-2], max(shape[-1], shape[-3])) > 4:
         return True
     grey = len(shape) == 2 or (len(shape) < 5 and shape[-1] == 1)
-    return name == "image" or bool(_PICTURES.search(name) and (coloured or (grey and shape[1] > 4)))
+    return bool(_PICTURES.search(name) and (coloured or (grey and shape[1] > 4)))
 
 
 def main_picture(sample: Sample) -> str | None:
@@ -45,17 +45,15 @@ def picture_shape(sample: Sample) -> tuple[int, ...]:
 
 
 def as_keypoints(value: Any) -> Array:
-    """(K,P,3) from that, from (K,P,2) points that are all visible, or from COCO's (K,3P)."""
+    """COCO's flat (K,3P) as (K,P,3). Any other shape stays."""
     points = as_array(value)
-    if points.ndim == 3 and points.shape[-1] == 2:
-        return np.pad(points, [(0, 0), (0, 0), (0, 1)], constant_values=2)
     is_flat = points.ndim == 2 and points.shape[1] % 3 == 0
     return points.reshape(len(points), points.shape[1] // 3, 3) if is_flat else points
 
 
 def guess_kind(name: str, value: Any, picture: tuple[int, ...]) -> Kind:
     """`picture` is the (...,H,W,3) shape of the sample's image, or () if it has none."""
-    if name == "instance_keypoints" and (points := as_keypoints(value)).shape[2:] == (3,):
+    if name == "instance_keypoints" and (points := as_keypoints(value)).ndim > 2:
         are_fractions = 0 < points[..., :2].max(initial=0) <= 1
         return Kind("keypoints", detached=bool(are_fractions))
     if name in CANONICAL:

@@ -8,7 +8,7 @@ from ocl_ops.arrays import Array
 from ocl_ops.codecs.image_files import decode_values, open_picture
 from ocl_ops.codecs.rgb import to_display
 from ocl_ops.errors import BadSample, FieldError
-from ocl_ops.fields.kinds import RUN_ROLES, Kind
+from ocl_ops.fields.kinds import Kind
 from ocl_ops.sources.files import open_mask
 from ocl_ops.sources.voc.classes import pack_colours
 
@@ -44,13 +44,12 @@ def pixel_scale(values: list[Array]) -> int:
 
 def decode_map(data: bytes, kind: Kind) -> Array:
     """(H,W,C). A palette gives its indices. Ids have one channel: colours become 0xRRGGBB."""
-    holds_ids = kind.role in RUN_ROLES
-    picture = open_mask(data) if holds_ids else open_picture(data, "corrupt mask", load=True)
+    picture = open_mask(data) if kind.holds_ids else open_picture(data, "corrupt mask", load=True)
     if picture.mode in ("P", "1"):
         return np.asarray(picture, np.uint8)[..., None]
     is_wide = len(picture.getbands()) > 1 and picture.format != "JPEG"  # Pillow keeps 8 bits.
     values = decode_values(data) if is_wide else np.atleast_3d(np.asarray(picture))
-    if not holds_ids or values.shape[-1] == 1:
+    if not kind.holds_ids or values.shape[-1] == 1:
         return values
     if values.shape[-1] == 2 or (values[..., 1:3] == values[..., :1]).all():
         return values[..., :1]

@@ -12,8 +12,10 @@ from ocl_ops.arrays import Array, Sample, Size
 from ocl_ops.codecs.image import EncodedImage
 from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.errors import BadSample, FieldError, NoKindError, SourceError
-from ocl_ops.fields.kinds import RUN_ROLES, Kind, Kinds, is_per_instance, merge_kinds
+from ocl_ops.fields.boxes import Boxes
+from ocl_ops.fields.kinds import Kind, Kinds, is_per_instance
 from ocl_ops.fields.layout import present, validate_and_encode
+from ocl_ops.fields.masks import Masks
 from ocl_ops.limits import check_bytes
 from ocl_ops.ops.boxes import convert_boxes
 from ocl_ops.ragged.stacking import pad_stack
@@ -55,14 +57,14 @@ class InferredSchema:
         if self.picture in sample and all(map(self._is_as_stored, sample, sample.values())):
             return self._framed(sample, repairs)
         for name, kind in self.kinds.items():
-            if kind.role == "plain" and kind.ndim > 1 and is_empty_list(sample.get(name)):
+            if not kind.moves and kind.ndim > 1 and is_empty_list(sample.get(name)):
                 sample = sample | {name: _no_rows(kind, ())}
         values, kinds = self.encoded(sample, repairs, where)
         for name, kind in kinds.items():
             known = self.kinds.get(name, kind)
             if known == kind:
                 continue
-            if kind.role in RUN_ROLES and not known.detached and self.picture:
+            if kind.holds_ids and not known.detached and self.picture:
                 check_mask_size(values[name].shape, values[self.picture].shape, where)
             if not agrees(kind, known):
                 layouts = [f"{each.dtype} with {each.ndim} axes" for each in (kind, known)]
@@ -110,9 +112,9 @@ class InferredSchema:
         if size and rows and not any(name in sample for name in rows):
             return sample | {name: _no_rows(self.kinds[name], size) for name in rows}
         for name, kind in self.kinds.items():
-            if kind.role == "keypoints" and name in rows and name in sample:
+            if name == "instance_keypoints" and name in sample:
                 sample[name] = as_keypoints(sample[name])
-            if kind.role == "boxes" and name in sample:
+            if isinstance(kind, Boxes) and name in sample:
                 boxes = np.asarray(sample[name])
                 if boxes.dtype.kind not in "iuf" or boxes.size % 4 or not np.isfinite(boxes).all():
                     raise BadSample("bad box", f"{name!r} is not rows of four numbers")
@@ -149,7 +151,7 @@ def renamed(sample: Sample, names: Mapping[str, str]) -> Sample:
 
 def agrees(kind: Kind, known: Kind | None) -> bool:
     try:
-        merge_kinds({"": known or kind}, {"": kind})
+        (known or kind).merge("", kind)
     except FieldError:
         return False
     return True
@@ -158,9 +160,6 @@ def agrees(kind: Kind, known: Kind | None) -> bool:
 def _no_rows(kind: Kind, size: tuple[int, ...]) -> Any:
     if kind.dtype in ("str", "unknown"):
         return []
-    if kind.role == "masks":
+    if isinstance(kind, Masks):
         return np.zeros((0, *size) if kind.planar else (0, *size, 1), kind.dtype or "uint8")
-    trailing = {"boxes": (4,), "keypoints": (len(kind.point_names), 3)}.get(
-        kind.role, (0,) * max(kind.ndim - 1, 0)
-    )
-    return np.zeros((0, *trailing), kind.dtype) if kind.dtype else None
+    return np.zeros(kind.empty_shape, kind.dtype) if kind.dtype else None

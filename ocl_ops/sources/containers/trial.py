@@ -9,19 +9,18 @@ import numpy as np
 
 from ocl_ops.arrays import Sample
 from ocl_ops.errors import BadSample, FieldError, SourceError
-from ocl_ops.fields.kinds import (
-    CANONICAL,
-    KEY,
-    PLAIN,
-    RUN_ROLES,
-    Kind,
-    Kinds,
-    is_per_instance,
-    merge_kinds,
-)
+from ocl_ops.fields.boxes import Boxes
+from ocl_ops.fields.image import ImageKind
+from ocl_ops.fields.kinds import CANONICAL, KEY, PLAIN, Kind, Kinds, is_per_instance, merge_kinds
 from ocl_ops.fields.layout import validate_and_encode
+from ocl_ops.fields.masks import LabelMap
 from ocl_ops.sources.boxes import BoxFormat, box_kind
-from ocl_ops.sources.containers.guessing import guess_kind, main_picture, picture_shape
+from ocl_ops.sources.containers.guessing import (
+    as_keypoints,
+    guess_kind,
+    main_picture,
+    picture_shape,
+)
 from ocl_ops.sources.containers.pixels import pixel_scale
 from ocl_ops.sources.containers.schema import InferredSchema, agrees, is_empty_list, renamed
 from ocl_ops.sources.options import ReadOptions
@@ -37,10 +36,11 @@ def infer_schema(
     samples: Sequence[Sample], declared: Kinds, where: str, options: ReadOptions
 ) -> InferredSchema:
     """Boxes that are `declared` in another format become pixel x1,y1,x2,y2."""
+    is_native = options.pixels == "native"
     moved = {
         name: f"source_{name}"
         for name in dict.fromkeys(name for sample in samples for name in sample)
-        if not any(_may_be_called(name, each[name]) for each in samples if name in each)
+        if not any(_may_be_called(name, each[name], is_native) for each in samples if name in each)
     }
     samples = [renamed(sample, moved) for sample in _without_empty_lists(samples)]
     picture = next(filter(None, map(main_picture, samples)), None)
@@ -50,10 +50,11 @@ def infer_schema(
     for sample in sorted(samples, key=lambda sample: picture not in sample):
         shape = picture_shape(sample)
         kinds = {name: guess_kind(name, v, shape) for name, v in sample.items()} | kinds
+    kinds = options.with_flip_pairs(kinds)
     scales = {
         name: pixel_scale(values)
         for name, kind in kinds.items()
-        if kind.role == "image"
+        if isinstance(kind, ImageKind)
         if (values := [v for each in samples if isinstance(v := each.get(name), np.ndarray)])
     }
 
@@ -64,12 +65,12 @@ def infer_schema(
     unseen = {
         name: replace(kind, dtype=kind.dtype or "uint8", ndim=_AXES.get(kind.role, 3))
         for name, kind in kinds.items()
-        if name not in found and kind.role != "plain"
+        if name not in found and kind.moves
     }
     white = tuple(
         name
         for name, kind in found.items()
-        if kind.role == "label_map" and kind.ndim == 3 and not kind.planar
+        if isinstance(kind, LabelMap) and kind.ndim == 3 and not kind.planar
         if options.is_white_object(np.asarray(each[name]) for each in samples if name in each)
     )
     return replace(draft, kinds=found | unseen, black_and_white=white)
@@ -106,19 +107,22 @@ def _kinds_found(draft: InferredSchema, samples: Sequence[Sample], where: str) -
     framed: set[str] = set()
     for _, own in first_good(samples, lambda each: draft.encoded(each, Counter(), where), where):
         found = merge_kinds(found, {n: k for n, k in own.items() if agrees(k, found.get(n))})
-        framed |= {n for n, k in own.items() if k.role in RUN_ROLES and not k.detached}
+        framed |= {n for n, k in own.items() if k.holds_ids and not k.detached}
     # A mask that fits its image in some samples must in all.
     return found | {name: replace(found[name], detached=False) for name in framed}
 
 
-def _may_be_called(name: str, value: Any) -> bool:
+def _may_be_called(name: str, value: Any, is_native: bool) -> bool:
     """Whether a value is what its name promises, where the name has a fixed meaning."""
     if name == "image":
-        return getattr(value, "ndim", 0) > 1 and value.dtype != np.uint16
+        return getattr(value, "ndim", 0) > 1 and (is_native or value.dtype != np.uint16)
     if name in _BATCH_FIELDS:
         return False
     try:
-        if name != "instance_keypoints" and (name in CANONICAL or is_per_instance(name)):
+        if name in CANONICAL or is_per_instance(name):
+            value = as_keypoints(value) if name == "instance_keypoints" else value
+            if name == "instance_bbox" and isinstance(value, np.ndarray):
+                value = np.zeros_like(value)  # They are not yet corners.
             validate_and_encode({KEY: "", name: value}, {})
     except FieldError:
         return False
@@ -127,6 +131,6 @@ def _may_be_called(name: str, value: Any) -> bool:
 
 def _in_pixels(kind: Kind) -> Kind:
     written = kind.box_format + "_unit" * (kind.box_units == "unit")
-    if kind.role != "boxes" or written == "xyxy":
+    if not isinstance(kind, Boxes) or written == "xyxy":
         return kind
     return replace(kind, box_format="xyxy", box_units="pixels", converted_from=written)

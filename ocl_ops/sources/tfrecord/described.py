@@ -12,6 +12,7 @@ import numpy as np
 
 from ocl_ops.codecs.image_files import open_picture
 from ocl_ops.errors import BadSample, SettingError
+from ocl_ops.fields.image import ImageKind
 from ocl_ops.fields.kinds import CANONICAL, Kind, parse_kinds
 from ocl_ops.sources.containers.guessing import LABELS, MEASURES
 from ocl_ops.sources.tfrecord.example import Example
@@ -142,7 +143,7 @@ def _with_an_image(features: list[Feature], unnamed: list[str]) -> list[Feature]
         feature
         for feature in features
         if feature.dtype == ENCODED or (len(feature.shape) > 2 and feature.shape[-1] == 3)
-        if feature.source in unnamed and (not feature.kind or feature.kind.role == "image")
+        if feature.source in unnamed and isinstance(feature.kind, ImageKind | None)
         if feature.dtype != "uint16" and not MEASURES.search(feature.source)
     ]
     if len(pictures) != 1 or any(feature.name == "image" for feature in features):

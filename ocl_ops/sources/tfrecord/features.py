@@ -13,6 +13,7 @@ from ocl_ops.arrays import Array, Sample
 from ocl_ops.codecs.image import EncodedImage
 from ocl_ops.codecs.video import EncodedVideo
 from ocl_ops.errors import BadSample, SourceError
+from ocl_ops.fields.image import ImageKind
 from ocl_ops.fields.kinds import Kind, Kinds
 from ocl_ops.limits import check_bytes
 from ocl_ops.ragged import pad
@@ -126,7 +127,7 @@ class Feature:
             data = _bounded(map(inflate, entries)) if self.packing == "zlib" else entries
             pairs = zip(data, shapes.reshape(len(entries), -1).tolist(), strict=True)
             return self._stacked([self._shaped(*pair, where) for pair in pairs])
-        if self.kind and self.kind.role != "image":
+        if self.kind and not isinstance(self.kind, ImageKind):
             maps = _bounded(decode_map(entry, self.kind) for entry in entries)
             return self._stacked([m.view("<f4") if self.packing == "float32" else m for m in maps])
         frames = [EncodedImage.from_file(entry, repairs, pixels) for entry in entries]

@@ -51,6 +51,7 @@ class TfrecordReader(Reader[RecordRange]):
             with TensorFlow Datasets' `features.json` beside them.
         split: Keep the files that have this word in their name or folder, such as "train".
         box_format: What the objects' boxes really hold, such as "xywh" or "yxyx_unit".
+        flip_pairs: The keypoints that a flip swaps, such as [(1, 2)].
         pixels, white: As for `read_images`.
     """
 
@@ -66,8 +67,9 @@ class TfrecordReader(Reader[RecordRange]):
         box_format: str | None = None,
         pixels: str = "rgb",
         white: str | None = None,
+        flip_pairs: Any = None,
     ) -> None:
-        self.options = ReadOptions(box_format, pixels, white)
+        self.options = ReadOptions(box_format, pixels, white, flip_pairs)
         every_split = find_containers(paths, holds_records, "TFRecord")
         files = of_split(every_split, split)
         where, tried = place_of(files), list(_first_records(files))

@@ -9,6 +9,7 @@ import numpy as np
 
 from ocl_ops.codecs.png import is_deep_png
 from ocl_ops.errors import SourceError
+from ocl_ops.fields.boxes import Boxes
 from ocl_ops.fields.kinds import CANONICAL, DETACHED, NAMED, Kind
 from ocl_ops.io.folder import Folder
 from ocl_ops.sources.boxes import box_kind
@@ -125,9 +126,7 @@ def _with_usual_names(features: list[Feature]) -> list[Feature]:
     pictures = [each.name for each in features if each.kind == NAMED["image"]]
     if pictures and all(each.name != "image" for each in features):
         names["video" if "video" in pictures else pictures[0]] = "image"
-    if boxes := next(
-        (each.name for each in features if each.kind and each.kind.role == "boxes"), None
-    ):
+    if boxes := next((each.name for each in features if isinstance(each.kind, Boxes)), None):
         group, _, _ = boxes.rpartition(".")
         for each in features:
             own = each.name.removeprefix(f"{group}.")

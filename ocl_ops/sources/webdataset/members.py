@@ -19,6 +19,7 @@ from ocl_ops.codecs.image import EncodedImage
 from ocl_ops.codecs.image_files import open_picture, to_rgb
 from ocl_ops.codecs.png import is_deep_png
 from ocl_ops.errors import BadSample, OclOpsError, SourceError
+from ocl_ops.fields.image import ImageKind
 from ocl_ops.fields.kinds import CANONICAL, KEY, NAMED, Kind, Kinds
 from ocl_ops.limits import check_bytes
 from ocl_ops.sources.containers.guessing import LABELS, MEASURES
@@ -130,7 +131,7 @@ class MemberDecoder:
         """Raises BadSample."""
         name, type_, data, where = member
         kind = self.kinds.get(name)
-        if type_ == "image" and kind and kind.role != "image":
+        if type_ == "image" and kind and not isinstance(kind, ImageKind):
             return {name: decode_map(data, kind)}
         if type_ == "image":
             return {name: EncodedImage.from_file(data, repairs, self.pixels)}

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -38,6 +38,7 @@ class WebDatasetReader(Reader[Piece]):
         allow_pickle: Load pickled members, which can run any code.
         kinds: As for `apply`, for fields whose kind their name and shape do not give away.
         box_format: Of `instance_bbox`, such as "xywh" or "xyxy", if the samples do not show it.
+        flip_pairs: The keypoints that a flip swaps, such as [(1, 2)].
         pixels, white: As for `read_images`.
     """
 
@@ -54,8 +55,9 @@ class WebDatasetReader(Reader[Piece]):
         box_format: str | None = None,
         pixels: str = "rgb",
         white: str | None = None,
+        flip_pairs: Any = None,
     ) -> None:
-        options, declared = ReadOptions(box_format, pixels, white), parse_kinds(kinds)
+        options, declared = ReadOptions(box_format, pixels, white, flip_pairs), parse_kinds(kinds)
         files = of_split(find_containers(paths, is_tar, "tar"), split)
         where, shards = place_of(files), look_through(index_tar, files)
         _check_suffixes(shards, where, allow_pickle=allow_pickle)
