@@ -18,6 +18,7 @@ from ocl_ops.cli.main import build_parser
 from ocl_ops.codecs.image import EncodedImage
 from ocl_ops.demo.coco import generate_coco
 from ocl_ops.sources.coco.reader import CocoReader
+from ocl_ops.sources.yolo import YoloReader
 from ocl_ops.store.exports.polygons import outline
 
 BOX = {"instance_bbox": [[1, 1, 5, 3]]}
@@ -127,3 +128,48 @@ def test_splits_share_their_class_ids_and_a_full_folder_is_left_alone(tmp_path):
     again = write_store(CocoReader(tmp_path / "out"), tmp_path / "again")
     assert again.class_names == NAMES | {4: "fox"}
     assert objects(again, "val/s2") == objects(val, "s2")
+
+
+def through_yolo(store, folder, **options):
+    """The samples that come back, under the keys that they had."""
+    ocl_ops.export(store, folder / "yolo", format="yolo", **options)
+    again = write_store(YoloReader(folder / "yolo/data.yaml"), folder / "again")
+    assert again.report["repairs"] == {}
+    return again, {key.removeprefix("train/"): sample for key, sample in by_key(again).items()}
+
+
+@pytest.mark.parametrize(
+    ("task", "field"),
+    [("detect", "instance_bbox"), ("segment", "instance_mask"), ("pose", "instance_keypoints")],
+)
+def test_real_coco_comes_back_from_yolo(shared, tmp_path, task, field):
+    subset = write_store(CocoReader(shared / "coco2017"), tmp_path / "store").split(0.2)[0]
+    again, found = through_yolo(subset, tmp_path, task=task)
+    assert list(again.class_names.values()) == list(subset.class_names.values())
+    for sample in subset:
+        back, kept = found[sample["__key__"]], ~sample["instance_crowd"]
+        np.testing.assert_allclose(back[field], sample[field][kept], atol=1e-3)
+        names = [subset.class_names[id_] for id_ in sample["instance_category"][kept]]
+        assert [again.class_names[id_] for id_ in back["instance_category"]] == names
+    if task == "pose":
+        assert again.kinds[field].flip_pairs == tuple((n, n + 1) for n in range(1, 17, 2))
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        {"instance_obb": np.float32([[[3, 1], [5, 2], [3, 3], [1, 2]]])},
+        {"instance_keypoints": np.float32([[[2, 1, 2], [0, 0, 0], [4.5, 2, 1]]])},
+        {
+            "instance_mask": np.pad(
+                np.ones((1, 2, 4, 1), np.uint8), [(0, 0), (1, 1), (1, 1), (0, 0)]
+            )
+        },
+    ],
+)
+def test_yolo_keeps_the_fullest_shapes_by_default(tmp_path, shapes):
+    sample = {"__key__": "a", "image": photo(4, 6), "instance_category": [0]} | BOX | shapes
+    store = write_store([sample], tmp_path / "store")
+    _, found = through_yolo(store, tmp_path)
+    for name in (*shapes, "instance_bbox", "image"):
+        np.testing.assert_allclose(found["a"][name], sample[name], atol=1e-5)

@@ -283,3 +283,23 @@ def test_a_sample_is_still_a_dict_to_torch(scenes):
     assert v2.RandomHorizontalFlip(1)(sample)["image"][0].tolist() == [[1, 0]]
     torch.save(sample, file)
     assert list(torch.load(io.BytesIO(file.getvalue()), weights_only=True)) == ["image"]
+
+
+def test_a_dropped_class_is_ignored_in_a_map_where_255_is_a_class(tmp_path):
+    kinds = {"class_map": Kind("label_map", class_names={255: "road", 300: "sky"})}
+    sample = {"__key__": "a", "class_map": np.uint16([255, 300]).reshape(1, 2, 1)}
+    mapped = write_store([sample], tmp_path, kinds=kinds).map_classes({"sky": None})
+    assert mapped["a"]["class_map"].ravel().tolist() == [255, -1]
+
+
+def test_a_mapped_subset_streams_and_its_batches_show_in_a_notebook(scenes):
+    subset = scenes.split(0.3)[0].map_classes({"cat": None, "bird": "dog"})
+    stream = ocl_ops.Stream(subset, batch_size=5, max_pixels=120, normalize=ocl_ops.IMAGENET)
+    batches, found = list(stream), {}
+    for batch in batches:
+        for key, ids, valid in zip(
+            batch["__key__"], batch["instance_category"], batch["instance_valid"], strict=True
+        ):
+            found[key] = ids[valid].tolist()
+    assert found == {s["__key__"]: s["instance_category"].tolist() for s in subset}
+    assert Image.open(io.BytesIO(batches[0]._repr_png_())).height > 200

@@ -3,9 +3,10 @@
 import json
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
+import numpy as np
 import pyarrow as pa
 
-from ocl_ops.arrays import Sample
+from ocl_ops.arrays import Array, Sample
 from ocl_ops.errors import FieldError
 from ocl_ops.fields import storage
 from ocl_ops.fields.kinds import CANONICAL, Kind, Kinds, merge_kinds
@@ -87,6 +88,12 @@ class Rows:
 
     def __iter__(self) -> Iterator[Sample]:
         return map(self.__getitem__, range(self._length))
+
+
+def as_indices(rows: Array) -> pa.Array:
+    """For `Table.take`. Given NumPy's array, it would import pandas."""
+    data = pa.py_buffer(np.ascontiguousarray(rows, np.int64))
+    return pa.Array.from_buffers(pa.int64(), len(rows), [None, data])
 
 
 def shape_columns(name: str, kind: Kind) -> list[str]:

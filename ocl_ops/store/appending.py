@@ -8,6 +8,7 @@ import pyarrow as pa
 from ocl_ops.arrays import Array
 from ocl_ops.errors import FieldError, StoreError
 from ocl_ops.fields.arrow import Rows, kinds_of, to_table
+from ocl_ops.fields.image import ImageKind
 from ocl_ops.fields.kinds import KEY, Kind, Kinds, merge_kinds
 from ocl_ops.report import Report
 from ocl_ops.store.classes import map_ids, number_like, with_names_of
@@ -72,7 +73,9 @@ def _comparable(name: str, new: Kind, old: Kind) -> Kind:
         np.dtype(k.dtype).kind for k in (old, new) if k.dtype not in ("str", "bytes", "unknown")
     ]
     ranks = [{"b": 0, "f": 2}.get(each, 1) for each in numbers]
-    if ranks != sorted(ranks, reverse=True) or (old.role == "image" and old.dtype != new.dtype):
+    if ranks != sorted(ranks, reverse=True) or (
+        isinstance(old, ImageKind) and old.dtype != new.dtype
+    ):
         raise FieldError(
             f"Field {name!r} is {old.dtype} in the store and {new.dtype} in the new samples. "
             "Convert it, or give it another name."

@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import count
-from math import prod
 from typing import Any
 
 import numpy as np
 
-from ocl_ops.arrays import Array, Sample
+from ocl_ops.arrays import Sample
 from ocl_ops.codecs.run_length import IGNORE, RunLengthMask
 from ocl_ops.errors import FieldError, SettingError
+from ocl_ops.fields.clips import select
 from ocl_ops.fields.kinds import Kind, Kinds
 
 # Field -> old id -> new id, or None for a class that is dropped. Other ids stay as they are.
@@ -46,7 +46,7 @@ def rename_classes(
         if renumber:
             kept = sorted({id_ for id_ in ids.values() if id_ is not None})
             # On pixels 0 is the background, and no other class may take its place.
-            on_pixels = any(kinds[field].ndim > 1 for field in fields)
+            on_pixels = any(kinds[field].on_pixels for field in fields)
             first = max(min(names), int(on_pixels and 0 not in kept))
             free = (id_ for id_ in count(first) if not (on_pixels and id_ == IGNORE))
             closed = dict(zip(kept, free, strict=False))
@@ -55,6 +55,8 @@ def rename_classes(
             own = ((ids[id_], changes.get(name, name)) for id_, name in kinds[field].class_names)
             kinds[field] = _with_names(kinds[field], {i: n for i, n in own if i is not None})
             maps[field] = ids
+            if kinds[field].on_pixels and None in ids.values():  # Its padding marks those pixels.
+                kinds[field] = replace(kinds[field], dtype=kinds[field].batch_dtype.name)
     return kinds, _without_unchanged(maps)
 
 
@@ -78,7 +80,7 @@ def number_like(first: Kinds, second: Kinds) -> tuple[Kinds, IdMaps]:
                 "classes cannot be joined. Rename one of these fields with an operator."
             )
         [(their_fields, taken)] = shared
-        on_pixels = any((first | second)[field].ndim > 1 for field in (*fields, *their_fields))
+        on_pixels = any((first | second)[field].on_pixels for field in (*fields, *their_fields))
         free = (id_ for id_ in count(max(taken) + 1) if not (on_pixels and id_ == IGNORE))
         by_name = {name: id_ for id_, name in reversed(taken.items())}
         ids = {
@@ -86,13 +88,14 @@ def number_like(first: Kinds, second: Kinds) -> tuple[Kinds, IdMaps]:
             for id_, name in names.items()
         }
         # A map's 0 is its background, unless it has a name. It must not become an object's class.
-        zero_is_taken = 0 in taken and all(first[field].ndim < 2 for field in their_fields)
-        moves_background = 0 not in names and (0 in ids.values() or zero_is_taken)
+        zero_is_taken = 0 in taken and not any(first[field].on_pixels for field in their_fields)
+        has_moved = by_name.get(_BACKGROUND, 0) != 0
+        moves_background = 0 not in names and (0 in ids.values() or zero_is_taken or has_moved)
         background = by_name[_BACKGROUND] if _BACKGROUND in by_name else next(free)
         for field in fields:
             kind, maps[field] = second[field], dict(ids)
             own = {ids[id_]: name for id_, name in kind.class_names}
-            if kind.ndim > 1:
+            if kind.on_pixels:
                 _check_paintable(field, kind, {ids[i]: n for i, n in names.items() if ids[i] != i})
                 if moves_background and not kind.class_valued and _BACKGROUND not in own.values():
                     maps[field][0] = background
@@ -102,7 +105,7 @@ def number_like(first: Kinds, second: Kinds) -> tuple[Kinds, IdMaps]:
 
 
 def _check_paintable(field: str, kind: Kind, renumbered: Names) -> None:
-    if (blank := 0 if kind.class_valued else kind.fill) in renumbered:
+    if (blank := kind.padding) in renumbered:
         raise FieldError(
             f"The class {renumbered[blank]!r} has the id {blank} on one side, which in {field!r} "
             "means no class. Give it another name with Store.map_classes, or drop that field."
@@ -149,27 +152,19 @@ def map_ids(sample: Sample, kinds: Kinds, maps: IdMaps) -> Sample:
             continue
         kind = kinds[field]
         if others := followers(field, kinds, maps):
-            kept = np.flatnonzero([ids.get(id_, id_) is not None for id_ in sample[field].tolist()])
+            kept = [
+                k for k, id_ in enumerate(sample[field].tolist()) if ids.get(id_, id_) is not None
+            ]
             if len(kept) < len(sample[field]):
-                sample |= {name: _take(sample[name], kept) for name in others if name in sample}
+                sample |= {name: select(sample[name], kept) for name in others if name in sample}
         value = sample[field]
         old = value.values if isinstance(value, RunLengthMask) else np.asarray(value)
         distinct, places = np.unique(old, return_inverse=True)
         # On class-valued masks 0 means "not this object", whatever class has that id.
         table = [i if kind.class_valued and not i else ids.get(i, i) for i in distinct.tolist()]
-        new = np.array([kind.fill if id_ is None else id_ for id_ in table], kind.dtype)[places]
+        new = np.array([kind.padding if id_ is None else id_ for id_ in table], kind.dtype)[places]
         sample[field] = value.relabel(new) if isinstance(value, RunLengthMask) else new
     return sample
-
-
-def _take(value: Any, rows: Array) -> Any:
-    if isinstance(value, RunLengthMask):
-        between = value.shape[1:-3]  # Such as a clip's frames.
-        planes = rows[:, None] * prod(between) + np.arange(prod(between))
-        return value.take(planes.ravel()).reshape(len(rows), *between)
-    if isinstance(value, list):
-        return [value[row] for row in rows]
-    return np.asarray(value)[rows]
 
 
 def _numberings(kinds: Kinds) -> list[tuple[list[str], Names]]:

@@ -7,8 +7,8 @@ import pyarrow as pa
 
 from ocl_ops.arrays import Array
 from ocl_ops.errors import SettingError
-from ocl_ops.fields.arrow import Rows, schema_of
-from ocl_ops.fields.kinds import KEY, SPATIAL_ROLES, frame_axis
+from ocl_ops.fields.arrow import Rows, shape_columns
+from ocl_ops.fields.kinds import KEY
 from ocl_ops.store.row_groups import RowGroupReader
 
 
@@ -17,11 +17,13 @@ def label_table(store: RowGroupReader) -> pa.Table:
     names = [
         name
         for name, kind in store.kinds.items()
-        if kind.role not in SPATIAL_ROLES and kind.dtype != "bytes"
-        if kind.ndim < 2 or kind.per_instance or kind.role != "plain"
+        if not kind.on_pixels and kind.dtype != "bytes"
+        if kind.ndim < 2 or kind.per_instance or kind.moves
     ]
     sized = _sized_field(store)
-    table = store.read_columns([*names, *(_shape_columns(store, sized) if sized else ())])
+    table = store.read_columns(
+        [*names, *(shape_columns(sized, store.kinds[sized]) if sized else ())]
+    )
     if not sized:
         return table
     for place, (name, column) in enumerate(_sizes(store, sized, table[sized]).items(), start=1):
@@ -34,14 +36,16 @@ def read_sizes(store: RowGroupReader) -> dict[str, pa.ChunkedArray]:
     sized = _sized_field(store)
     if not sized:
         return {}
-    return _sizes(store, sized, store.read_columns(_shape_columns(store, sized))[sized])
+    return _sizes(store, sized, store.read_columns(shape_columns(sized, store.kinds[sized]))[sized])
 
 
 def count_present(store: RowGroupReader) -> dict[str, int]:
     """Field -> the number of samples that have it."""
     counts = dict.fromkeys(store.kinds, len(store))
     if sparse := [n for n in counts if store.manifest.counts[n] != store.manifest.rows]:
-        table = store.read_columns([c for name in sparse for c in _shape_columns(store, name)])
+        table = store.read_columns(
+            [c for name in sparse for c in shape_columns(name, store.kinds[name])]
+        )
         counts |= {name: len(store) - table[name].null_count for name in sparse}
     return counts
 
@@ -51,7 +55,9 @@ def count_objects(store: RowGroupReader) -> Array:
     names = [name for name, kind in store.kinds.items() if kind.per_instance]
     everywhere = [name for name in names if store.manifest.counts[name] == store.manifest.rows]
     names = sorted(everywhere, key=lambda name: store.kinds[name].ndim)[:1] or names
-    table = store.read_columns([c for name in names for c in _shape_columns(store, name)] or [KEY])
+    table = store.read_columns(
+        [c for name in names for c in shape_columns(name, store.kinds[name])] or [KEY]
+    )
     counts = np.zeros(len(store), np.int64)
     for name in names:
         counts = np.maximum(counts, first_axes(table[name]))
@@ -101,13 +107,8 @@ def values_by(store: RowGroupReader, by: Any) -> list[Any]:
 def _sized_field(store: RowGroupReader) -> str:
     """The field whose size is the sample's: its image or, without one, a map."""
     kinds = store.kinds
-    names = [n for n, kind in kinds.items() if kind.role in SPATIAL_ROLES and not kind.detached]
-    return min(names, key=lambda name: (name != "image", kinds[name].role != "image"), default="")
-
-
-def _shape_columns(store: RowGroupReader, name: str) -> list[str]:
-    members = getattr(schema_of({name: store.kinds[name]}).field(0).type, "names", ())
-    return [f"{name}.{each}" for each in ("height", "width", "shape") if each in members] or [name]
+    names = [n for n, kind in kinds.items() if kind.on_pixels and not kind.detached]
+    return min(names, key=lambda name: (name != "image", kinds[name].ndim), default="")
 
 
 def _sizes(store: RowGroupReader, name: str, column: pa.ChunkedArray) -> dict[str, Any]:
@@ -117,5 +118,5 @@ def _sizes(store: RowGroupReader, name: str, column: pa.ChunkedArray) -> dict[st
     import pyarrow.compute as pc
 
     kind = store.kinds[name]
-    axes = {"height": kind.ndim - 3, "width": kind.ndim - 2, "frames": frame_axis(name, kind)}
+    axes = {"height": kind.ndim - 3, "width": kind.ndim - 2, "frames": kind.frame_axis(name)}
     return {n: pc.list_element(members["shape"], a) for n, a in axes.items() if a is not None}

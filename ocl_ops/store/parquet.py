@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ocl_ops.fields.arrow import kinds_of
+from ocl_ops.fields.image import ImageKind
 from ocl_ops.store.pages import PAGE_BYTES, Pages
 
 
@@ -69,5 +70,7 @@ def _compression(schema: pa.Schema) -> dict[str, str]:
     sink = pa.BufferOutputStream()
     pq.write_table(schema.empty_table(), sink)
     leaves = [leaf.path for leaf in pq.read_metadata(pa.BufferReader(sink.getvalue())).schema]
-    images = {f"{name}.data" for name, kind in kinds_of(schema).items() if kind.role == "image"}
+    images = {
+        f"{name}.data" for name, kind in kinds_of(schema).items() if isinstance(kind, ImageKind)
+    }
     return {leaf: "none" if leaf in images else "zstd" for leaf in leaves}

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from ocl_ops.arrays import Array, edges_of
 from ocl_ops.errors import StoreError
-from ocl_ops.fields.arrow import kinds_of
+from ocl_ops.fields.arrow import as_indices, kinds_of
 from ocl_ops.fields.kinds import Kinds
 from ocl_ops.io.folder import Folder
 from ocl_ops.store.classes import IdMaps, compose
@@ -179,7 +179,7 @@ class RowGroupReader:
 
         def read_stored(wanted: Sequence[str] | None) -> pa.Table:
             table = read_row_groups(self.folder, self._files[file][0], groups, wanted)
-            return table if rows is None else table.take(rows)
+            return table if rows is None else table.take(as_indices(rows))
 
         stored = self._stored_kinds(file)
         if stored is self.kinds and not self.id_maps:

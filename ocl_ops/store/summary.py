@@ -8,7 +8,8 @@ import pyarrow.compute as pc
 
 from ocl_ops.arrays import Array
 from ocl_ops.fields.kinds import KEY
-from ocl_ops.sampling.bucketing import WINDOW_ROWS, group_by_shape
+from ocl_ops.sampling.bucketing import group_by_shape
+from ocl_ops.sampling.windows import WINDOW_ROWS
 from ocl_ops.store.labels import count_objects, read_sizes
 from ocl_ops.store.store import Store
 

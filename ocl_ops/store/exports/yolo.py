@@ -11,6 +11,7 @@ import yaml
 
 from ocl_ops.arrays import Array, Sample
 from ocl_ops.errors import SettingError, one_of
+from ocl_ops.fields.keypoints import Keypoints
 from ocl_ops.io.folder import Folder
 from ocl_ops.logs import logger
 from ocl_ops.store.exports.images import write_images
@@ -42,7 +43,10 @@ def write_yolo(splits: Mapping[str, Store], target: Folder, task: str | None) ->
     settings |= {"nc": len(names), "names": dict(enumerate(names.values()))}
     if task == "pose":
         kind = stores[0].kinds["instance_keypoints"]
-        settings["kpt_shape"] = [max(map(count_points, stores)), 3]
+        settings["kpt_shape"] = [points := max(map(count_points, stores)), 3]
+        if isinstance(kind, Keypoints) and (pairs := kind.mirror_pairs) is not None:
+            mirrored = dict(pairs) | {second: first for first, second in pairs}
+            settings["flip_idx"] = [mirrored.get(point, point) for point in range(points)]
         if kind.point_names:
             settings["kpt_names"] = {number: list(kind.point_names) for number in numbers.values()}
     # Last, so that an export that was cut short is no dataset.
