@@ -42,7 +42,7 @@ def test_every_operator_and_recipe_is_listed():
     )
     assert [name for name in ops.__all__ if f"`{name}" not in operators] == []
     stems = {name.removesuffix("/train").removesuffix("/eval") for name in recipes.names()}
-    assert [stem for stem in stems if f"`{stem}`" not in chains] == []
+    assert [stem for stem in stems if not re.search(f"`{stem}[`/]", chains)] == []
 
 
 def test_links_lead_to_pages_and_headings():

@@ -85,8 +85,8 @@ class Keypoints(Kind):
         if self.mirror_pairs is None:
             raise SettingError(
                 f"{what} cannot be flipped: nothing says which points change places. Pass "
-                "kinds={field: Kind('keypoints', flip_pairs=[(1, 2), ...])}, with [] if none do; "
-                "or leave out the flip, or the field."
+                "flip_pairs=[(1, 2), ...] to the reader, or kinds={field: Kind('keypoints', "
+                "flip_pairs=...)} here, with [] if none do; or leave out the flip, or the field."
             )
         return self.mirror_pairs
 
@@ -105,7 +105,8 @@ class Keypoints(Kind):
         ]
         rest = [own for own, other in zip(words, swapped, strict=True) if own == other]
         unsided = [re.sub("left|right|[lr]", "", " ".join(own)) for own in rest]
-        return pairs if pairs and len(set(unsided)) == len(unsided) else None
+        all_named = not any(name.isdigit() for name in self.point_names)
+        return pairs if pairs and all_named and len(set(unsided)) == len(unsided) else None
 
 
 def _as_pairs(given: Any) -> tuple[tuple[int, int], ...]:

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 import ocl_ops
 from ocl_ops import augment as A
 from ocl_ops.arrays import Sample
-from ocl_ops.fields import Keypoints
 from ocl_ops.recipes.recipe import Recipe
 from ocl_ops.render.normalization import IMAGENET
 
@@ -34,13 +33,8 @@ class StreamRecipe(Recipe):
 
     def stream(self, store: Any, **settings: Any) -> "Stream":
         stores = [ocl_ops.open(each) for each in (store if isinstance(store, list) else [store])]
-        kinds = {name: kind for each in stores for name, kind in each.kinds.items()}
-        own: dict[str, Any] = {"fields": [name for name in self.fields if name in kinds]}
-        points = kinds.get("instance_keypoints")
-        is_unpaired = isinstance(points, Keypoints) and points.mirror_pairs is None
-        if is_unpaired and "instance_keypoints" not in settings.get("kinds", ()):
-            own["augment"] = [step for step in self.augment if not isinstance(step, A.RandomFlip)]
-        return super().stream(store, **own | settings)
+        fields = [name for name in self.fields if any(name in each.kinds for each in stores)]
+        return super().stream(store, **{"fields": fields} | settings)
 
 
 def yolo(size: int = 640, *, mosaic_epochs: Sequence[int] | None = None) -> Recipe:
