@@ -22,7 +22,12 @@ def suites(data):
         "coco": [["streams.py", coco, *each] for each in workloads],
         "unusual": [["streams.py", coco, "--unusual", *fastest]],
         "clips": [["clips.py", *videos]],
-        "readers": [["coco_reader.py", coco], ["record_readers.py"], ["image_reader.py", voc]],
+        "readers": [
+            ["coco_reader.py", coco],
+            ["record_readers.py"],
+            ["image_reader.py", voc],
+            ["label_readers.py", voc],
+        ],
         "interfaces": [["interfaces.py", voc]],
         "predict": [["predict.py", voc]],
         "scale": [["scale.py"]],

@@ -14,7 +14,7 @@ from functools import partial
 from itertools import islice
 from os import PathLike as OsPathLike
 from posixpath import basename, dirname, normpath
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -32,15 +32,13 @@ from ocl_ops.sources.boxes import BoxFormat, repair_objects
 from ocl_ops.sources.coco.masks import read_masks
 from ocl_ops.sources.files import check_mask_size, in_frame_of, naming, parse_file
 from ocl_ops.sources.folders import IMAGE_SUFFIXES, base_name, is_system_file, parent
+from ocl_ops.sources.functions import dataset_function
 from ocl_ops.sources.images.contents import look_at, read_values
 from ocl_ops.sources.images.tables import read_table
 from ocl_ops.sources.listing import FileFinder, key_of, list_files, stem_of, with_suffix
 from ocl_ops.sources.splits import in_split, is_split
 from ocl_ops.sources.text import nfc, read_text
 from ocl_ops.sources.voc.masks import read_class_map
-
-if TYPE_CHECKING:
-    from ray.data import Dataset
 
 Row = dict[str, Any]
 Path = tuple[str, ...]
@@ -53,16 +51,16 @@ _CLASSES = re.compile(r"(categor(y|ies)|labels?|class(es)?)(_(id|name)s?)?", re.
 _MOST_BYTES_SENT, _BYTES_PER_ITEM, _ROWS_AT_A_TIME = 256 << 20, 4 << 20, 32
 
 
-def read_huggingface(
-    source: Any,
-    split: str | None = None,
-    *,
-    box_format: str | None = None,
-    image_column: str | None = None,
-    label_column: str | None = None,
-    white: str | None = None,
-    pixels: str = "rgb",
-) -> "Dataset":
+class RowGroup(NamedTuple):
+    """Rows that are read together: part `number` of a file, a range of a Dataset, or `rows`."""
+
+    keys: list[str]
+    source: str = ""
+    number: int = 0
+    rows: list[Row] | None = None
+
+
+class HuggingFaceReader(Reader[RowGroup]):
     """Images with their classes, objects, label maps and other columns.
 
     Args:
@@ -74,20 +72,6 @@ def read_huggingface(
         white: What white is in label maps, "object" or "ignore", where they do not tell.
         pixels: "native" keeps the files' own bands and bit depth.
     """
-    return HuggingFaceReader(**locals()).to_dataset()
-
-
-class RowGroup(NamedTuple):
-    """Rows that are read together: part `number` of a file, a range of a Dataset, or `rows`."""
-
-    keys: list[str]
-    source: str = ""
-    number: int = 0
-    rows: list[Row] | None = None
-
-
-class HuggingFaceReader(Reader[RowGroup]):
-    """See `read_huggingface`."""
 
     format = "huggingface"
 
@@ -708,3 +692,6 @@ def _keys(tables: list[_Table], image: Path, *, with_split: bool) -> list[list[s
         [f"{t.split}/" * with_split + str(next(numbers[t.split])) for _ in own]
         for t, own in zip(tables, found, strict=True)
     ]
+
+
+read_huggingface = dataset_function("read_huggingface", HuggingFaceReader)

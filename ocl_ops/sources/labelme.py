@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from posixpath import dirname
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -28,30 +28,17 @@ from ocl_ops.sources.coco.annotation import Rle
 from ocl_ops.sources.coco.masks import read_masks
 from ocl_ops.sources.files import in_frame_of, naming, parse_file
 from ocl_ops.sources.folders import IMAGE_SUFFIXES, base_name, is_system_file, parent
+from ocl_ops.sources.functions import dataset_function
 from ocl_ops.sources.listing import FileFinder, key_of, list_files, stem_of, with_suffix
 from ocl_ops.sources.splits import keys_in_split
 from ocl_ops.sources.survey import survey
 from ocl_ops.sources.text import as_text, nfc, read_lines
-
-if TYPE_CHECKING:
-    from ray.data import Dataset
 
 _REACH = 5  # LabelMe draws a point with this radius, and a line twice as wide.
 _NOT_OBJECTS = {"__ignore__": IGNORE, "_background_": 0}
 _OUTLINES = ("polygon", "oriented_rectangle", "rotation", "quadrilateral")
 _FILES_PER_TASK, _FILES_TRIED = 2000, 8
 _SIGNS = re.compile(rb'"shapes"\s*:\s*\[(\s*\]|.*"points"\s*:)', re.DOTALL)
-
-
-def read_labelme(source: PathLike, split: str | None = None, *, pixels: str = "rgb") -> "Dataset":
-    """Images with their shapes as objects: boxes and, unless all are rectangles, masks.
-
-    Args:
-        source: A folder with the JSON files in or below it, or one such file.
-        split: A sub-folder, such as "train". Class ids are those of the whole folder.
-        pixels: "native" keeps the files' own bands and bit depth.
-    """
-    return LabelMeReader(source, split, pixels=pixels).to_dataset()
 
 
 class LabelMeFiles(NamedTuple):
@@ -61,7 +48,13 @@ class LabelMeFiles(NamedTuple):
 
 
 class LabelMeReader(Reader[LabelMeFiles]):
-    """See `read_labelme`."""
+    """Images with their shapes as objects: boxes and, unless all are rectangles, masks.
+
+    Args:
+        source: A folder with the JSON files in or below it, or one such file.
+        split: A sub-folder, such as "train". Class ids are those of the whole folder.
+        pixels: "native" keeps the files' own bands and bit depth.
+    """
 
     format = "labelme"
 
@@ -355,3 +348,6 @@ def _check_not_resized(declared: Size, size: Size) -> None:
     if abs(declared[0] * size[1] - declared[1] * size[0]) <= max(declared):
         detail = f"they are for {declared} but the image is {size}, as (height, width)"
         raise BadSample("labels for another size", detail)
+
+
+read_labelme = dataset_function("read_labelme", LabelMeReader)

@@ -9,7 +9,7 @@ from functools import partial
 from math import isfinite, nan
 from posixpath import commonpath, dirname, join, normpath, relpath
 from random import Random
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import yaml
@@ -25,13 +25,11 @@ from ocl_ops.sources.boxes import BoxFormat, repair_objects
 from ocl_ops.sources.coco.masks import read_masks
 from ocl_ops.sources.files import naming, parse_file
 from ocl_ops.sources.folders import IMAGE_SUFFIXES, base_name, is_system_file, parent
+from ocl_ops.sources.functions import dataset_function
 from ocl_ops.sources.listing import FileFinder, by_key, key_of, list_files, stem_of, with_suffix
 from ocl_ops.sources.splits import in_split, is_split, purposes
 from ocl_ops.sources.survey import survey
 from ocl_ops.sources.text import as_text, nfc, read_lines, read_text
-
-if TYPE_CHECKING:
-    from ray.data import Dataset
 
 TASKS = ("detect", "segment", "pose", "obb")
 _FILES_TO_JUDGE_BY, _FILES_PER_TASK = 200, 5000
@@ -40,15 +38,13 @@ _NAMES_FILE = re.compile(r"(^|/)(classes\.txt|[^/]*\.names|_darknet\.labels)$", 
 _NO_LABELS = re.compile(r"(^|/)(classes|labels|readme[^/]*|licen[cs]e|notes)\.txt$", re.I)
 
 
-def read_yolo(
-    source: PathLike,
-    split: str | None = None,
-    *,
-    task: str | None = None,
-    flip_pairs: Sequence[int] | None = None,
-    box_format: str | None = None,
-    pixels: str = "rgb",
-) -> "Dataset":
+class YoloFiles(NamedTuple):
+    key: str
+    image: str
+    labels: str | None
+
+
+class YoloReader(Reader[YoloFiles]):
     """Images with their boxes and, where the rows hold them, masks, keypoints or oriented boxes.
 
     Args:
@@ -59,17 +55,6 @@ def read_yolo(
         box_format: What the rows' boxes really hold, if most misfit as "cxcywh_unit".
         pixels: "native" keeps the files' own bands and bit depth.
     """
-    return YoloReader(**locals()).to_dataset()
-
-
-class YoloFiles(NamedTuple):
-    key: str
-    image: str
-    labels: str | None
-
-
-class YoloReader(Reader[YoloFiles]):
-    """See `read_yolo`."""
 
     format = "yolo"
 
@@ -294,7 +279,7 @@ def _points(values: list[float], count: int, scale: Array) -> Array:
     """(P,3). Without a visibility, a point at 0,0 or below is absent."""
     given: Array = np.reshape(values, (count, -1))
     present = (given[:, :2] >= 0).all(axis=1) & given[:, :2].any(axis=1)
-    visibility = given[:, 2].clip(0) if given.shape[1] == 3 else 2 * present
+    visibility: Array = given[:, 2].clip(0) if given.shape[1] == 3 else 2 * present
     return np.column_stack([given[:, :2] * scale * (visibility[:, None] > 0), visibility])
 
 
@@ -548,3 +533,6 @@ def _by_stem(names: Iterable[str]) -> dict[str, list[str]]:
     for name in names:
         groups.setdefault(stem_of(name), []).append(name)
     return groups
+
+
+read_yolo = dataset_function("read_yolo", YoloReader)

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from ocl_ops.arrays import Sample, Size
 from ocl_ops.codecs.image import PIXELS, EncodedImage
@@ -15,6 +15,7 @@ from ocl_ops.io.folder import Folder, PathLike
 from ocl_ops.sources.base import Reader
 from ocl_ops.sources.box_guessing import image_size
 from ocl_ops.sources.files import naming, parse_file, parse_only_file
+from ocl_ops.sources.functions import dataset_function
 from ocl_ops.sources.images.maps import MapLoader
 from ocl_ops.sources.images.other_labels import find_tables
 from ocl_ops.sources.images.pairing import Pairing, pair_maps
@@ -25,24 +26,19 @@ from ocl_ops.sources.listing import FileFinder, by_key, key_of, list_files
 from ocl_ops.sources.splits import in_split, is_split, keys_in_split
 from ocl_ops.sources.text import nfc
 
-if TYPE_CHECKING:
-    from ray.data import Dataset
+
+class ImageEntry(NamedTuple):
+    """One image, with its maps by role. `fault` is why there is none to read."""
+
+    key: str
+    images: list[str]
+    maps: dict[str, list[str]]
+    classes: dict[str, int] | None = None
+    rows: list[TableRow] | None = None
+    fault: BadSample | None = None
 
 
-def read_images(
-    root: PathLike,
-    *,
-    labels: Labels | PathLike = "auto",
-    label_maps: PathLike | Literal[False] | None = None,
-    instance_maps: PathLike | None = None,
-    depth: PathLike | None = None,
-    flow: PathLike | None = None,
-    split: str | None = None,
-    label_column: str | None = None,
-    box_format: str | None = None,
-    white: str | None = None,
-    pixels: str = "rgb",
-) -> "Dataset":
+class ImageReader(Reader[ImageEntry]):
     """Every image below `root`, with the classes, maps and boxes that lie beside it.
 
     Args:
@@ -58,22 +54,6 @@ def read_images(
         white: What white is in label maps, "object" or "ignore", where they do not tell.
         pixels: "native" keeps the files' own bands and bit depth.
     """
-    return ImageReader(**locals()).to_dataset()
-
-
-class ImageEntry(NamedTuple):
-    """One image, with its maps by role. `fault` is why there is none to read."""
-
-    key: str
-    images: list[str]
-    maps: dict[str, list[str]]
-    classes: dict[str, int] | None = None
-    rows: list[TableRow] | None = None
-    fault: BadSample | None = None
-
-
-class ImageReader(Reader[ImageEntry]):
-    """See `read_images`."""
 
     format = "images"
 
@@ -239,3 +219,6 @@ def _in_split(
                 if entry.images[0] in names or (key.startswith(f"{split}/") and not entry.rows)
             ]
     return keys_in_split(entries, split, root)
+
+
+read_images = dataset_function("read_images", ImageReader)

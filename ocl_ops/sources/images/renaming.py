@@ -13,7 +13,7 @@ from ocl_ops.sources.listing import key_of, stem_of
 Words = tuple[str, ...]
 
 _WORD = re.compile(r"\d+|[^\W\d_]+")
-_MOST_CANDIDATES = 1000
+_FEW_CANDIDATES, _MOST_CANDIDATES = 40, 1000
 
 
 class Renaming(NamedTuple):
@@ -66,12 +66,17 @@ class NameIndex:
     def likeness(self, name: str) -> dict[str, tuple[int, int, bool]]:
         """Image -> how like this file's name its own is, the most alike first."""
         words = words_in(name)
-        shared = sorted((self._with_word.get(word, []) for word in set(words)), key=len)
-        shared = [names for names in shared if names != [name] and names][:4]
+        lists = {word: self._with_word.get(word, []) for word in words}
+        lists = {word: names for word, names in lists.items() if names not in ([], [name])}
+        # The images that share the stem's rarest word, or any word that is rare.
+        rarest = min(
+            (names for word, names in lists.items() if word[-1] != "/"), key=len, default=[]
+        )
+        shared = [rarest, *(names for names in lists.values() if len(names) <= _FEW_CANDIDATES)]
+        shared = [names for names in shared if len(names) <= _MOST_CANDIDATES]
+        shared = shared or [min(lists.values(), key=len)[:_MOST_CANDIDATES]]
         scores = {}
-        for image in sorted(
-            {n for names in shared if len(names) <= _MOST_CANDIDATES for n in names}
-        ):
+        for image in sorted({image for names in shared for image in names}):
             own, theirs, _ = Renaming.between(name, image)
             in_stems = [[word for word in each if word[-1] != "/"] for each in (own, theirs)]
             same_stem = len(in_stems[0]) < sum(word[-1] != "/" for word in words)
