@@ -14,6 +14,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
+from applied import Applied, with_recipe
 from helpers import assert_same, by_key, exif, file_bytes, photo, read_all, write_store
 from hypothesis import given
 from hypothesis import strategies as st
@@ -291,7 +292,7 @@ def described(feature, era):
 
 
 @pytest.mark.parametrize("era", ["first", "between", "present"])
-def test_movi_as_tensorflow_datasets_ships_it(cluster, tmp_path, era):
+def test_movi_as_tensorflow_datasets_ships_it(tmp_path, era):
     video = np.stack([photo(32, 32, frame) for frame in range(3)])
     ids, deep = video[..., :1] // 64, video.astype(np.uint16) * 251
     boxes = np.linspace(0, 1, 12, dtype=np.float32).reshape(3, 4)
@@ -319,8 +320,8 @@ def test_movi_as_tensorflow_datasets_ships_it(cluster, tmp_path, era):
     (folder / "features.json").write_text(json.dumps(described(layout, era)))
     (folder / "instances-category.labels.txt").write_text("Bag\nHat\n")
 
-    ds = ocl_ops.read_tfrecords(folder.parent)
-    store = ocl_ops.write(ds, tmp_path / "store")
+    ds = TfrecordReader(folder.parent)
+    store = write_store(ds, tmp_path / "store")
     [sample] = in_order(store)
     expected = {"image": video, "normal": deep, "segmentations": ids, "depth": deep[..., :1]}
     expected |= {"backward_flow": deep[..., :2], "metadata.video_name": "12"}
@@ -331,24 +332,24 @@ def test_movi_as_tensorflow_datasets_ships_it(cluster, tmp_path, era):
     assert store.kinds["instances.category"].class_names == ((0, "Bag"), (1, "Hat"))
     if era == "present":
         assert next(iter(ocl_ops.Stream(store, batch_size=1)))["normal"].shape == (1, 3, 3, 32, 32)
-        sliced = in_order(recipes.get("movi-c/slot-attention-flow/eval").apply(ds))
+        sliced = in_order(with_recipe(ds, recipes.get("movi-c/slot-attention-flow/eval")))
         assert_same(sliced[2]["image"], video[2])
         assert_same(sliced[2]["mask"].argmax(axis=0), ids[2].astype(np.int64))
 
 
-def test_coded_flow_moves_only_once_its_meaning_is_known(cluster, tmp_path):
+def test_coded_flow_moves_only_once_its_meaning_is_known(tmp_path):
     codes = np.random.default_rng(0).integers(0, 65536, (2, 20, 40, 2), np.uint16)
     layout = {"video": ("Video", [2, 20, 40, 3], "uint8")}
     layout["backward_flow"] = [("Tensor", [20, 40, 2], "uint16")]
     layout["metadata"] = {"backward_flow_range": ("Tensor", [2], "float32")}
     (tmp_path / "features.json").write_text(json.dumps(described(layout, "present")))
     record = {"video": [PNG] * 2, "backward_flow": codes, "metadata/backward_flow_range": [-3.0, 5]}
-    ds = ocl_ops.read_tfrecords(write(tmp_path / "movi-train.tfrecord", [record]))
+    ds = TfrecordReader(write(tmp_path / "movi-train.tfrecord", [record]))
     steps = [augment.Resize((40, 40)), augment.RandomFlip(1)]
     names = (tmp_path / str(number) for number in range(9))
 
     def stored(operators, kinds=None):
-        return ocl_ops.write(ocl_ops.apply(ds, operators, kinds), next(names))
+        return write_store(Applied(ds, operators, kinds), next(names))
 
     def streamed(store, steps, **settings):
         [batch] = ocl_ops.Stream(store, batch_size=1, augment=steps, **settings)

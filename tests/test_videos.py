@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import ray
 import torch
+from applied import Applied
 from helpers import (
     by_key,
     file_bytes,
@@ -97,18 +98,18 @@ def test_clips_of_any_length_and_size_share_a_batch(davis_store):
     assert len(ocl_ops.Stream(davis_store, max_pixels=3 * 4 * 20 * 16 - 1)) > 1  # Frames count.
 
 
-def test_splits_and_a_name_that_points_outside(cluster, davis, tmp_path):
-    assert by_key(read_videos(davis, split="2016/val")).keys() == {"white"}
-    store = ocl_ops.write(read_videos(davis, split="val", clip_length=3), tmp_path)
+def test_splits_and_a_name_that_points_outside(davis, tmp_path):
+    assert by_key(VideoReader(davis, split="2016/val")).keys() == {"white"}
+    store = write_store(VideoReader(davis, split="val", clip_length=3), tmp_path)
     assert {key: s["instance_id"].tolist() for key, s in by_key(store).items()} == {
         "late_0": [2, 5],
         "late_1": [],
     }
     assert [bad["cause"] for bad in store.report["set_aside"]] == ["video without frames"]
     with pytest.raises(SourceError, match="Choose from 2016/val, 2017/val"):
-        read_videos(davis, split="test")
+        VideoReader(davis, split="test")
     with pytest.raises(FieldError, match="Choose the same frames from both"):
-        by_key(ocl_ops.apply(read_videos(davis), ops.SplitConsecutive(2, "image")))
+        by_key(Applied(VideoReader(davis), ops.SplitConsecutive(2, "image")))
 
 
 def test_real_davis(shared):

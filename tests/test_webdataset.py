@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 import torch
 import webdataset
+from applied import Applied, with_recipe
 from helpers import assert_same, by_key, file_bytes, photo, read_all, write_store
 from hypothesis import given
 from hypothesis import strategies as st
@@ -23,7 +24,10 @@ from PIL import Image, ImageFilter
 import ocl_ops
 from ocl_ops import augment, limits, ops, recipes
 from ocl_ops.errors import BadSample, OperatorError, SettingError, SourceError
+from ocl_ops.fields.kinds import parse_kinds
+from ocl_ops.fields.layout import present
 from ocl_ops.io.folder import Folder
+from ocl_ops.ops.chain import Chain
 from ocl_ops.sources.containers.finding import containers_in
 from ocl_ops.sources.containers.streams import Container, inflate
 from ocl_ops.sources.recognition import recognise
@@ -363,7 +367,7 @@ BOXES = np.array([[30, 10, 45, 20], [6, 20, 12, 35]])
 MASK_NAMES = ("instance_mask", "segmentation_mask")
 
 
-def test_oclfs_coco_shards(cluster, tmp_path):
+def test_oclfs_coco_shards(tmp_path):
     xywh = np.float32([[30, 10, 15, 10], [6, 20, 6, 15]])
     things = {"mask": planes(BOXES), "bbox": xywh, "category": np.uint8([3, 18])}
     things["area"] = np.float32([150, 90])
@@ -371,9 +375,9 @@ def test_oclfs_coco_shards(cluster, tmp_path):
     labelled |= {f"stuff_{name}": value[:1] for name, value in things.items()}
     jpeg = file_bytes(photo(40, 60), "JPEG")
     files = {"image.jpg": jpeg, "caption.json": json.dumps(["a", "b"]).encode()}
-    ds = ocl_ops.read_webdataset(write_shards(tmp_path, {"9": {}, "25": labelled}, lambda _: files))
+    ds = WebDatasetReader(write_shards(tmp_path, {"9": {}, "25": labelled}, lambda _: files))
 
-    batch = one_batch(ocl_ops.write(ds, tmp_path / "plain"), augment=augment.RandomFlip(1))
+    batch = one_batch(write_store(ds, tmp_path / "plain"), augment=augment.RandomFlip(1))
     assert batch["25"]["instance_bbox"].tolist() == [[15, 10, 30, 20], [48, 20, 54, 35]]
     assert batch["25"]["stuff_bbox"].tolist() == [[15, 10, 30, 20]]
     assert (batch["9"]["instance_valid"].tolist(), batch["9"]["caption"]) == ([0, 0], ["a", "b"])
@@ -387,13 +391,13 @@ def test_oclfs_coco_shards(cluster, tmp_path):
         ops.DropEntries(["instance_category"]),
     ]
     expected = directly(chain, labelled | {"image": photo(40, 60)})
-    for done in (ocl_ops.apply(ds, chain), recipes.get("coco/benchmark").apply(ds)):
+    for done in (Applied(ds, chain), with_recipe(ds, recipes.get("coco/benchmark"))):
         found = by_key(done)
         assert found["9"]["instance_bbox"].shape == (0, 4)
         for name in (*MASK_NAMES, "instance_bbox"):
             assert_same(found["25"][name], expected[name])
     with pytest.raises(OperatorError, match="already holds xyxy"):
-        by_key(ocl_ops.apply(ds, [*chain, ops.CanonicalizeBboxes()]))
+        by_key(Applied(ds, [*chain, ops.CanonicalizeBboxes()]))
 
 
 def test_boxes_that_their_masks_show_to_be_corners_stay(tmp_path):
@@ -422,7 +426,7 @@ def test_flow_with_a_third_channel_is_not_flipped_as_if_it_had_no_direction(tmp_
         one_batch(store, augment=augment.RandomFlip(1))
 
 
-def test_oclfs_voc_shards(cluster, tmp_path):
+def test_oclfs_voc_shards(tmp_path):
     ids = (planes(BOXES) * np.uint8([1, 2])[:, None, None, None]).max(axis=0)
     ids[0] = 255
     classes = np.where(ids == 255, ids, ids * 7)
@@ -432,9 +436,9 @@ def test_oclfs_voc_shards(cluster, tmp_path):
     samples = {"0000000": sample, "0000001": sample}
     labels = {"0000000": b"[]", "0000001": b"[6, 13]"}
     paths = write_shards(tmp_path, samples, lambda key: files | {"labels.json": labels[key]})
-    ds = ocl_ops.read_webdataset(paths)
+    ds = WebDatasetReader(paths)
 
-    plain = one_batch(ocl_ops.write(ds, tmp_path / "plain"))["0000001"]
+    plain = one_batch(write_store(ds, tmp_path / "plain"))["0000001"]
     np.testing.assert_allclose(plain["objects.bbox"], BOXES, atol=1e-4)
     assert plain["labels"].tolist() == [6, 13]
     chain = [
@@ -450,7 +454,7 @@ def test_oclfs_voc_shards(cluster, tmp_path):
         ops.AddEmptyBboxes(),
     ]
     expected = directly(chain, sample | {"objects.bbox": yxyx})
-    for done in (ocl_ops.apply(ds, chain), recipes.get("voc/benchmark").apply(ds)):
+    for done in (Applied(ds, chain), with_recipe(ds, recipes.get("voc/benchmark"))):
         found = by_key(done)["0000001"]
         for name in (*MASK_NAMES, "ignore_mask", "instance_bbox"):
             assert_same(found[name], expected[name])
@@ -459,20 +463,25 @@ def test_oclfs_voc_shards(cluster, tmp_path):
 @pytest.mark.parametrize(
     "name", ["movi-c/slot-attention-flow/eval", "clevr6/eval", "cater6/image/eval"]
 )
-def test_oclfs_rendered_shards_give_what_their_arrays_give(cluster, name, tmp_path):
-    from test_recipes import sources, streamed
+def test_oclfs_rendered_shards_give_what_their_arrays_give(name, tmp_path):
+    from test_recipes import sources
 
     samples = {each.pop("__key__"): each for each in sources(name)}
     extra = {"metadata.json": b'{"num_frames": 10}', "instances.npz": npz(mass=np.ones(3))}
-    ds = ocl_ops.read_webdataset(write_shards(tmp_path, samples, lambda _: extra))
+    ds = WebDatasetReader(write_shards(tmp_path, samples, lambda _: extra))
     masks = "segmentations" if "movi" in name else "mask"
-    store = ocl_ops.write(ds, tmp_path / "plain")
+    store = write_store(ds, tmp_path / "plain")
     plain = one_batch(store, fields=[masks], augment=augment.RandomFlip(1))["1"]
     assert_same(plain[masks].numpy(), samples["1"][masks][..., ::-1, 0])
 
     recipe = recipes.get(name)
-    store = ocl_ops.write(recipe.apply(ds), tmp_path / "store")
-    expected = streamed(recipe, name, tmp_path / "reference")
+    store = write_store(with_recipe(ds, recipe), tmp_path / "store")
+    chain = Chain(recipe.operators, parse_kinds(recipe.kinds))
+    rows = [row for each in sources(name) for row in chain(each, {})]
+    arrays, kinds = [sample for sample, _ in rows], rows[0][1]
+    arrays = [present(sample, kinds) for sample in arrays]
+    batches = recipe.stream(write_store(arrays, tmp_path / "reference", kinds=kinds), batch_size=1)
+    expected = {b.pop("__key__")[0]: {n: v[0] for n, v in b.items() if v.ndim} for b in batches}
     assert len(store) == len(expected)
     for batch in recipe.stream(store, batch_size=1):
         for field, value in expected[batch["__key__"][0]].items():
