@@ -161,7 +161,7 @@ class Kind(metaclass=_ByRole):
         """The kind of a column that holds the values of both. Numeric types widen."""
         dtypes = {self.dtype, other.dtype} - {"unknown"} or {"unknown"}
         if dtypes.isdisjoint(TEXT_DTYPES):
-            dtypes = {np.promote_types(self.dtype, other.dtype).name}
+            dtypes = {np.result_type(*dtypes).name}
         shared: dict[str, Any] = {"dtype": dtypes.pop()} if len(dtypes) == 1 else {}
         shared["detached"] = self.detached or other.detached
         first, second = (each.updated(**shared).to_json() for each in (self, other))
