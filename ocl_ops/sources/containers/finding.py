@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
-from typing import TypeVar
 
 import bracex
 from wcmatch import glob
@@ -15,9 +14,7 @@ from ocl_ops.io.folder import Folder, PathLike
 from ocl_ops.sources.containers.streams import Container
 from ocl_ops.sources.folders import base_name, is_system_file, parent
 from ocl_ops.sources.splits import in_split
-from ocl_ops.sources.survey import survey
 
-T = TypeVar("T")
 Paths = PathLike | Iterable[PathLike]
 
 _MOST_FILES = 1_000_000
@@ -65,17 +62,16 @@ def place_of(files: Sequence[Container]) -> str:
     return str(files[0] if len(files) == 1 else files[0].root)
 
 
-def look_through(cut: Callable[[Container, int], T], files: Sequence[Container]) -> list[T]:
-    """`cut(file, bytes for each piece)` for every file, so that a few large ones fill all cores."""
+def piece_sizes(files: Sequence[Container]) -> list[tuple[Container, int]]:
+    """Each file with the bytes for each of its pieces, so that a few large ones fill all cores."""
     share = max(sum(file.size for file in files) // _PIECES_WANTED, _FEWEST_PIECE_BYTES)
     piece = min(share, _MOST_PIECE_BYTES)
-    calls = [(file, piece if file.size > 1.25 * share else file.size + 1) for file in files]
-    return survey(cut, calls, slow=are_slow(files))
+    return [(file, piece if file.size > 1.25 * share else file.size + 1) for file in files]
 
 
 def are_slow(files: Sequence[Container]) -> bool:
     """Whether a look through all of them is worth sharing out."""
-    return files[0].root.is_remote or sum(file.size for file in files) > _MOST_PIECE_BYTES
+    return sum(file.size for file in files) > _MOST_PIECE_BYTES or files[0].root.is_remote
 
 
 def _places(text: str) -> Iterator[Folder]:

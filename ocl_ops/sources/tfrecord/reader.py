@@ -13,9 +13,10 @@ from ocl_ops.fields.kinds import KEY
 from ocl_ops.sources.base import Loader, Reader
 from ocl_ops.sources.containers.finding import (
     Paths,
+    are_slow,
     find_containers,
-    look_through,
     of_split,
+    piece_sizes,
     place_of,
 )
 from ocl_ops.sources.containers.streams import Container
@@ -23,6 +24,7 @@ from ocl_ops.sources.containers.trial import first_good, infer_schema
 from ocl_ops.sources.files import naming
 from ocl_ops.sources.functions import dataset_function
 from ocl_ops.sources.options import ReadOptions
+from ocl_ops.sources.survey import survey
 from ocl_ops.sources.tfrecord.described import parse_features
 from ocl_ops.sources.tfrecord.detection import IMAGE, Detection
 from ocl_ops.sources.tfrecord.example import Example
@@ -77,7 +79,9 @@ class TfrecordReader(Reader[RecordRange]):
         self.layout = _layout(every_split, files, features, examples)
         samples = first_good(tried, lambda each: self._fields(each, Counter()), where)
         self.schema = infer_schema(samples, self.layout.kinds, where, self.options)
-        ranges = (each for pieces in look_through(cut, files) for each in pieces)
+        sizes = piece_sizes(files)
+        slow = are_slow(files) and any(size < file.size for file, size in sizes)
+        ranges = (each for pieces in survey(cut, sizes, slow=slow) for each in pieces)
         super().__init__(ranges, self.schema.kinds, repairs=_absent_shards(files))
 
     def scan(self, item: RecordRange) -> Iterator[Loader]:

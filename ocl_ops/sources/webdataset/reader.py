@@ -13,14 +13,16 @@ from ocl_ops.fields.kinds import KEY, Kind, parse_kinds
 from ocl_ops.sources.base import Loader, Reader
 from ocl_ops.sources.containers.finding import (
     Paths,
+    are_slow,
     find_containers,
-    look_through,
     of_split,
+    piece_sizes,
     place_of,
 )
 from ocl_ops.sources.containers.trial import infer_schema
 from ocl_ops.sources.functions import dataset_function
 from ocl_ops.sources.options import ReadOptions
+from ocl_ops.sources.survey import survey
 from ocl_ops.sources.webdataset.members import MemberDecoder, parse_suffix, read_data, refusal
 from ocl_ops.sources.webdataset.shards import Group, Piece, Shard, index_tar, open_tar
 from ocl_ops.sources.webdataset.tar import is_tar, is_webdataset
@@ -59,7 +61,7 @@ class WebDatasetReader(Reader[Piece]):
     ) -> None:
         options, declared = ReadOptions(box_format, pixels, white, flip_pairs), parse_kinds(kinds)
         files = of_split(find_containers(paths, is_tar, "tar"), split)
-        where, shards = place_of(files), look_through(index_tar, files)
+        where, shards = place_of(files), survey(index_tar, piece_sizes(files), slow=are_slow(files))
         _check_suffixes(shards, where, allow_pickle=allow_pickle)
         self.decoder, samples = try_samples(
             shards, MemberDecoder(declared, allow_pickle, pixels), where
