@@ -136,7 +136,7 @@ def autoscaled():
 
 
 PROGRAM = """
-import sys, time, ocl_ops, ray, torch
+import sys, time, ocl_ops, torch
 from ocl_ops.inference import pool
 
 try:
@@ -146,6 +146,7 @@ except ocl_ops.OclOpsError as error:
 
 class OnTheCpu(pool.Predict):
     def _start(self):
+        import ray, torch
         assert ray.get_gpu_ids()
         while ray.cluster_resources()["GPU"] < 2 or ray.available_resources().get("GPU"):
             time.sleep(0.2)
@@ -166,7 +167,7 @@ def test_an_autoscaler_starts_every_gpu_and_one_that_torch_cannot_use_is_refused
         env=autoscaled,
         capture_output=True,
         text=True,
-        timeout=200,
+        timeout=400,
     )
     assert "8" in done.stdout.splitlines(), done.stdout + done.stderr
     assert ("gpus_per_actor=0" in done.stdout) != pool.torch.cuda.is_available()

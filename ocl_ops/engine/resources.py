@@ -4,9 +4,12 @@ import math
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
+import yaml
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -104,12 +107,30 @@ def _autoscaled_nodes() -> list[tuple[Resources, float]] | None:
 
     config = autoscaler_config()
     if not (config and config.node_group_configs):
-        # The first autoscaler publishes nothing. KubeRay, where it is the default, sets this.
-        return None if "RAY_CLUSTER_NAME" in os.environ else []
+        # Ray's own autoscalers publish nothing. KubeRay, whose limits are not here, sets this.
+        return _launcher_nodes() or (None if "RAY_CLUSTER_NAME" in os.environ else [])
     return [
         (dict(group.resources), math.inf if group.max_count < 0 else group.max_count)
         for group in config.node_group_configs
     ]
+
+
+def _launcher_nodes() -> list[tuple[Resources, float]]:
+    """From the file that this cluster's autoscaler was given, if it runs on this machine."""
+    port = ray.get_runtime_context().gcs_address.rpartition(":")[2]
+    for process in psutil.process_iter(["cmdline"]):
+        options = dict(each.partition("=")[::2] for each in process.info["cmdline"] or ())
+        file = options.get("--autoscaling-config")
+        if file and options.get("--gcs-address", "").endswith(f":{port}"):
+            config = yaml.safe_load(Path(file).expanduser().read_bytes())
+            most, head = config.get("max_workers", math.inf), config.get("head_node_type")
+            return [
+                (node.get("resources", {}), min(node.get("max_workers", most), most))
+                if name != head
+                else (node.get("resources", {}), 1 + node.get("max_workers", 0))
+                for name, node in config.get("available_node_types", {}).items()
+            ]
+    return []
 
 
 def _room(nodes: list[tuple[Resources, float]], asked: Resources) -> float:

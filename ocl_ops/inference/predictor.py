@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ocl_ops.arrays import Sample, Size
 from ocl_ops.augment.planning import plan_view
-from ocl_ops.codecs.image import EncodedImage
+from ocl_ops.codecs.image import FAST_FORMS, EncodedImage, parse_codec, raw_codec
 from ocl_ops.errors import ModelError, SettingError
 from ocl_ops.fields.arrow import Rows, recover_kinds, to_tables
 from ocl_ops.fields.kinds import KEY, Kinds
@@ -127,7 +127,7 @@ class Predictor:
             for (image, sliced, index), own in zip(places, found, strict=True):
                 if (merged := sliced.add(index, own)) is None:
                     continue
-                if merged.masks and image.geometry != Geometry.identity(image.size):
+                if merged.masks and not image.geometry.is_identity:
                     [merged] = with_masks_on([merged], [image.geometry])
                 yield image, detection_fields(merged, image.geometry, image.size)
 
@@ -164,8 +164,10 @@ class Predictor:
 
         def tiles_of(image: ModelInput) -> Iterator[ModelInput]:
             (joiner, geometries), source = cut(image), image.image
-            if len(geometries) > 1:  # Decode it once, and not for each tile.
-                source = EncodedImage(source.decode().reshape(-1).data, "raw", *image.size)
+            if len(geometries) > 1 and parse_codec(source.codec)[0] not in (*FAST_FORMS, "raw"):
+                # It cannot be decoded in parts, so decode it once and not for each tile.
+                pixels = source.decode()
+                source = EncodedImage(pixels.data.cast("B"), raw_codec(pixels), *image.size)
             for index, geometry in enumerate(geometries):
                 places[tile := ModelInput(image.key, source, geometry)] = image, joiner, index
                 yield tile

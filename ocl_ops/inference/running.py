@@ -23,7 +23,7 @@ from ocl_ops.inference.model import Model
 from ocl_ops.inference.outputs import agree
 from ocl_ops.inference.settings import MAPS, PredictSettings
 from ocl_ops.render.collator import Staging
-from ocl_ops.render.device import finish, send, to_tensors
+from ocl_ops.render.device import deliver, send, to_tensors
 from ocl_ops.render.renderer import PendingBatch, Renderer
 from ocl_ops.stream.ahead import Rendering, render_ahead
 from ocl_ops.transforms.geometry import Geometry
@@ -124,7 +124,8 @@ class Runner:
         """None if the batch must be split, in which case the limit has been lowered."""
         if images is None:
             device = self._model.device
-            images = finish(to_tensors(self._lay_out(batch).finish(), device), device)["image"]
+            sent = to_tensors(self._lay_out(batch).finish(), device)
+            images = next(deliver([sent], device))["image"]
         sizes = [each.geometry.size for each in batch]
         images = self._scaled(images, sizes)
         if self._known_independent or len(batch) == 1:

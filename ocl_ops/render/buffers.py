@@ -2,7 +2,9 @@
 
 import weakref
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from math import prod
 from typing import Any
 
@@ -10,6 +12,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ocl_ops.arrays import Array
+
+# While it is set, Buffers take their (N,) uint8 from it: pinned memory, which torch reuses itself.
+ALLOCATOR: ContextVar[Callable[[int], Array] | None] = ContextVar("allocator", default=None)
 
 
 class _Ticket(weakref.ref[Any]):
@@ -40,6 +45,8 @@ class Buffers:
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         size = prod(shape) * np.dtype(dtype).itemsize
+        if allocate := ALLOCATOR.get():
+            return allocate(size).view(dtype).reshape(shape)
         block = self._block(size)
         return np.asarray(_Lease(block[:size].view(dtype).reshape(shape), block, self._spare))
 

@@ -1,6 +1,7 @@
 """Finish staged batches in torch: pad, normalise and paint. The same code runs on any device."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 from math import prod
 from typing import Any
@@ -8,18 +9,21 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from ocl_ops.arrays import as_tensor
-from ocl_ops.errors import SettingError, import_extra
+from ocl_ops.arrays import Array, as_tensor
+from ocl_ops.errors import SettingError
+from ocl_ops.render.buffers import ALLOCATOR
+from ocl_ops.render.device_jpeg import decode_and_move
 from ocl_ops.render.staged import StagedImages, StagedMasks
-from ocl_ops.transforms.geometry import Geometry, Span
 
 Batch = dict[str, Any]
 
 # Sums in these wrap around, whatever the bits stand for.
 _WRAPPING = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _DOWNLOAD_BYTES = 256 << 20
+# Past this, torch gives CUB an output that is shifted against its input, so not in place.
+_LONGEST_SUM = 1 << 30
+_SIDE_STREAMS: dict[int, Any] = {}
 
 
 def as_device(given: str | torch.device) -> torch.device:
@@ -39,63 +43,98 @@ def usable(device: torch.device) -> torch.device:
     return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
 
 
+@contextmanager
+def pinned_buffers(device: torch.device) -> Iterator[None]:
+    """Lay a batch out in here, and it is rendered straight into memory that CUDA can fetch."""
+    if not _is_cuda(device):
+        yield
+        return
+    token = ALLOCATOR.set(lambda size: _pinned_bytes(size, device).numpy())
+    try:
+        yield
+    finally:
+        ALLOCATOR.reset(token)
+
+
+class _SentBatch(dict[str, Any]):
+    """A batch on a GPU, which is whole once the side stream has reached `ready`."""
+
+    ready: Any
+
+
 def to_tensors(rendered: Batch, device: torch.device) -> Batch:
-    """A Renderer's arrays as tensors, pinned if they are bound for CUDA. Call it in a thread."""
-
-    def host(array: Any) -> Tensor:
-        tensor = as_tensor(array)
-        if device.type != "cuda":
-            return tensor
-        with torch.cuda.device(device):  # Or this thread would open a context on the first GPU.
-            return tensor.pin_memory()
-
-    batch = {}
-    for name, value in rendered.items():
-        if isinstance(value, StagedImages):
-            value.pixels = host(value.pixels)
-        elif isinstance(value, StagedMasks):
-            value.spans = host(value.spans)
-        elif isinstance(value, dict):  # A group of views.
-            value = to_tensors(value, device)
-        batch[name] = host(value) if isinstance(value, np.ndarray) else value
+    """Finish a Renderer's batch on the device. Call it in a render thread, and then `deliver`."""
+    if device.type != "cuda":
+        return _finished(rendered, device)
+    with torch.cuda.stream(side := _side_stream(device)):
+        batch = _SentBatch(_finished(rendered, device))
+        batch.ready = side.record_event()
     return batch
 
 
 def deliver(batches: Iterable[Batch], device: torch.device) -> Iterator[Batch]:
-    """Finish each of `to_tensors`' batches. On CUDA, a side stream works one batch ahead."""
-    if device.type != "cuda":
-        yield from (finish(batch, device) for batch in batches)
-        return
-    side = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-
-    def start(batch: Batch) -> tuple[Batch, Any]:
-        with torch.cuda.stream(side):
-            return finish(batch, device), side.record_event()
-
-    started = map(start, batches)
-    ahead = next(started, None)
-    while ahead is not None:
-        (batch, done), ahead = ahead, next(started, None)
-        user = torch.cuda.current_stream(device)
-        user.wait_event(done)
-        groups = (each.values() for each in batch.values() if isinstance(each, dict))
-        for value in chain(batch.values(), *groups):
-            if isinstance(value, Tensor):
-                value.record_stream(user)  # Or its memory could go to a later batch while in use.
+    """Hand `to_tensors`' batches to this thread's CUDA stream. The thread itself does not wait."""
+    for batch in batches:
+        if isinstance(batch, _SentBatch):
+            user = torch.cuda.current_stream(device)
+            user.wait_event(batch.ready)
+            groups = (each.values() for each in batch.values() if isinstance(each, dict))
+            for value in chain(batch.values(), *groups):
+                if isinstance(value, Tensor):
+                    value.record_stream(user)  # Or a later batch could get its memory too soon.
+            batch = dict(batch)
         yield batch
 
 
-def finish(batch: Batch, device: torch.device) -> Batch:
+def _side_stream(device: torch.device) -> Any:
+    """One for the life of the process, since torch keeps freed memory apart for each stream."""
+    number = usable(device).index
+    if number not in _SIDE_STREAMS:
+        _SIDE_STREAMS.setdefault(number, torch.cuda.Stream(number))  # type: ignore[no-untyped-call]
+    return _SIDE_STREAMS[number]
+
+
+def _finished(batch: Batch, device: torch.device) -> Batch:
     finished = {}
     for name, value in batch.items():
         if isinstance(value, StagedImages):
             value = _images(value, device)
         elif isinstance(value, StagedMasks):
             value = _masks(value, device)
-        elif isinstance(value, dict):
-            value = finish(value, device)
-        finished[name] = send(value, device) if isinstance(value, Tensor) else value
+        elif isinstance(value, dict):  # A group of views.
+            value = _finished(value, device)
+        finished[name] = _upload(value, device) if isinstance(value, np.ndarray | Tensor) else value
     return finished
+
+
+def _upload(array: Array | Tensor, device: torch.device) -> Tensor:
+    if isinstance(array, Tensor) or not _is_cuda(device) or not array.size:
+        return send(as_tensor(array), device)
+    owner: Any = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if not (
+        isinstance(owner, Tensor)
+        and owner.data_ptr() == array.ctypes.data
+        and array.flags.c_contiguous
+    ):
+        # `pin_memory` would start an OpenMP team in this thread to make the copy.
+        owner = _pinned_bytes(array.nbytes, device)
+        np.copyto(owner.numpy().view(array.dtype).reshape(array.shape), array)
+    # Through torch's own tensor, so that it does not reuse the memory before the copy has ended.
+    dtype = torch.from_numpy(np.empty(0, array.dtype)).dtype
+    return send(
+        owner.view(-1).view(torch.uint8)[: array.nbytes].view(dtype).view(array.shape), device
+    )
+
+
+def _is_cuda(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _pinned_bytes(size: int, device: torch.device) -> Tensor:
+    with torch.cuda.device(device):  # Or this thread would open a context on the first GPU.
+        return torch.empty(size, dtype=torch.uint8, pin_memory=True)
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
@@ -123,8 +162,8 @@ def download(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
 
 
 def _images(staged: StagedImages, device: torch.device) -> Tensor:
-    pixels, sizes = send(staged.pixels, device), [(3, *size) for _, size in staged.drawn]
-    levels = None if staged.levels is None else send(torch.tensor(staged.levels), device)
+    pixels, sizes = _upload(staged.pixels, device), [(3, *size) for _, size in staged.drawn]
+    levels = None if staged.levels is None else _upload(staged.levels, device)
     dtype = torch.uint8 if levels is None else torch.float32
 
     def put(target: Tensor, source: Tensor) -> Tensor:
@@ -134,40 +173,20 @@ def _images(staged: StagedImages, device: torch.device) -> Tensor:
 
     if len(pixels) == prod(staged.shape):
         return put(torch.empty(staged.shape, dtype=dtype, device=device), pixels.view(staged.shape))
+    decoded = decode_and_move(staged, device) if staged.jpegs else pixels[:0]
+    if decoded.shape == staged.shape and all(g.size == staged.shape[2:] for *_, g in staged.jpegs):
+        return put(torch.empty(staged.shape, dtype=dtype, device=device), decoded)
     canvas = torch.zeros(staged.shape, dtype=dtype, device=device)
     parts = torch.split(pixels, [prod(size) for size in sizes]) if sizes else ()
     images = [
         (place, part.view(3, *size))
         for (place, size), part in zip(staged.drawn, parts, strict=True)
     ]
-    if staged.jpegs:
-        places, files, geometries = zip(*staged.jpegs, strict=True)
-        decoded = import_extra("torchcodec.decoders", "gpu").decode_jpeg(list(files), device=device)
-        images += zip(places, map(_moved, decoded, geometries), strict=True)
+    for (place, _, geometry), image in zip(staged.jpegs, decoded, strict=True):
+        images.append((place, image[:, : geometry.size[0], : geometry.size[1]]))
     for place, image in images:
         put(canvas[place][:, : image.shape[1], : image.shape[2]], image)
     return canvas
-
-
-def _moved(image: Tensor, geometry: Geometry) -> Tensor:
-    """(3,H,W) uint8 -> the same, resized, cropped and flipped."""
-    image = _cropped(image, geometry.rows[0], geometry.columns[0])
-    steps = zip(geometry.filters, geometry.rows[1:], geometry.columns[1:], strict=True)
-    for (mode, antialias), rows, columns in steps:
-        size, smooth = (rows.source, columns.source), antialias and "nearest" not in mode
-        resized = functional.interpolate(image[None].float(), size, mode=mode, antialias=smooth)
-        image = _cropped(resized[0], rows, columns).round().clamp(0, 255).to(torch.uint8)
-    return image
-
-
-def _cropped(image: Tensor, rows: Span, columns: Span) -> Tensor:
-    margins: list[int] = []
-    for axis, span in ((2, columns), (1, rows)):
-        shown = span.high - span.low
-        image = image.narrow(axis, span.first if shown else 0, shown)
-        image = image.flip(axis) if span.sign < 0 else image
-        margins += (span.low, span.length - span.high)
-    return functional.pad(image, margins) if any(margins) else image
 
 
 def _masks(staged: StagedMasks, device: torch.device) -> Tensor:
@@ -175,10 +194,13 @@ def _masks(staged: StagedMasks, device: torch.device) -> Tensor:
     bits = _WRAPPING[staged.dtype.itemsize]
     fill = torch.from_numpy(np.array(staged.fill, staged.dtype))
     background = int(fill.view(bits))
-    starts, stops, values = send(staged.spans, device)
+    starts, stops, values = _upload(staged.spans, device)
     changes = (values - background).to(bits)
     flat = torch.zeros(prod(staged.shape) + 1, dtype=bits, device=device)
     flat[starts] = changes
     flat[stops] -= changes
-    flat[:1] += background
-    return flat.cumsum_(0)[:-1].view(fill.dtype).view(staged.shape)
+    carried: Any = background
+    for part in torch.split(flat, _LONGEST_SUM):
+        part[:1] += carried
+        carried = part.cumsum_(0)[-1:]
+    return flat[:-1].view(fill.dtype).view(staged.shape)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from ocl_ops.render.device import Batch, deliver, to_tensors
+from ocl_ops.render.device import Batch, deliver, pinned_buffers, to_tensors
 from ocl_ops.render.renderer import PendingBatch
 
 
@@ -61,7 +61,8 @@ def _start(
                 result.set_exception(error)
 
     def lead() -> None:
-        batch, tasks = rendering.lay_out()
+        with pinned_buffers(device):
+            batch, tasks = rendering.lay_out()
         if not tasks:
             result.set_result(to_tensors(batch, device))
         remaining, ended = iter(tasks), count(1)
