@@ -7,6 +7,7 @@ from typing import Any
 from ocl_ops.errors import BadSample, SettingError, SourceError
 from ocl_ops.logs import logger
 
+DUPLICATE_KEYS = "duplicate keys; all of their samples are kept"
 _TOLERATED_COUNT, _TOLERATED_SHARE = 10, 0.01
 _FEWEST_MISFITS = 8  # Fewer may all be slips of the hand.
 _FITTING, _MISFITTING = "\0fit ", "\0misfit "

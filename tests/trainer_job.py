@@ -56,6 +56,7 @@ def lightning_runs(store):
             accelerator="cpu",
             devices=WORLD,
             max_epochs=EPOCHS,
+            max_steps=1000 if one_cycle else -1,  # With it, Lightning resumes in another way.
             callbacks=list(callbacks),
             enable_checkpointing=bool(callbacks),
             logger=False,

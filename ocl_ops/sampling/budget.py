@@ -12,7 +12,7 @@ from ocl_ops.augment.settings import whole_numbers
 from ocl_ops.errors import SettingError, whole_number
 from ocl_ops.sampling.bucketing import Batches, bucket, check_limits
 
-_DEVIATIONS = 3.5
+_EPOCHS_TRIED, _FEW_SAMPLES, _DEVIATIONS = 12, 2500, 4
 
 
 @dataclass(frozen=True)
@@ -139,12 +139,18 @@ class Budget:
         return parts
 
 
-def steps_with_margin(lengths: Array) -> int:
-    """A number of batches that other epochs hardly ever pass, from the lengths of one's batches.
+def epochs_to_try(samples: int) -> int:
+    """For `steps_with_margin`: several where that is quick, and otherwise one."""
+    return _EPOCHS_TRIED if samples <= _FEW_SAMPLES else 1
 
-    Each sample takes 1/length of a step. Were all of the spread in that drawn anew, two epochs
-    would differ with a deviation of sqrt(2) times the root of its summed squares.
-    """
-    mean = len(lengths) / lengths.sum()
-    squares = float((lengths * (1 / lengths - mean) ** 2).sum())
-    return len(lengths) + ceil(_DEVIATIONS * sqrt(2 * squares))
+
+def steps_with_margin(epochs: Sequence[Array], windows: int) -> int:
+    """A number of batches that hardly any epoch passes, from some epochs' lengths of batches."""
+    counts, first = np.array(list(map(len, epochs))), np.sort(epochs[0])
+    if len(epochs) > 1:
+        varies = any(not np.array_equal(first, np.sort(each)) for each in epochs)
+        return ceil(max(counts.max(), counts.mean() + _DEVIATIONS * counts.std())) + varies
+    # A sample takes 1/length of a step, and all the spread in that may be drawn anew. Bucketing
+    # adds about one batch of deviation to each window.
+    variance = (first * (1 / first - len(first) / first.sum()) ** 2).sum() + windows
+    return len(first) + ceil(_DEVIATIONS * sqrt(2 * variance))

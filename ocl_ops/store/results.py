@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from ocl_ops.fields.arrow import Rows, kinds_of, normalize_table, schema_of, to_table
 from ocl_ops.fields.kinds import KEY, Kind, Kinds, merge_kinds
-from ocl_ops.report import Report
+from ocl_ops.report import DUPLICATE_KEYS, Report
 from ocl_ops.store.appending import as_appended, check_new_keys, joined
 from ocl_ops.store.commit import Transaction, Workspace, writing_to
 from ocl_ops.store.keys import KeyFinder, hash_keys, write_index
@@ -21,7 +21,6 @@ from ocl_ops.store.parts import Part, PartWriter
 from ocl_ops.store.recoding import with_fast_codec
 from ocl_ops.store.store import Store
 
-DUPLICATE_KEYS = "duplicate keys; all of their samples are kept"
 _PART_BYTES = 128 << 20
 
 

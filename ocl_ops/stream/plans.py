@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,11 +50,15 @@ class BatchPlan:
     total: int
     world_size: int
 
-    @cached_property
+    @property
     def views(self) -> list[View]:
-        return [self.window_views[position] for position in self.positions]
+        # Before Python 3.12, a cached_property has one lock, which a fork may copy while held.
+        if "_views" not in (own := vars(self)):
+            own["_views"] = [self.window_views[position] for position in self.positions]
+        views: list[View] = own["_views"]
+        return views
 
-    @cached_property
+    @property
     def sources(self) -> list[int]:
         """The positions of the samples that the views show."""
         return list(dict.fromkeys(source for view in self.views for source in view.sources))

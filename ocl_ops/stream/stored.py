@@ -13,7 +13,7 @@ from ocl_ops.errors import SettingError
 from ocl_ops.fields.kinds import Kinds
 from ocl_ops.logs import logger
 from ocl_ops.sampling.bucketing import Batches
-from ocl_ops.sampling.budget import steps_with_margin
+from ocl_ops.sampling.budget import epochs_to_try, steps_with_margin
 from ocl_ops.sampling.samplers import draw_counts
 from ocl_ops.sampling.sharding import Position, for_world, share_out, step_totals
 from ocl_ops.sampling.windows import Windows
@@ -199,12 +199,18 @@ class StoredEpochs:
         settings = self.settings
         if settings.budget.fills_batches:
             return 0, 0
-        changes = {epoch for step in settings.augment for epoch in step.epoch_changes()}
-        epochs = sorted({0, *changes, *([] if settings.shuffle else [1])}, reverse=True)
-        lengths = [np.diff(self.order(epoch).edges) for epoch in epochs]
-        if not settings.shuffle and all(np.array_equal(lengths[0], each) for each in lengths):
-            return 0, 0
-        return int(lengths[-1].sum()), max(map(steps_with_margin, lengths))
+        windows, changes = self._windows(0), (step.epoch_changes() for step in settings.augment)
+        samples = int(windows.edges[-1])
+        # Without a shuffle, a second epoch shows whether any step draws a size.
+        tries = max(epochs_to_try(samples), 1 if settings.shuffle else 2)
+        steps = []
+        for first in sorted({0}.union(*changes), reverse=True):
+            orders = map(self.order, reversed(range(first, first + tries)))
+            lengths = [np.diff(order.edges) for order in orders if order.edges[-1] == samples]
+            if len(lengths) == 2 and not np.array_equal(*lengths):
+                lengths.pop()
+            steps += [steps_with_margin(lengths, len(windows))] if lengths else []
+        return samples, max(steps)
 
 
 def map_here(function: Callable[..., Any], calls: Sequence[tuple[Any, ...]]) -> list[Any]:

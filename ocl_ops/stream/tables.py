@@ -13,6 +13,7 @@ from ocl_ops.arrays import Array, edges_of
 from ocl_ops.errors import SettingError
 from ocl_ops.fields.arrow import Rows, all_but_data, to_table
 from ocl_ops.fields.kinds import KEY, Kind, merge_kinds
+from ocl_ops.report import DUPLICATE_KEYS
 from ocl_ops.sampling.samplers import Labels
 from ocl_ops.sampling.windows import WINDOW_ROWS, RowGroups, RowRefs
 from ocl_ops.store.store import Store, join_classes
@@ -34,6 +35,7 @@ LARGE_STORE = 4_000_000
 _REMOTE_READS = 32
 _BYTES_AROUND_A_SAMPLE = 500  # In Python's objects.
 _GROUPS_TRIED = 12
+_QUICK_KEYS = 50_000
 _FREE_SETTINGS = {"fill", "class_names", "point_names", "flip_pairs", "per_frame"}
 
 
@@ -122,9 +124,10 @@ class StoreTables:
         settings = self._settings
         if not (settings.augment or settings.field_augment or settings.operators):
             return None
-        if self.is_remote or len(self) > LARGE_STORE:  # Reading every key would take too long.
-            counted = (cause for store in self.stores for cause in store.report.get("repairs", ()))
-            if any("duplicate key" in cause for cause in counted):
+        has_counted = all(store.manifest.has_checksum for store in self.stores)
+        if self.is_remote or len(self) > (_QUICK_KEYS if has_counted else LARGE_STORE):
+            # Rather than read every key, go by what the writers counted.
+            if any(DUPLICATE_KEYS in store.report.get("repairs", ()) for store in self.stores):
                 return lambda rows: rows
             return partial(np.searchsorted, np.cumsum(self.labels.store_sizes) - 1)  # Its store.
         known = vars(self).get("_all_sizes")

@@ -9,6 +9,7 @@ from typing import Any
 
 from ocl_ops.errors import SettingError
 from ocl_ops.fields.kinds import KEY
+from ocl_ops.stream.ranks import Ranks
 
 
 class LightningLoader:
@@ -24,15 +25,27 @@ class LightningLoader:
         frame = inspect.currentframe()
         for _ in range(2):
             frame = frame and frame.f_back
-        loop = frame and frame.f_locals.get("self")
-        if load_states := getattr(loop, "_load_combined_loader_states", None):
-            if loop.trainer.ckpt_path and not hasattr(self, "epochs"):  # type: ignore[union-attr]
-                raise SettingError(
-                    "Lightning reads ahead in a Stream of a Dataset, which has no length, so it "
-                    "cannot resume one. Write a store with ocl_ops.write."
-                )
-            load_states()
+        loop: Any = frame and frame.f_locals.get("self")
+        if not hasattr(loop, "_load_combined_loader_states") or not loop.trainer.ckpt_path:
+            self.set_epoch(epoch)
+            return
+        if not hasattr(self, "epochs"):
+            raise SettingError(
+                "Lightning reads ahead in a Stream of a Dataset, which has no length, so it "
+                "cannot resume one. Write a store with ocl_ops.write."
+            )
+        loop._load_combined_loader_states()
         self.set_epoch(epoch)
+
+        # Lightning ends an epoch by its own count of batches, which a checkpoint can leave wrong.
+        start, ranks = self._next, self._ranks or Ranks.found()
+        progress = loop.epoch_loop.batch_progress
+        if loop.restarted_on_epoch_end and not start.step:  # As under max_steps.
+            progress.reset_on_run()
+        elif start.step and start.world_size != ranks.world_size:
+            gained = len(self) - len(self.epochs.shares(start, ranks)[1][ranks.rank]) - start.step
+            counts = vars(progress.current)
+            counts.update({name: count + gained for name, count in counts.items()})
 
 
 class StreamTrainerMixin:
