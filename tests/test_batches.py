@@ -165,7 +165,7 @@ def test_fixed_shapes_and_the_pixel_mask(store):
             assert mask[:height, :width].all()
             assert mask.sum() == height * width
     with pytest.raises(SettingError, match=r"Sample '\d+': None of the shapes"):
-        len(Stream(store, batch_size=4, shapes=shapes[:1]))
+        list(Stream(store, batch_size=4, shapes=shapes[:1]))
 
 
 @pytest.mark.parametrize("flips", list(product([0, 1], repeat=2)))
