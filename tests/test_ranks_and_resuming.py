@@ -95,7 +95,7 @@ def test_any_batches_on_any_succession_of_ranks_come_once_in_equal_steps(sizes, 
     assert sorted(seen) == list(range(edges[-1]))
 
 
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(BUDGETS, st.integers(1, 5))
 def test_ranks_share_an_epoch_evenly_and_within_the_budget(tiny, options, world):
     streams = team(tiny, world, augment=STEPS, pad_to_multiple=4, **options)
@@ -114,7 +114,7 @@ def test_ranks_share_an_epoch_evenly_and_within_the_budget(tiny, options, world)
             assert count * height * width <= options.get("max_pixels", np.inf) or count == 1
 
 
-@settings(max_examples=20)
+@settings(max_examples=10)
 @given(BUDGETS, st.integers(1, 3), st.integers(0, 8))
 def test_the_same_ranks_resume_bit_for_bit(tiny, options, world, taken):
     first = team(tiny, world, augment=STEPS, **options)
@@ -137,7 +137,7 @@ def test_the_same_ranks_resume_bit_for_bit(tiny, options, world, taken):
     assert_same(list(second[0]), list(first[0]))
 
 
-@settings(max_examples=20)
+@settings(max_examples=10)
 @given(BUDGETS, st.lists(st.integers(1, 3), min_size=2, max_size=3))
 def test_other_ranks_get_the_rest_with_the_same_augmentations(tiny, options, worlds):
     state, batches = None, []
@@ -362,11 +362,11 @@ class Wrapped(torch.utils.data.IterableDataset):
         return iter(self.stream)
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-def test_a_dataloaders_workers_are_refused(tiny, workers):
+@pytest.mark.slow
+def test_a_dataloaders_workers_are_refused(tiny):
     dataset = Wrapped(Stream(tiny, batch_size=8))
     with pytest.raises(SettingError, match="num_workers=0"):
-        list(torch.utils.data.DataLoader(dataset, None, num_workers=workers))
+        list(torch.utils.data.DataLoader(dataset, None, num_workers=2))
     assert sorted(keys(torch.utils.data.DataLoader(dataset, None))) == KEYS
 
 

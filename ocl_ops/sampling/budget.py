@@ -149,7 +149,9 @@ def steps_with_margin(epochs: Sequence[Array], windows: int) -> int:
     counts, first = np.array(list(map(len, epochs))), np.sort(epochs[0])
     if len(epochs) > 1:
         varies = any(not np.array_equal(first, np.sort(each)) for each in epochs)
-        return ceil(max(counts.max(), counts.mean() + _DEVIATIONS * counts.std())) + varies
+        return (
+            max(int(counts.max()), ceil(float(counts.mean() + _DEVIATIONS * counts.std()))) + varies
+        )
     # A sample takes 1/length of a step, and all the spread in that may be drawn anew. Bucketing
     # adds about one batch of deviation to each window.
     variance = (first * (1 / first - len(first) / first.sum()) ** 2).sum() + windows

@@ -10,7 +10,7 @@ import pyarrow as pa
 from ocl_ops.arrays import Array, Sample
 from ocl_ops.augment.planning import RowInfo, WindowViews, plan_views
 from ocl_ops.augment.view import View
-from ocl_ops.fields.arrow import Rows, shapes_in, to_table
+from ocl_ops.fields.arrow import Rows, as_indices, shapes_in, to_table
 from ocl_ops.fields.kinds import KEY, Kinds
 from ocl_ops.sampling.bucketing import Batches
 from ocl_ops.stream.columns import Columns
@@ -167,11 +167,6 @@ def occurrences(keys: pa.Array) -> Array | None:
     return earlier
 
 
-# pyarrow's own conversions import pandas, which would delay the first batch by a quarter second.
-def as_indices(rows: Array) -> pa.Array:
-    data = pa.py_buffer(np.ascontiguousarray(rows, np.int64))
-    return pa.Array.from_buffers(pa.int64(), len(rows), [None, data])
-
-
 def _integers(array: pa.Array) -> Array:
+    """`to_numpy` would import pandas, which delays the first batch by a quarter of a second."""
     return np.from_dlpack(array)

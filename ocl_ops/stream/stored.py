@@ -207,7 +207,7 @@ class StoredEpochs:
         for first in sorted({0}.union(*changes), reverse=True):
             orders = map(self.order, reversed(range(first, first + tries)))
             lengths = [np.diff(order.edges) for order in orders if order.edges[-1] == samples]
-            if len(lengths) == 2 and not np.array_equal(*lengths):
+            if len(lengths) == 2 and not np.array_equal(lengths[0], lengths[1]):
                 lengths.pop()
             steps += [steps_with_margin(lengths, len(windows))] if lengths else []
         return samples, max(steps)

@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from ocl_ops.arrays import Array, edges_of
 from ocl_ops.errors import SettingError
-from ocl_ops.fields.arrow import Rows, all_but_data, to_table
-from ocl_ops.fields.kinds import KEY, Kind, merge_kinds
+from ocl_ops.fields.arrow import Rows, all_but_data, as_indices
+from ocl_ops.fields.kinds import KEY, Kind, Kinds, merge_kinds
 from ocl_ops.report import DUPLICATE_KEYS
 from ocl_ops.sampling.samplers import Labels
 from ocl_ops.sampling.windows import WINDOW_ROWS, RowGroups, RowRefs
@@ -23,7 +23,6 @@ from ocl_ops.stream.plans import (
     Sizes,
     SourceFields,
     WindowSamples,
-    as_indices,
     occurrences,
 )
 from ocl_ops.stream.settings import Settings
@@ -55,6 +54,7 @@ class StoreTables:
         complete = (n for n in kinds if all(s.counts.get(n) == len(s) for s in self.stores))
         self.fields = SourceFields(kinds, frozenset(complete), " + ".join(s.path for s in stores))
         self.columns = Columns.choose(settings, *self.fields)
+        self._read_column = partial(_read_column, self.stores, kinds)
         self.labels = Labels([len(store) for store in stores], kinds, self._read_column)
         self._groups = [(store, group) for store in self.stores for group in store.row_groups]
         self._first_rows = edges_of([group.rows for _, group in self._groups])
@@ -129,7 +129,8 @@ class StoreTables:
             # Rather than read every key, go by what the writers counted.
             if any(DUPLICATE_KEYS in store.report.get("repairs", ()) for store in self.stores):
                 return lambda rows: rows
-            return partial(np.searchsorted, np.cumsum(self.labels.store_sizes) - 1)  # Its store.
+            ends = np.cumsum(self.labels.store_sizes)
+            return lambda rows: ends.searchsorted(rows, side="right")  # The number of its store.
         known = vars(self).get("_all_sizes")
         earlier = occurrences(known.keys if known else self._read_column(KEY).combine_chunks())
         return None if earlier is None else earlier.take
@@ -173,17 +174,6 @@ class StoreTables:
         store, group = self._groups[number]
         return store.read_row_group(group.file, group.index, _held_by(store, columns))
 
-    def _read_column(self, name: str) -> pa.ChunkedArray:
-        type_ = to_table([], {name: self.fields.kinds[name]})[name].type
-        chunks = []
-        for store in self.stores:
-            if name in store.kinds:
-                column = store.read_columns([name])[name]
-                chunks += (column if column.type == type_ else column.cast(type_)).chunks
-            else:
-                chunks.append(pa.nulls(len(store), type_))
-        return pa.chunked_array(chunks, type_)
-
     def _is_sorted_by_class(self) -> bool:
         """Whether some row groups hold far fewer classes each than a shuffle would give them."""
         names = [
@@ -202,6 +192,17 @@ class StoreTables:
             if ids and share_few_classes(ids):
                 return True
         return False
+
+
+def _read_column(stores: Sequence[Store], kinds: Kinds, name: str) -> pa.ChunkedArray:
+    type_, chunks = kinds[name].arrow_type, []
+    for store in stores:
+        if name in store.kinds:
+            column = store.read_columns([name])[name]
+            chunks += (column if column.type == type_ else column.cast(type_)).chunks
+        else:
+            chunks.append(pa.nulls(len(store), type_))
+    return pa.chunked_array(chunks, type_)
 
 
 def overlaid(stored: Kind, declared: Kind) -> Kind | None:
