@@ -4,6 +4,7 @@ They give what a Stream gives: a normalised float32 image, boxes, classes and th
 fields, a plane per instance, valid sizes and valid rows, padded to the batch.
 """
 
+import json
 import random
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -115,8 +116,7 @@ class OpenCv(Files):
             boxes, move, size = self.plan(index, *self.sizes[index])
             self.moves.append(move)
             return [np.broadcast_to(np.uint8(0), size)], boxes, move
-        flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
-        image = cv2.imread(str(self.paths[index]), flags)
+        image = self.pixels(index)
         boxes, move, _ = self.plan(index, *image.shape[:2])
         if move.size and self.longest and move.size[0] >= len(image):
             image = cv2.resize(image, move.size[::-1])
@@ -126,6 +126,10 @@ class OpenCv(Files):
             tensor = interpolate(tensor, move.size, mode=mode, antialias=True)
             image = tensor[0].permute(1, 2, 0).numpy()[move.window]
         return cv2.split(cv2.flip(image, 1) if move.flipped else image), boxes, move
+
+    def pixels(self, index):
+        flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
+        return cv2.imread(str(self.paths[index]), flags)
 
     def plan(self, index, height, width):
         """The moved boxes, the move, and the size that results."""
@@ -338,6 +342,49 @@ class CocoTutorial(Coco, Tutorial):
         return {"instance_mask": torch.from_numpy(planes).permute(2, 0, 1).contiguous()}
 
 
+class Cached(OpenCv):
+    """The hand-tuned loader on a memory-mapped file of decoded pixels and label maps.
+
+    FFCV and Ultralytics' `cache` keep such a file. It is made once, beside the source.
+    """
+
+    def __init__(self, root, *settings):
+        super().__init__(root, *settings)
+        cache = root.with_name("cache")
+        if not cache.exists():
+            self.write_cache(cache)
+        self.places = json.loads((cache / "places.json").read_text())
+        self.bytes = np.asarray(np.memmap(cache / "pixels", np.uint8, "c"))
+
+    def write_cache(self, cache):
+        cache.mkdir()
+        places = [[] for _ in self.paths]
+        with (cache / "pixels").open("wb") as file:
+            for index, own in enumerate(places):
+                maps = Voc.label_maps(self, index) if self.maps else []
+                for array in (super().pixels(index), *maps):
+                    own.append((file.tell(), array.shape))
+                    file.write(array.tobytes())
+        (cache / "places.json").write_text(json.dumps(places))
+
+    def array(self, start, shape):
+        return np.ndarray(shape, np.uint8, self.bytes, start)
+
+    def pixels(self, index):
+        return self.array(*self.places[index][0])
+
+    def label_maps(self, index):
+        return [self.array(*place) for place in self.places[index][1:]]
+
+
+class VocCached(Cached, VocHandTuned):
+    pass
+
+
+class CocoCached(Cached, CocoHandTuned):
+    pass
+
+
 class Loader:
     """A DataLoader with persistent workers, whose images stay uint8 until the last step."""
 
@@ -375,8 +422,10 @@ def finished(batch, small):
     return batch | {"image": image}
 
 
-NAMES = ("hand-tuned", "torchvision", "torchvision, tuned")
+NAMES = ("hand-tuned", "torchvision", "torchvision, tuned", "decoded cache")
 DATASETS = {
-    "VOC": dict(zip(NAMES, (VocHandTuned, VocTutorial, VocTorchvision), strict=True)),
-    "COCO": dict(zip(NAMES, (CocoHandTuned, CocoTutorial, CocoTorchvision), strict=True)),
+    "VOC": dict(zip(NAMES, (VocHandTuned, VocTutorial, VocTorchvision, VocCached), strict=True)),
+    "COCO": dict(
+        zip(NAMES, (CocoHandTuned, CocoTutorial, CocoTorchvision, CocoCached), strict=True)
+    ),
 }

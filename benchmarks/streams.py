@@ -26,7 +26,10 @@ import ocl_ops
 from ocl_ops import augment
 
 PEERS = ("hand-tuned", "torchvision", "torchvision, tuned", "SPDL", "DALI", "Ray Data")
-RESIZED, LIMIT = "ocl-ops, resized store", "decoding alone"
+FAST, RESIZED = "ocl-ops, fast codec", "ocl-ops, resized store"
+CACHE, LIMIT = "decoded cache", "decoding alone"
+# What a loader reads, where that is not the source.
+FOLDERS = {"ocl-ops": "store", FAST: "fast", RESIZED: "resized", CACHE: "cache"}
 # Input and workload -> the least that Stream's rate should be, over that of something else.
 TARGETS = {
     ("VOC", "224"): {"fastest peer": 3, LIMIT: 0.7, "hand-tuned": 2.3, "torchvision": 3},
@@ -36,6 +39,14 @@ TARGETS = {
     ("COCO", "native"): {"fastest peer": 4, LIMIT: 0.7, "hand-tuned": 6},
     ("COCO", "800/1333"): {"fastest peer": 4},
     ("12 megapixels", "224"): {"hand-tuned": 3},
+}
+FAST_TARGETS = {
+    ("VOC", "224"): {"hand-tuned": 5},
+    ("VOC", "native"): {"hand-tuned": 6, "fastest peer": 4},
+    ("COCO", "224"): {"hand-tuned": 7},
+    ("COCO", "native"): {"hand-tuned": 12, "fastest peer": 7},
+    ("12 megapixels", "224"): {"fastest peer": 5},
+    ("PNG", "224"): {"fastest peer": 5},
 }
 SAMPLES = {"VOC": 2040, "COCO": 1000}
 _SHORTEST_TURN = 1.5
@@ -53,7 +64,7 @@ def make_loader(name, workload, folder, workers, flip=0.5, **settings):
     side, longest, batch_size = WORKLOADS[workload]
     if name.startswith("ocl-ops"):
         return ocl_ops.Stream(
-            folder / ("resized" if name == RESIZED else "store"),
+            folder / FOLDERS[name],
             batch_size=batch_size,
             augment=[*resizing(augment, side, longest), augment.RandomFlip(flip)],
             normalize=ocl_ops.IMAGENET,
@@ -134,15 +145,18 @@ class Contender:
 
 
 def prepare(folders, resized=False):
-    """Seconds for Ray's start-up and a small first job, then for each later job."""
+    """For each folder, seconds with each codec. The first folder's hold Ray's start-up."""
     import ray
 
     seconds, started = [], time.perf_counter()
     ocl_ops.start_ray(address="local")
     for folder in folders:
         read = ocl_ops.read_coco if format_of(folder / "source") == "COCO" else ocl_ops.read_voc
-        ocl_ops.write(read(folder / "source"), folder / "store")
-        seconds.append(time.perf_counter() - started)
+        seconds.append([])
+        for name, codec in (("ocl-ops", "source"), (FAST, "fast")):
+            ocl_ops.write(read(folder / "source"), folder / FOLDERS[name], codec=codec)
+            seconds[-1].append(time.perf_counter() - started)
+            started = time.perf_counter()
         if resized:
             ds = ocl_ops.resize(ocl_ops.read(folder / "store"), 224, interpolation="bicubic")
             ocl_ops.write(ds, folder / "resized")
@@ -170,7 +184,7 @@ def check_same_output(folder, workloads, peers):
     for workload in workloads:
         flip = int(workload != "native")
         ours = by_key("ocl-ops", workload, flip)
-        for peer in peers:
+        for peer in (FAST, *peers):
             theirs = by_key(peer, workload, flip)
             assert ours.keys() == theirs.keys()
             for key, own in ours.items():
@@ -253,24 +267,31 @@ def race(workload, names, folder, rounds):
     return results | ({LIMIT: (CORES, statistics.median(limits), 0)} if max(limits) else {})
 
 
-def report(name, workload, results):
+def report(name, workload, results, sizes):
     """Print a race's table. Gives its checks: what, result, target, whether more is better."""
-    print(
-        f"\n{name}, {workload}\n\n| loader | workers | images/s | peak PSS, MB |\n|---|---|---|---|"
-    )
+    print(f"\n{name}, {workload}\n")
+    print("| loader | workers | images/s | peak PSS, MB | kB an image |\n|---|---|---|---|---|")
     for loader, (workers, rate, memory) in results.items():
-        print(f"| {loader} | {workers or ''} | {rate:.0f} | {round(memory) or ''} |", flush=True)
+        size = sizes[FOLDERS.get(loader, "source")] / 1e3
+        print(f"| {loader} | {workers or ''} | {rate:.0f} | {round(memory) or ''} | {size:.0f} |")
     rates = {loader: rate for loader, (_, rate, _) in results.items()}
     rates["fastest peer"] = max(rate for loader, rate in rates.items() if loader in PEERS)
-    targets = {"fastest peer": 1} | TARGETS.get((name, workload), {})
-    checks = [
-        (f"{name}, {workload}: Stream / {other}", rates["ocl-ops"] / rates[other], target, True)
-        for other, target in targets.items()
-        if other in rates
-    ]
-    if "hand-tuned" in rates:
-        memory = results["ocl-ops"][2] / results["hand-tuned"][2]
-        checks.append((f"{name}, {workload}: memory / hand-tuned", memory, 1, False))
+    pays, fills = (rates[loader] * sizes["fast"] / 1e6 for loader in ("ocl-ops", FAST))
+    print(f"\nThe fast codec pays from {pays:.0f} MB/s, and can use {fills:.0f}.", flush=True)
+    checks = []
+    for ours, label, targets, most_memory in (
+        ("ocl-ops", "Stream", {"fastest peer": 1} | TARGETS.get((name, workload), {}), 1),
+        (FAST, "fast", {"fastest peer": 1, CACHE: 1} | FAST_TARGETS.get((name, workload), {}), 1.2),
+    ):
+        title = f"{name}, {workload}: {label}"
+        checks += [
+            (f"{title} / {other}", rates[ours] / rates[other], target, True)
+            for other, target in targets.items()
+            if other in rates
+        ]
+        if "hand-tuned" in rates:
+            memory = results[ours][2] / results["hand-tuned"][2]
+            checks.append((f"{title}'s memory / hand-tuned", memory, most_memory, False))
     if {RESIZED, "hand-tuned"} <= rates.keys():
         checks.append(
             (
@@ -290,21 +311,27 @@ def measure(name, copy, samples, workloads, args):
         small, large = Path(scratch, "small"), Path(scratch, "large")
         copy(small / "source", min(samples // 8 + 2, 48))
         copy(large / "source", samples)
-        _, preparing = prepare([small, large], resized)
+        _, (preparing, packing) = prepare([small, large], resized)
         print(f"\n{name}: {samples:,} samples, prepared in {preparing:.1f} s on {CORES} cores.")
         check_same_output(small, workloads, args.peers)
         os.sync()
-        checks = []
+        checks = [(f"{name}: preparing, fast / default codec", packing / preparing, 2, False)]
         for workload in workloads:
-            ours = ["ocl-ops", RESIZED] if resized and workload == "224" else ["ocl-ops"]
+            ours = ["ocl-ops", FAST, *[RESIZED] * (resized and workload == "224")]
             results = race(workload, [*ours, *args.peers], large, args.rounds)
-            checks += report(name, workload, results)
+            sizes = {folder.name: folder_bytes(folder) / samples for folder in large.iterdir()}
+            checks += report(name, workload, results, sizes)
             if (name, workload) == ("VOC", "224") and "torchvision" in results:
                 epochs = preparing * results["torchvision"][1] / samples
                 checks.append(("VOC: prepare / an epoch of torchvision", epochs, 1, False))
         if name == "VOC":
             size = folder_bytes(large / "store") / folder_bytes(large / "source")
             checks.append(("VOC: store / source files, bytes", size, 1.05, False))
+        if name in SAMPLES:
+            jpegs = sum(path.stat().st_size for path in (large / "source").glob("*/*.jpg"))
+            checks.append(
+                (f"{name}: fast store / JPEGs", folder_bytes(large / "fast") / jpegs, 1.5, False)
+            )
     return checks
 
 
@@ -323,7 +350,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", type=Path, help="a real VOC or COCO dataset, or part of one")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["224", "native"])
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
+    parser.add_argument("--peers", nargs="+", choices=(*PEERS, CACHE), default=(*PEERS, CACHE))
     parser.add_argument("--unusual", nargs="*", choices=unusual.INPUTS, help="these, made of COCO")
     parser.add_argument("--samples", type=int)
     parser.add_argument("--rounds", type=int, default=3)
