@@ -25,6 +25,7 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "AVIF", "JPEG2000")
 _DECODE_ERRORS = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
 
+_SCAN = b"\xff\xda"
 # libjpeg's words for lost pixels, which Pillow would fill in without a sign.
 _JPEG_DAMAGE = ("premature end", "bad huffman", "bad arithmetic", "instead of rst")
 
@@ -167,7 +168,11 @@ def open_picture(
 
 def may_name_a_turn(data: bytes) -> bool:
     """Whether a JPEG has any of the headers that can hold an orientation."""
-    return b"Exif\0" in data or b"tiff:Orientation" in data
+    at = 2
+    while b"\xff\xc0" <= (marker := data[at : at + 2]) < b"\xff\xff" and marker != _SCAN:
+        at += 2 + int.from_bytes(data[at + 2 : at + 4])
+    headers = data[:at] if marker == _SCAN else data
+    return b"Exif\0" in headers or b"tiff:Orientation" in headers
 
 
 def _plain_jpeg_size(data: bytes) -> Size | None:

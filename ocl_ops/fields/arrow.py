@@ -9,6 +9,7 @@ import pyarrow as pa
 from ocl_ops.arrays import Array, Sample
 from ocl_ops.errors import FieldError
 from ocl_ops.fields import storage
+from ocl_ops.fields.image import ImageKind
 from ocl_ops.fields.kinds import CANONICAL, Kind, Kinds, merge_kinds
 from ocl_ops.fields.layout import present, validate_and_encode
 from ocl_ops.fields.storage import RowReader
@@ -36,8 +37,15 @@ def kinds_of(schema: pa.Schema) -> Kinds:
 
 def to_table(encoded: Iterable[tuple[Sample, Kinds]], kinds: Kinds | None = None) -> pa.Table:
     """A row for each encoded sample. Columns in `kinds` come first, even if all null."""
-    samples, kinds = [], kinds or {}
+    samples: list[Sample] = []
+    kinds = kinds or {}
     for sample, own_kinds in encoded:
+        if not samples:  # Only the pixels say whether an image is RGB or native.
+            kinds = kinds | {
+                name: own
+                for name, own in own_kinds.items()
+                if isinstance(own, ImageKind) and name in kinds and not own.is_rgb
+            }
         samples.append(sample)
         if own_kinds != kinds:
             kinds = merge_kinds(kinds, own_kinds)

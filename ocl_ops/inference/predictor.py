@@ -84,6 +84,11 @@ class Predictor:
 
     def _input(self, sample: Sample) -> ModelInput:
         key, image = sample[KEY], sample["image"]
+        if (image.dtype, image.shape[-1]) != (np.uint8, 3):
+            raise SettingError(
+                f"predict takes 8-bit RGB, and sample {key!r} is {image.dtype} {image.shape}. Run "
+                "your model on the batches of a Stream instead."
+            )
         view = plan_view(self._settings.augment, image.shape, key)
         if not isinstance(view.transform, Geometry) or view.fill is not None:
             raise SettingError("predict's augment may resize, crop and flip, and pads with black.")

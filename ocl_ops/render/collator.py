@@ -12,13 +12,13 @@ from ocl_ops.arrays import Array, Size, edges_of
 from ocl_ops.codecs.image import EncodedImage
 from ocl_ops.codecs.image_files import may_name_a_turn
 from ocl_ops.codecs.run_length import as_bits
-from ocl_ops.errors import OclOpsError
-from ocl_ops.fields import Kind, Masks
+from ocl_ops.errors import FieldError, OclOpsError
+from ocl_ops.fields import ImageKind, Kind, Masks
 from ocl_ops.fields.kinds import TEXT_DTYPES
 from ocl_ops.render.buffers import Buffers
 from ocl_ops.render.staged import StagedImages, StagedMasks
 from ocl_ops.transforms import Geometry
-from ocl_ops.transforms.image import UNCHANGED, PendingImage
+from ocl_ops.transforms.image import PendingImage
 from ocl_ops.transforms.span_kernels import paint_indices
 from ocl_ops.transforms.spans import MaskSpans
 
@@ -76,17 +76,17 @@ class BatchCollator:
         return batch
 
     def images(self, kind: Kind, values: Sequence[PendingImage | None]) -> Any:
-        shape = (*self._shape(kind, values)[:-3], 3, *self.size)
-        if self.staging != "none":
+        assert isinstance(kind, ImageKind)
+        shape = (*self._shape(kind, values)[:-3], kind.bands, *self.size)
+        if self.staging != "none" and kind.is_rgb:
             return self._staged_images(values, shape)
-        batch = self.buffers.empty(shape, np.uint8 if self.levels is None else np.float32)
-        levels = UNCHANGED if self.levels is None else self.levels
+        batch = self.buffers.empty(shape, kind.batch_dtype if self.levels is None else np.float32)
 
         def render(b: int) -> None:
             if (image := values[b]) is None or image.shape[:-3] != shape[1:-3]:
                 batch[b] = kind.padding  # Some of its frames or objects will not be rendered.
             if image is not None:
-                self._render(b, image, batch[b], levels)
+                self._render(b, image, batch[b], self.levels)
 
         self.tasks += [(b, partial(render, b)) for b in range(len(batch))]
         return batch
@@ -123,8 +123,10 @@ class BatchCollator:
         longest = [max(lengths) for lengths in zip(kind.empty_shape, *shapes, strict=True)]
         return len(values), *([self.objects, *longest[1:]] if kind.per_instance else longest)
 
-    def _render(self, b: int, image: PendingImage, canvas: Array, levels: Array) -> None:
+    def _render(self, b: int, image: PendingImage, canvas: Array, levels: Array | None) -> None:
         try:
+            if canvas.shape[-3] != image.shape[-1]:  # The loops check no bounds.
+                raise FieldError(f"its image has {image.shape[-1]} bands, not {canvas.shape[-3]}.")
             image.render(canvas, levels)
         except OclOpsError as error:
             raise type(error)(f"Sample {self.keys[b]!r}: {error}") from error
@@ -153,7 +155,7 @@ class BatchCollator:
             own = (*image.shape[:-3], 3, *size)
             canvas, at = pixels[at : at + prod(own)].reshape(own), at + prod(own)
             staged.drawn += [((b, *place), size) for place in np.ndindex(own[:-3])]
-            self.tasks.append((b, partial(self._render, b, image, canvas, UNCHANGED)))
+            self.tasks.append((b, partial(self._render, b, image, canvas, None)))
         staged.pixels = pixels[:at]
         return staged
 

@@ -10,7 +10,7 @@ import numpy as np
 from ocl_ops.arrays import Array, Sample, Size
 from ocl_ops.augment.view import View
 from ocl_ops.errors import SettingError
-from ocl_ops.fields import Masks
+from ocl_ops.fields import ImageKind, Masks
 from ocl_ops.fields.kinds import KEY, Kinds
 from ocl_ops.limits import MAX_PIXELS
 from ocl_ops.ragged.stacking import pad_stack
@@ -64,7 +64,12 @@ class Renderer:
         self.composer = composer or Composer(kinds)
         self._padding, self._pixel_mask = padding or Padding(), pixel_mask
         self._masks = masks or ("packed" if self._padding.packed else "padded")
-        self._frame_index, self._levels = frame_index, normalize.levels if normalize else None
+        self._frame_index = frame_index
+        self._levels = {
+            name: normalize.levels_for(kind)
+            for name, kind in kinds.items()
+            if normalize and name in fields and isinstance(kind, ImageKind)
+        }
         self._per_instance = {name: kind for name, kind in kinds.items() if kind.per_instance}
         self._buffers: dict[tuple[str, str], Buffers] = {}
 
@@ -118,7 +123,7 @@ class Renderer:
             buffers = self._buffers.get((group, name))
             buffers = buffers or self._buffers.setdefault((group, name), Buffers())
             collator = BatchCollator(
-                canvas, objects, keys, counts, self._masks, self._levels, staging, buffers
+                canvas, objects, keys, counts, self._masks, self._levels.get(name), staging, buffers
             )
             batch[name] = kind.collate([row.get(name) for row in rows], collator)
             tasks += collator.tasks

@@ -68,6 +68,9 @@ class Columns(NamedTuple):
         own_steps = {name: steps for name, steps in own_steps.items() if name in read}
         if not settings.operators:
             _check_steps(settings.augment, read, own_steps)
+            for kind in map(kinds.get, wanted):
+                if settings.normalize and isinstance(kind, ImageKind):
+                    settings.normalize.levels_for(kind)  # Refuses numbers that do not suit it.
         return cls(read, wanted, sizing, boxes, masks, own_steps)
 
     @property

@@ -8,6 +8,7 @@ import numpy as np
 from ocl_ops.arrays import Array, Size
 from ocl_ops.codecs.orientation import Region
 from ocl_ops.transforms.base import Decoded, Interpolation, Transform
+from ocl_ops.transforms.pixel_kernels import pixel_kernels
 from ocl_ops.transforms.warp import Warp
 
 # Most samples share one of a few sizes, and this work holds the GIL.
@@ -139,13 +140,12 @@ class Geometry(Transform):
         return _pixel_edges(self.rows), _pixel_edges(self.columns)
 
     def render(self, canvas: Array, decoded: Decoded, levels: Array, fill: Array | None) -> None:
-        from ocl_ops.transforms.resampling import render_image
-
         if fill is not None and self.pads:
             Warp.of(self).render(canvas, decoded, levels, fill)
         else:
             pixels, (top, left), reduction = decoded
-            render_image(canvas, pixels, top, left, reduction, self.stages, levels)
+            kernels = pixel_kernels(pixels.dtype, pixels.shape[2])
+            kernels.render_image(canvas, pixels, top, left, reduction, self.stages, levels)
 
     @cached_property
     def stages(self) -> Array:

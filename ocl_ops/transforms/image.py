@@ -1,21 +1,25 @@
 """An image that is on its way: nothing is decoded until its place in a batch is known."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from ocl_ops.arrays import Array
 from ocl_ops.codecs.video import EncodedVideo
-from ocl_ops.errors import FieldError
+from ocl_ops.errors import FieldError, SettingError
 from ocl_ops.transforms.base import Decoded, Transform
+from ocl_ops.transforms.pixel_kernels import pixel_kernels
 from ocl_ops.transforms.warp import Warp
 
-UNCHANGED = np.array([[1, 1, 1], [0, 0, 0]], np.float32)
-
-# Changes (3,h,w) uint8 planes in place.
+# Changes (C,h,w) planes in place.
 Edit = Callable[[Array], None]
+
+
+@cache
+def unchanged_levels(bands: int) -> Array:
+    return np.array([[1] * bands, [0] * bands], np.float32)
 
 
 class PendingImage:
@@ -23,15 +27,16 @@ class PendingImage:
 
     Attributes:
         source: Pixels, encoded ones, or another PendingImage.
-        fill: (C,) for the pixels that show no source; None is black.
+        dtype: The field's, which holds the source's values.
+        fill: A colour for the pixels that show no source; None is black.
     """
 
-    __slots__ = ("_window", "edits", "fill", "shape", "source", "transform")
+    __slots__ = ("_window", "dtype", "edits", "fill", "shape", "source", "transform")
 
-    def __init__(self, source: Any, transform: Transform) -> None:
+    def __init__(self, source: Any, transform: Transform, dtype: np.dtype[Any]) -> None:
         shape = source.shape
         transform.check_source(shape)
-        self.source, self.transform = source, transform
+        self.source, self.transform, self.dtype = source, transform, dtype
         self.shape = (*shape[:-3], *transform.size, shape[-1])
         self.fill: Array | None = None
         self.edits: tuple[Edit, ...] = ()
@@ -42,7 +47,7 @@ class PendingImage:
         return int(self.shape[0])
 
     def __getitem__(self, rows: Any) -> "PendingImage":
-        return PendingImage(self.source[rows], self.transform)
+        return PendingImage(self.source[rows], self.transform, self.dtype)
 
     def add_beside(self, other: "PendingImage") -> None:
         """Also show another, on the pixels where that shows its source."""
@@ -52,39 +57,41 @@ class PendingImage:
         """Blend another in or, on an (h,w) bool `cover`, show it instead."""
         self.edits += (partial(other._blend_into, opacity, cover),)
 
-    def render(self, canvas: Array, levels: Array = UNCHANGED) -> None:
+    def render(self, canvas: Array, levels: Array | None = None) -> None:
         """Fill (...,C,H,W), as `Transform.render` does. Frames that this lacks are left alone."""
+        bands = self.shape[-1]
+        unchanged = unchanged_levels(bands)
+        levels = unchanged if levels is None else levels
+        fill = self.fill if self.fill is None or bands == 3 else _grey_fill(self.fill, bands)
         for place, decoded in self._decode():
             target = canvas[place] if place else canvas
             if not self.edits:
-                self.transform.render(target, decoded, levels, self.fill)
+                self.transform.render(target, decoded, levels, fill)
                 continue
-            from ocl_ops.transforms.warp_kernels import normalize
-
-            shape = (3, *self.transform.size)
-            in_place = target.shape == shape and target.dtype == np.uint8
-            planes = target if in_place else np.empty(shape, np.uint8)
-            self.transform.render(planes, decoded, UNCHANGED, self.fill)
+            shape = (bands, *self.transform.size)
+            in_place = target.shape == shape and target.dtype == self.dtype and levels is unchanged
+            planes = target if in_place else np.empty(shape, self.dtype)
+            self.transform.render(planes, decoded, unchanged, fill)
             for edit in self.edits:
                 edit(planes)
             if not in_place:
-                normalize(target, planes, levels)
+                pixel_kernels(self.dtype, bands).normalize(target, planes, levels)
 
     def to_planes(self) -> Array:
         """(...,C,h,w), in the source's dtype."""
-        planes = np.empty((*self.shape[:-3], 3, *self.transform.size), np.uint8)
+        planes = np.empty((*self.shape[:-3], self.shape[-1], *self.transform.size), self.dtype)
         self.render(planes)
         return planes
 
     def _paint_on(self, planes: Array) -> None:
         for _, decoded in self._decode():
-            Warp.of(self.transform).paint(planes, decoded, UNCHANGED)
+            Warp.of(self.transform).paint(planes, decoded, unchanged_levels(len(planes)))
 
     def _blend_into(self, opacity: float, cover: Array | None, planes: Array) -> None:
-        from ocl_ops.transforms.warp_kernels import blend_planes
-
         if cover is None:
-            blend_planes(planes, self.to_planes(), np.float32(opacity))
+            pixel_kernels(self.dtype, len(planes)).blend_planes(
+                planes, self.to_planes(), np.float32(opacity)
+            )
         elif cover.any():
             np.copyto(planes, self.to_planes(), where=cover)
 
@@ -98,8 +105,7 @@ class PendingImage:
             return [((), self._checked(*source.decode_region(*self._window)))]
         places = np.ndindex(source.shape[:-3])
         if isinstance(source, PendingImage):
-            from ocl_ops.transforms.warp_kernels import interleave
-
+            interleave = pixel_kernels(self.dtype, self.shape[-1]).interleave
             planes = source.to_planes()
             return ((at, self._checked(interleave(planes[at]))) for at in places)
         return ((at, self._checked(np.ascontiguousarray(source[at]))) for at in places)
@@ -107,13 +113,19 @@ class PendingImage:
     def _checked(self, pixels: Array, origin: Any = (0, 0), reduction: int = 1) -> Decoded:
         """The loops check no bounds, and a damaged store may misstate a size."""
         (top, left, bottom, right), _ = self._window
-        (y, x), (height, width, _) = origin, pixels.shape
-        starts = y * reduction <= top and x * reduction <= left
+        (y, x), (height, width, bands) = origin, pixels.shape
+        starts = bands == self.shape[-1] and y * reduction <= top and x * reduction <= left
         if not (starts and bottom <= (y + height) * reduction and right <= (x + width) * reduction):
             raise FieldError(
                 f"An image shaped {pixels.shape} is recorded as {self.transform.source_size}. "
                 "Write the store again."
             )
-        pixels = pixels.view()
+        pixels = pixels.astype(self.dtype, casting="safe", copy=False).view()
         pixels.setflags(write=False)  # As raw pixels are, so that one compilation serves all.
         return Decoded(pixels, origin, reduction)
+
+
+def _grey_fill(colour: Array, bands: int) -> Array:
+    if np.ptp(colour):
+        raise SettingError(f"An image of {bands} bands takes one level as its fill, not a colour.")
+    return colour[:1].repeat(bands)

@@ -19,13 +19,13 @@ def render_image(
     a Geometry's. Pixels that a later crop would remove are never computed.
     """
     lines, height, width = _lines(pixels), pixels.shape[0], pixels.shape[1]
-    top = _first_shown(stages[0, 0]) - y * reduction
-    left = _first_shown(stages[0, 1]) - x * reduction
+    top = first_shown(stages[0, 0]) - y * reduction
+    left = first_shown(stages[0, 1]) - x * reduction
     for number in range(1, len(stages)):
         before, after = stages[number - 1], stages[number]
-        tops, row_weights = _taps(before[0], after[0], after[2], top, reduction, height)
-        lefts, column_weights = _taps(before[1], after[1], after[2], left, reduction, width)
-        lines = _resample(lines, tops, row_weights, lefts, column_weights)
+        tops, row_weights = span_taps(before[0], after[0], after[2], top, reduction, height)
+        lefts, column_weights = span_taps(before[1], after[1], after[2], left, reduction, width)
+        lines = _resample(lines, tops, _fixed(row_weights), lefts, _fixed(column_weights))
         top, left, reduction = 0, 0, 1
         height, width = len(tops), len(lefts)
     _pad(canvas, stages[-1, 0], stages[-1, 1], levels)
@@ -38,9 +38,9 @@ def scale_image(pixels: Array, rows: Array, columns: Array, resize: Array) -> Ar
 
     `rows` and `columns` are the scale, the first scaled position that is wanted, and the count.
     """
-    tops, row_weights = _scaled_taps(pixels.shape[0], rows, resize)
-    lefts, column_weights = _scaled_taps(pixels.shape[1], columns, resize)
-    return _resample(_lines(pixels), tops, row_weights, lefts, column_weights)
+    tops, row_weights = scaled_taps(pixels.shape[0], rows, resize)
+    lefts, column_weights = scaled_taps(pixels.shape[1], columns, resize)
+    return _resample(_lines(pixels), tops, _fixed(row_weights), lefts, _fixed(column_weights))
 
 
 @kernel
@@ -59,7 +59,7 @@ def _lines(pixels: Array) -> Array:
 
 
 @kernel
-def _scaled_taps(length: int, axis: Array, resize: Array) -> tuple[Array, Array]:
+def scaled_taps(length: int, axis: Array, resize: Array) -> tuple[Array, Array]:
     whole = np.array([length, length, 1, 0, 0, length])
     return _weigh(whole, axis[0] * length, axis[1], int(axis[2]), resize)
 
@@ -74,20 +74,20 @@ def _widened(lines: Array) -> Array:
 
 
 @kernel
-def _first_shown(span: Array) -> int:
+def first_shown(span: Array) -> int:
     _, _, sign, offset, low, high = span
     return int(low - offset if sign > 0 else offset - high)
 
 
 @kernel
-def _taps(
+def span_taps(
     before: Array, after: Array, resize: Array, origin: int, reduction: int, inputs: int
 ) -> tuple[Array, Array]:
     """For the n resized pixels that the span `after` shows: (n,) first inputs and (n,T) weights.
 
     The `inputs` pixels hold those that `before` shows, unflipped, from index `origin` on.
     """
-    first, count = float(_first_shown(after)), after[5] - after[4]
+    first, count = float(first_shown(after)), after[5] - after[4]
     firsts, weights = _weigh(before, float(after[0]), first, count, resize)
     for out in range(len(firsts)):
         # Outputs that show only padding weigh nothing, but may lie far from what was decoded.
@@ -96,7 +96,7 @@ def _taps(
         return firsts, weights
     last = inputs - 1
     taps = min((weights.shape[1] + reduction - 2) // reduction + 1, last + 1)
-    folded = np.zeros((len(firsts), _round_up(taps, 2)), np.int16)
+    folded = np.zeros((len(firsts), taps))
     for out in range(len(firsts)):
         start = min(firsts[out] // reduction, last + 1 - taps)
         for tap in range(weights.shape[1]):
@@ -119,14 +119,14 @@ def _weigh(
     a = -0.5 if antialias else -0.75
     firsts = np.zeros(count, np.int64)
     width = min(taps, high - low)
-    weights, shares = np.zeros((count, _round_up(width, 2)), np.int16), np.empty(width)
+    weights = np.zeros((count, width))
     for out in range(count):
         middle = (first + out + centre) * length / resized
         start = math.floor(middle - reach + 0.5) if radius else math.floor(middle)
         lowest = min(max(start, low), high - width)
         highest = lowest + width - 1
         firsts[out] = lowest - low if sign > 0 else high - 1 - highest
-        total, shares[:] = 0.0, 0
+        total = 0.0
         for position in range(start, start + taps):
             x = abs(position + 0.5 - middle) * closeness
             if radius == 0:
@@ -142,14 +142,25 @@ def _weigh(
             if pixel == position or not antialias:
                 total += weight
                 if low <= pixel < high:  # Padding is black, and adds nothing.
-                    shares[pixel - lowest if sign > 0 else highest - pixel] += weight
-        # Rounding the running sum keeps the total exact, however many small weights there are.
-        so_far, given, scale = 0.0, 0, ONE / total
+                    weights[out, pixel - lowest if sign > 0 else highest - pixel] += weight
+        scale = 1 / total
         for tap in range(width):
-            so_far += shares[tap] * scale
-            weights[out, tap] = round(so_far) - given
-            given += weights[out, tap]
+            weights[out, tap] *= scale
     return firsts, weights
+
+
+@kernel
+def _fixed(weights: Array) -> Array:
+    """(n,T) -> int16 parts of ONE, with an even number of taps."""
+    fixed = np.zeros((len(weights), _round_up(weights.shape[1], 2)), np.int16)
+    for out in range(len(weights)):
+        # Rounding the running sum keeps the total exact, however many small weights there are.
+        so_far, given = 0.0, 0
+        for tap in range(weights.shape[1]):
+            so_far += weights[out, tap] * ONE
+            fixed[out, tap] = round(so_far) - given
+            given += fixed[out, tap]
+    return fixed
 
 
 @kernel

@@ -7,6 +7,7 @@ import numpy as np
 from ocl_ops.arrays import Array, Size
 from ocl_ops.codecs.orientation import Region
 from ocl_ops.transforms.base import Decoded, Interpolation, Transform, border_lines
+from ocl_ops.transforms.pixel_kernels import pixel_kernels
 
 # Down to this scale, interpolating between four pixels skips none of the source.
 _LEAST_PLAIN_SCALE = 0.85
@@ -78,16 +79,14 @@ class Warp(Transform):
         return edges[0], edges[1]
 
     def render(self, canvas: Array, decoded: Decoded, levels: Array, fill: Array | None) -> None:
-        from ocl_ops.transforms.warp_kernels import fill_canvas
-
-        fill_canvas(canvas, *self.size, levels[1] if fill is None else levels[0] * fill + levels[1])
+        colour = levels[1] if fill is None else levels[0] * fill + levels[1]
+        pixel_kernels(decoded.pixels.dtype, len(canvas)).fill_canvas(canvas, *self.size, colour)
         self.paint(canvas, decoded, levels)
 
     def paint(self, canvas: Array, decoded: Decoded, levels: Array) -> None:
         """As `render`, but only on the pixels that show the source."""
-        from ocl_ops.transforms import resampling, warp_kernels
-
         pixels, (top, left), reduction = decoded
+        kernels = pixel_kernels(pixels.dtype, pixels.shape[2])
         (y0, y1), (x0, x1) = self._shown
         if y0 == y1:
             return
@@ -101,8 +100,8 @@ class Warp(Transform):
                 axes.append([abs(scale), low - shift if scale > 0 else shift - high, high - low])
                 spans.append([0, 0, 1 if scale > 0 else -1, 0, low, high])
             (rows, columns), (row_span, column_span) = np.array(axes), np.array(spans)
-            lines = resampling.scale_image(pixels, rows, columns, resize)
-            resampling.place_lines(canvas, lines, row_span, column_span, levels)
+            lines = kernels.scale_image(pixels, rows, columns, resize)
+            kernels.place_lines(canvas, lines, row_span, column_span, levels)
             return
         height, width = pixels.shape[:2]
         x_scale, y_scale = (min(scale * reduction, 1) for scale in self._window[4:])
@@ -114,12 +113,12 @@ class Warp(Transform):
             rows, columns = np.array(
                 [[y_scale, y * y_scale, height], [x_scale, x * x_scale, width]]
             )
-            pixels = resampling.scale_image(pixels, rows, columns, resize)
+            pixels = kernels.scale_image(pixels, rows, columns, resize)
             pixels.setflags(write=False)
             matrix = matrix @ _scaling(1 / x_scale, 1 / y_scale, x, y)
         lines = pixels.reshape(len(pixels), -1)
         smooth = bool(resize[0])
-        warp_kernels.warp(canvas, lines, height, width, matrix, self.row_ranges, smooth, levels)
+        kernels.warp(canvas, lines, height, width, matrix, self.row_ranges, smooth, levels)
 
     @property
     def _keeps_rows(self) -> bool:

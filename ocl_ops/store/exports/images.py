@@ -12,7 +12,8 @@ import pyarrow as pa
 from PIL import ExifTags, Image
 
 from ocl_ops.arrays import Sample
-from ocl_ops.codecs.image import EncodedImage, open_picture, parse_codec
+from ocl_ops.codecs.image import EncodedImage, parse_codec
+from ocl_ops.codecs.image_files import open_picture
 from ocl_ops.errors import FieldError
 from ocl_ops.fields.arrow import Rows
 from ocl_ops.fields.kinds import KEY
