@@ -40,6 +40,7 @@ def test_another_encoding_is_named_with_its_line(tmp_path):
         ("train", ["a-train.tfrecord-0", "a-train.tfrecord-1"], ["a-train_extra.tfrecord-0"]),
         ("train", ["train/0.tar"], ["train/a-test.tar", "val/0.tar"]),
         ("test", ["test2017"], ["train2017"]),
+        ("train", ["my_test_data-train.tfrecord"], ["my_test_data-test.tfrecord", "train-val.tar"]),
         ("fold1", ["fold1_0.tar"], ["fold10_0.tar"]),
         ("night", ["b/night_0.tar"], ["b/nightly.tar"]),
     ],

@@ -11,6 +11,8 @@ from ocl_ops.sources.text import nfc, read_lines
 _SPELLINGS = {"train": "train(?:ing)?", "val": "val(?:id(?:ation)?)?", "test": "test(?:ing)?"}
 _SPLIT_WORD = "|".join(["trainval", "(?:test-)?dev", "eval", *_SPELLINGS.values()])
 _SPLIT = re.compile(rf"(.*[_-])?(?:{_SPLIT_WORD})[_-]?\d*", re.I)
+_PURPOSE = "|".join(_SPELLINGS.values())
+_PURPOSES = re.compile(rf"(?<![a-z])(?:{_PURPOSE})(?:[_+-]?(?:{_PURPOSE}))*(?![a-z])")
 # What may touch a split's name, from the surest match to the loosest.
 _NOT_BESIDE = (".", "[^/]", r"[^/.-]", r"[^\W\d_]")
 
@@ -26,12 +28,9 @@ def without_split(name: str) -> str:
 
 
 def purposes(name: str) -> set[str]:
-    """Which of train, val and test a path is for. Its last part that names any decides."""
-    for part in reversed(name.lower().split("/")):
-        words = re.findall("[a-z]+", part.replace("trainval", "train val"))
-        if found := {k for k, v in _SPELLINGS.items() for w in words if re.fullmatch(v, w)}:
-            return found
-    return set()
+    """Which of train, val and test a path is for. The last words that name any decide."""
+    last = ["", *_PURPOSES.findall(name.lower())][-1]
+    return {purpose for purpose in _SPELLINGS if purpose in last}
 
 
 def in_split(split: str, names: Collection[str], place: object) -> list[str]:

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from ocl_ops.errors import SourceError
@@ -35,7 +36,8 @@ def join_categories(documents: Sequence[Document], repairs: Counter[str]) -> Cat
     """The dataset's other splits count too, so that ids do not depend on which are read."""
     tables = {each.file: _names(each.file, each.categories, each.used) for each in documents}
     for file in other_splits(list(tables)):
-        tables[file] = _names(file, read_categories(file), {})
+        with suppress(SourceError):
+            tables[file] = _names(file, read_categories(file), {})
     numbers, names = _number(tables)
     for each in documents:
         for id_, count in each.used.items():

@@ -105,8 +105,9 @@ def other_splits(files: Sequence[JsonFile]) -> list[JsonFile]:
 
     wanted, found = {series(file) for file in files if purposes(file.split)}, []
     for home in {home for home, _, _ in wanted}:
-        with suppress(PermissionError):
-            found += [file for file in _files_of(home) if purposes(file.split)]
+        with suppress(OSError, SourceError):
+            places = [home, *(home / name for name in subfolders(home) if purposes(name))]
+            found += [f for place in places for f in _files_near(place) if purposes(f.split)]
     return [file for file in found if file not in files and series(file) in wanted]
 
 

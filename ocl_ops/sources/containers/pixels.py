@@ -7,6 +7,7 @@ import numpy as np
 from ocl_ops.arrays import Array
 from ocl_ops.codecs.image_files import decode_values, open_picture
 from ocl_ops.codecs.rgb import to_display
+from ocl_ops.codecs.tiff import is_tiff
 from ocl_ops.errors import BadSample, FieldError
 from ocl_ops.fields.kinds import Kind
 from ocl_ops.sources.files import open_mask
@@ -44,6 +45,8 @@ def pixel_scale(values: list[Array]) -> int:
 
 def decode_map(data: bytes, kind: Kind) -> Array:
     """(H,W,C). A palette gives its indices. Ids have one channel: colours become 0xRRGGBB."""
+    if is_tiff(data) and not kind.holds_ids:
+        return decode_values(data)
     picture = open_mask(data) if kind.holds_ids else open_picture(data, "corrupt mask", load=True)
     if picture.mode in ("P", "1"):
         return np.asarray(picture, np.uint8)[..., None]

@@ -138,7 +138,7 @@ class MemberDecoder:
         try:
             if type_ in ("text", "integer", "json"):
                 return {name: _from_text(as_text(data), type_, kind)}
-            return _flattened(name, self._loaded(type_, data)) if type_ else {name: data}
+            return _flattened(name, self._loaded(type_, data), repairs) if type_ else {name: data}
         except OclOpsError:
             raise
         except Exception as error:  # A pickle can raise anything, and so can NumPy's parser.
@@ -188,14 +188,14 @@ def _from_text(text: str, type_: str, kind: Kind | None) -> Any:
     return None if value is None else array if array.dtype.kind in "biuf" else text
 
 
-def _flattened(name: str, value: Any) -> Sample:
+def _flattened(name: str, value: Any, repairs: Counter[str]) -> Sample:
     """Mappings give dotted names, text arrays lists, and ragged rows a padded array."""
     if isinstance(value, Mapping):
         prefix = "" if name in _TYPES else f"{name}."  # A bare `.npz` has no name of its own.
-        parts = (_flattened(f"{prefix}{key}", item) for key, item in value.items())
+        parts = (_flattened(f"{prefix}{key}", item, repairs) for key, item in value.items())
         return {field: item for part in parts for field, item in part.items()}
     if isinstance(value, Image.Image):
-        return {name: to_rgb(value)}
+        return {name: to_rgb(value, repairs)}
     if value is None or isinstance(value, str | bytes):
         return {name: value}
     if isinstance(value, list | tuple):
@@ -208,12 +208,12 @@ def _flattened(name: str, value: Any) -> Sample:
     if array.dtype.kind in "biuf":
         return {name: array.astype(array.dtype.newbyteorder("="), copy=False)}
     if array.dtype.names:
-        return _flattened(name, {key: array[key] for key in array.dtype.names})
+        return _flattened(name, {key: array[key] for key in array.dtype.names}, repairs)
     items = [as_text(item) if isinstance(item, bytes) else item for item in array.ravel().tolist()]
     if all(isinstance(item, str) for item in items):
         return {name: items if array.ndim else items[0]}
     if not array.ndim and isinstance(items[0], Mapping):
-        return _flattened(name, items[0])
+        return _flattened(name, items[0], repairs)
     if array.ndim == 1 and all(isinstance(item, np.ndarray | list) for item in items):
         rows = [np.asarray(item) for item in items]
         if all(row.ndim == rows[0].ndim > 0 and row.dtype.kind in "biuf" for row in rows):
