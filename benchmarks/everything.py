@@ -28,6 +28,7 @@ def suites(data):
             ["image_reader.py", voc],
             ["label_readers.py", voc],
         ],
+        "startup": [["startup.py", "--voc", voc, "--coco", coco]],
         "interfaces": [["interfaces.py", voc]],
         "predict": [["predict.py", voc]],
         "scale": [["scale.py"]],

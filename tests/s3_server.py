@@ -18,9 +18,9 @@ VARIABLES = {
 
 
 class Server:
-    def __init__(self, process):
+    def __init__(self, process=None, endpoint=None):
         self._process = process
-        self.endpoint = f"http://127.0.0.1:{self.ask('up')}"
+        self.endpoint = endpoint or f"http://127.0.0.1:{self.ask('up')}"
         self.variables = VARIABLES | {"AWS_ENDPOINT_URL": self.endpoint}
 
     def ask(self, command):

@@ -59,7 +59,7 @@ def test_two_files_touch_rays_private_names_and_one_patches():
     }
     trees = {name: ast.parse(text) for name, text in sources.items() if "ray" in text}
     users = {name for name, tree in trees.items() if any(private_uses(tree))}
-    assert users - {"stream/cluster.py"} == {"engine/startup.py", "engine/plans.py"}
+    assert users == {"engine/startup.py", "engine/plans.py"}
     patching = re.compile(r"\bmock\b|addaudithook|setattr\(ray|^ *ray\.[\w.]+ = ", re.MULTILINE)
     assert [name for name, text in sources.items() if patching.search(text)] == [
         "engine/startup.py"

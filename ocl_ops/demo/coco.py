@@ -13,8 +13,9 @@ from ocl_ops.demo.scenes import SHAPES, Shape, random_scene
 _POINTS = ("top", "left_side", "right_side")
 
 
-def generate_coco(folder: Path, count: int = 192, seed: int = 0) -> Path:
+def generate_coco(folder: Path | str, count: int = 192, seed: int = 0) -> Path:
     """Write `count` images as the split train, with instances, keypoints and captions."""
+    folder = Path(folder)
     for name in ("train", "annotations"):
         (folder / name).mkdir(parents=True)
     images, captions = [], []

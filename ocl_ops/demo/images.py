@@ -9,8 +9,9 @@ from PIL import Image
 from ocl_ops.demo.scenes import SHAPES, random_scene
 
 
-def generate_images(folder: Path, count: int = 24, seed: int = 0) -> Path:
+def generate_images(folder: Path | str, count: int = 24, seed: int = 0) -> Path:
     """Write `images/<key>.jpg` and `masks/<key>.png`."""
+    folder = Path(folder)
     for name in ("images", "masks"):
         (folder / name).mkdir(parents=True)
     for index in range(count):
@@ -23,8 +24,9 @@ def generate_images(folder: Path, count: int = 24, seed: int = 0) -> Path:
     return folder
 
 
-def generate_yolo(folder: Path, count: int = 24, seed: int = 0) -> Path:
+def generate_yolo(folder: Path | str, count: int = 24, seed: int = 0) -> Path:
     """Write `data.yaml`, and boxes for the splits train and val. Every fourth image is in val."""
+    folder = Path(folder)
     for index in range(count):
         image, shapes = random_scene(Random(f"{seed}/{index}"))
         split, rows = "train" if index % 4 else "val", []
@@ -42,8 +44,9 @@ def generate_yolo(folder: Path, count: int = 24, seed: int = 0) -> Path:
     return folder
 
 
-def generate_labelme(folder: Path, count: int = 24, seed: int = 0) -> Path:
+def generate_labelme(folder: Path | str, count: int = 24, seed: int = 0) -> Path:
     """Write `<key>.jpg`, and `<key>.json` with a rectangle around each shape."""
+    folder = Path(folder)
     folder.mkdir(parents=True)
     for index in range(count):
         image, shapes = random_scene(Random(f"{seed}/{index}"))

@@ -17,8 +17,9 @@ FEATURES = {
 }
 
 
-def generate_tfrecords(folder: Path, count: int = 600, seed: int = 0) -> Path:
+def generate_tfrecords(folder: Path | str, count: int = 600, seed: int = 0) -> Path:
     """Write `count` images of one bright shape each: four in five to `train`, the rest to `val`."""
+    folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     training = count - count // 5
     for split, numbers in (("train", range(training)), ("val", range(training, count))):

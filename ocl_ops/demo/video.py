@@ -11,8 +11,9 @@ from ocl_ops.sources.voc.classes import voc_palette
 _SIZES = ((256, 144), (256, 192), (144, 256))
 
 
-def generate_davis(folder: Path, count: int = 12, seed: int = 0) -> Path:
+def generate_davis(folder: Path | str, count: int = 12, seed: int = 0) -> Path:
     """Write `count` videos of mixed sizes and lengths. Each later object appears later."""
+    folder = Path(folder)
     for index in range(count):
         rng = Random(f"{seed}/{index}")
         background = random_background(size := rng.choice(_SIZES), rng)

@@ -13,8 +13,9 @@ from ocl_ops.fields.kinds import IGNORE
 from ocl_ops.sources.voc.classes import voc_palette
 
 
-def generate_voc(folder: Path, count: int = 192, seed: int = 0) -> Path:
+def generate_voc(folder: Path | str, count: int = 192, seed: int = 0) -> Path:
     """Write `count` images of mixed sizes with up to five objects; two in three have masks."""
+    folder = Path(folder)
     for name in ("JPEGImages", "Annotations", "SegmentationObject", "SegmentationClass"):
         (folder / name).mkdir(parents=True)
     (folder / "class_names.txt").write_text("\n".join(["background", *SHAPES, ""]))

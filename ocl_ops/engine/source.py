@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from importlib import import_module
 from itertools import count
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
@@ -174,24 +173,3 @@ def _read(collector: ReportCollector, source: str, index: int, task: Task) -> It
     if not current_run():  # Ray's own methods, such as count(), will log no summary.
         for bad in reading.report.set_aside:
             logger.warning("Set aside %s", bad)
-
-
-Loader = Callable[..., Any]
-
-
-def read_items(
-    name: str, items: Any, load: Any, kinds: Kinds, repairs: Any = None, *, resumable: bool = True
-) -> Dataset:
-    return read_containers(name, items, partial(_alone, load), kinds, repairs, count=len(items))
-
-
-def read_containers(
-    name: str, items: Any, scan: Any, kinds: Kinds, repairs: Any = None, *, count: int | None = None
-) -> Dataset:
-    reader = import_module("ocl_ops.sources.base").Reader(items, kinds, repairs=repairs)
-    reader.scan = scan
-    return read_tasks(name, reader.tasks(), kinds, count)
-
-
-def _alone(load: Any, item: Any) -> list[Loader]:
-    return [partial(load, item)]
