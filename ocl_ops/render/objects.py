@@ -1,7 +1,7 @@
 """Which objects a view keeps, and their boxes once they have turned or been covered."""
 
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from ocl_ops.arrays import Array, Sample
 from ocl_ops.augment.view import ObjectFilter
 from ocl_ops.fields import Boxes, Kind, Masks, OrientedBoxes
 from ocl_ops.fields.clips import select
+from ocl_ops.render.object_kernels import large_enough
 from ocl_ops.transforms import Transform
 
 _LEAST_SIDE = 1e-3  # In pixels. Less is what rounding leaves of a box that was cut away.
@@ -56,18 +57,17 @@ class Locators(NamedTuple):
             for name in (self.oriented, self.masks):
                 bounds[self.boxes] = _tightened(bounds[self.boxes], bounds.get(name))
             after[self.boxes] = bounds[self.boxes]
-        keep: Any = np.True_
-        for name, boxes in bounds.items():
-            if not (shows := _have_area(boxes)).all():  # What had no area was not cut away.
-                keep = keep & (shows | ~_have_area(kinds[name].bounds(before[name])))
+        keep = np.ones(count_objects(after, kinds), bool)
         if rule and self.boxes in bounds:
-            sides = bounds[self.boxes][..., 2:] - bounds[self.boxes][..., :2]
-            short, long = sides.min(axis=-1), sides.max(axis=-1)
-            passes = (short >= rule.min_size) & (long / rule.max_aspect_ratio <= short)
+            keep = _large_enough(bounds[self.boxes], rule.min_size, rule.max_aspect_ratio)
             if rule.min_visibility:
-                passes &= transform.visible_shares(before[self.boxes]) >= rule.min_visibility
-            keep = keep & _in_any_frame(passes)
-        return after if keep.all() else select_objects(after, kinds, keep.nonzero()[0])
+                shares = transform.visible_shares(before[self.boxes])
+                keep &= (shares if shares.ndim == 1 else shares.max(axis=1)) >= rule.min_visibility
+        for name, boxes in bounds.items():
+            if np.count_nonzero(gone := keep > _large_enough(boxes)):
+                # What had no area was not cut away.
+                keep &= ~(gone & _large_enough(kinds[name].bounds(before[name])))
+        return _only(after, kinds, keep)
 
     def after_covering(
         self, kinds: Mapping[str, Kind], before: Sample, after: Sample, hidden: Array
@@ -84,11 +84,11 @@ class Locators(NamedTuple):
             if boxes is not None:
                 boxes[now < was] = after[self.masks].bounds()[now < was]
         if boxes is not None:
-            for k in (~had_mask & _have_area(boxes)).nonzero()[0]:
+            for k in (~had_mask & _large_enough(boxes)).nonzero()[0]:
                 boxes[k] = _uncovered(boxes[k], hidden)
                 keep[k] = boxes[k].any()
             after[self.boxes] = boxes
-        return after if keep.all() else select_objects(after, kinds, keep.nonzero()[0])
+        return _only(after, kinds, keep)
 
 
 def count_objects(sample: Sample, kinds: Mapping[str, Kind]) -> int:
@@ -100,18 +100,23 @@ def count_objects(sample: Sample, kinds: Mapping[str, Kind]) -> int:
 
 def select_objects(sample: Sample, kinds: Mapping[str, Kind], numbers: Array) -> Sample:
     """These rows of every field that has one for each object."""
-    rows = numbers.tolist()
-    own = (name for name, kind in kinds.items() if kind.per_instance and name in sample)
-    return sample | {name: select(sample[name], rows) for name in own}
+    chosen = dict(sample)
+    for name, kind in kinds.items():
+        if kind.per_instance and (value := sample.get(name)) is not None:
+            is_quick = isinstance(value, np.ndarray)
+            chosen[name] = value.take(numbers, 0) if is_quick else select(value, numbers.tolist())
+    return chosen
 
 
-def _have_area(boxes: Array) -> Array:
-    sides = boxes[..., 2:] - boxes[..., :2]
-    return _in_any_frame(np.minimum(sides[..., 0], sides[..., 1]) > _LEAST_SIDE)
+def _only(sample: Sample, kinds: Mapping[str, Kind], keep: Array) -> Sample:
+    [numbers] = keep.nonzero()
+    return sample if len(numbers) == len(keep) else select_objects(sample, kinds, numbers)
 
 
-def _in_any_frame(truths: Array) -> Array:
-    return truths if truths.ndim == 1 else np.asarray(truths.any(tuple(range(1, truths.ndim))))
+def _large_enough(boxes: Array, side: float = _LEAST_SIDE, aspect_ratio: float = np.inf) -> Array:
+    """(K,...,4) -> (K,) bool. By default, whether each has any area."""
+    frames = np.array(boxes, np.float32, order="C").reshape(len(boxes), -1 if boxes.size else 0, 4)
+    return large_enough(frames, float(side), float(aspect_ratio))
 
 
 def _overlap(boxes: Array, others: Array) -> Array:
