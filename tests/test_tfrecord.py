@@ -230,7 +230,7 @@ def test_features_in_every_form(tmp_path):
     [
         (None, r"train/image \(bytes x 1, 9600 in all\), train/label \(int64 x 1\).*features="),
         ({"train/image": ("float32", (100, 100, 3))}, r"a\.tfrecord.* 9600 bytes.* 120000"),
-        ({"train/image": ("float32", (20, 40, 3))}, "holds -100 to .* 'dense'"),
+        ({"train/image": ("float32", (20, 40, 3))}, 'holds -100 to .* "dense"'),
         ({"train/label": "uint8"}, "holds 300, which is no uint8"),
         ({"image": "jpeg"}, "names 'image', but the records have train/image"),
         ({"train/label": "whole"}, "'whole' for 'train/label'"),

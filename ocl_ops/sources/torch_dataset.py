@@ -32,7 +32,7 @@ from ocl_ops.ops.chain import generators_restored, seed_generators
 from ocl_ops.sources.base import Reader
 from ocl_ops.sources.boxes import BoxFormat, format_shown_by_masks, repair_objects
 from ocl_ops.sources.containers.guessing import as_keypoints, guess_kind
-from ocl_ops.sources.containers.pixels import as_rgb, channels_last
+from ocl_ops.sources.containers.pixels import as_native, as_rgb, channels_last
 from ocl_ops.sources.containers.trial import first_good
 from ocl_ops.sources.files import naming
 from ocl_ops.sources.functions import dataset_function
@@ -243,9 +243,11 @@ def _image(image: Any, repairs: Counter[str], pixels: str) -> Any:
         return EncodedImage.from_file(values.tobytes(), repairs, pixels)
     if values.ndim < 2:
         raise FieldError(f"its image is {image!r:.40}. Pass convert= to make a sample dict of it.")
+    if pixels == "native":
+        return as_native(values)
     if is_tensor(image) and values.ndim > 2 and values.shape[-3] <= max(values.shape[-1] - 1, 3):
         values = np.moveaxis(values, -3, -1)
     else:
         values = channels_last(values)
     scale = 255 if values.dtype.kind in "fb" else 1
-    return values if pixels == "native" else as_rgb("image", values, scale, repairs)
+    return as_rgb("image", values, scale, repairs)

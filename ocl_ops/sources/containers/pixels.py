@@ -4,10 +4,12 @@ from collections import Counter
 
 import numpy as np
 
-from ocl_ops.arrays import Array
+from ocl_ops.arrays import Array, Sample
+from ocl_ops.codecs.image import EncodedImage
 from ocl_ops.codecs.image_files import decode_values, open_picture
 from ocl_ops.codecs.rgb import to_display
 from ocl_ops.codecs.tiff import is_tiff
+from ocl_ops.codecs.video import EncodedVideo
 from ocl_ops.errors import BadSample, FieldError
 from ocl_ops.fields.kinds import Kind
 from ocl_ops.sources.files import open_mask
@@ -35,6 +37,20 @@ def as_rgb(name: str, value: Array, scale: int, repairs: Counter[str]) -> Array:
         rows = to_display(value.reshape(-1, *value.shape[-2:]), repairs, may_hold_bands=True)
         value = rows.reshape(*value.shape[:-1], 3)
     return value.repeat(3, axis=-1) if value.shape[-1] == 1 else value
+
+
+def as_native(value: Array) -> EncodedImage | EncodedVideo:
+    """(H,W), or (H,W,C) or (T,H,W,C) with any bands. They come first if that axis is shorter."""
+    value = np.atleast_3d(value)
+    value = np.moveaxis(value, -3, -1) if value.shape[-3] < value.shape[-1] else value
+    return (EncodedImage if value.ndim == 3 else EncodedVideo).from_pixels(value)
+
+
+def with_native_image(sample: Sample, pixels: str) -> Sample:
+    image = sample.get("image")
+    if pixels == "native" and isinstance(image, np.ndarray) and 1 < image.ndim < 5:
+        return sample | {"image": as_native(image)}
+    return sample
 
 
 def pixel_scale(values: list[Array]) -> int:
@@ -69,7 +85,7 @@ def _as_levels(name: str, value: Array, scale: int, repairs: Counter[str]) -> Ar
         raise FieldError(
             f"{name!r} holds {value.min():g} to {value.max():g}, but was taken for pixels in "
             f"0..{255 // scale}. Take Normalize out of what made it, and give the Stream "
-            "`normalize`; or keep its numbers with pixels='native', or the kind 'dense'."
+            '`normalize`; or keep its numbers with pixels="native", or the kind "dense".'
         )
     pixels = np.rint(scaled).clip(0, 255).astype(np.uint8)
     rounded = bool(np.abs(pixels - scaled).max() > 0.01)

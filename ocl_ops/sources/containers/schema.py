@@ -21,7 +21,7 @@ from ocl_ops.ops.boxes import convert_boxes
 from ocl_ops.ragged.stacking import pad_stack
 from ocl_ops.sources.boxes import BoxFormat, repair_objects
 from ocl_ops.sources.containers.guessing import as_keypoints
-from ocl_ops.sources.containers.pixels import as_rgb, channels_last
+from ocl_ops.sources.containers.pixels import as_rgb, channels_last, with_native_image
 from ocl_ops.sources.files import check_mask_size, in_frame_of, naming
 from ocl_ops.sources.options import ReadOptions
 
@@ -48,6 +48,7 @@ class InferredSchema:
 
     def __call__(self, sample: Sample, repairs: Counter[str], where: str) -> Sample:
         """Raises BadSample for a sample that is unlike the others."""
+        sample = with_native_image(sample, self.options.pixels)
         with naming(where):
             return self._fitted(renamed(sample, self.moved), repairs, where)
 
@@ -88,10 +89,8 @@ class InferredSchema:
             raise BadSample("missing image", f"it has only {list(sample)[1:]}", where)
         sample = dict(sample)
         for name in (name for name in self.scales if isinstance(sample.get(name), np.ndarray)):
-            sample[name] = channels_last(sample[name])
             try:
-                if self.options.pixels == "rgb":
-                    sample[name] = as_rgb(name, sample[name], self.scales[name], repairs)
+                sample[name] = as_rgb(name, channels_last(sample[name]), self.scales[name], repairs)
             except FieldError as error:
                 raise SourceError(f"{where}: {error}") from None
         try:

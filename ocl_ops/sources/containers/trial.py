@@ -21,7 +21,7 @@ from ocl_ops.sources.containers.guessing import (
     main_picture,
     picture_shape,
 )
-from ocl_ops.sources.containers.pixels import pixel_scale
+from ocl_ops.sources.containers.pixels import pixel_scale, with_native_image
 from ocl_ops.sources.containers.schema import InferredSchema, agrees, is_empty_list, renamed
 from ocl_ops.sources.options import ReadOptions
 
@@ -36,11 +36,11 @@ def infer_schema(
     samples: Sequence[Sample], declared: Kinds, where: str, options: ReadOptions
 ) -> InferredSchema:
     """Boxes that are `declared` in another format become pixel x1,y1,x2,y2."""
-    is_native = options.pixels == "native"
+    samples = [with_native_image(sample, options.pixels) for sample in samples]
     moved = {
         name: f"source_{name}"
         for name in dict.fromkeys(name for sample in samples for name in sample)
-        if not any(_may_be_called(name, each[name], is_native) for each in samples if name in each)
+        if not any(_may_be_called(name, each[name]) for each in samples if name in each)
     }
     samples = [renamed(sample, moved) for sample in _without_empty_lists(samples)]
     picture = next(filter(None, map(main_picture, samples)), None)
@@ -112,10 +112,11 @@ def _kinds_found(draft: InferredSchema, samples: Sequence[Sample], where: str) -
     return found | {name: replace(found[name], detached=False) for name in framed}
 
 
-def _may_be_called(name: str, value: Any, is_native: bool) -> bool:
+def _may_be_called(name: str, value: Any) -> bool:
     """Whether a value is what its name promises, where the name has a fixed meaning."""
     if name == "image":
-        return getattr(value, "ndim", 0) > 1 and (is_native or value.dtype != np.uint16)
+        is_deep = isinstance(value, np.ndarray) and value.dtype == np.uint16
+        return getattr(value, "ndim", 0) > 1 and not is_deep
     if name in _BATCH_FIELDS:
         return False
     try:
