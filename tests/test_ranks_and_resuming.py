@@ -401,3 +401,12 @@ def test_threads_follow_a_containers_quota(tmp_path, monkeypatch, files, threads
     monkeypatch.setattr(ranks, "_CGROUP", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8))
     assert ranks.default_threads() == threads
+
+
+def test_a_live_dataset_drops_its_last_and_draws_twins_apart(dataset):
+    stream = Stream(
+        dataset.union(dataset), batch_size=8, drop_last=True, augment=augment.RandomCrop(3)
+    )
+    batches = list(stream)
+    assert [len(batch["__key__"]) for batch in batches] == [8] * (2 * COUNT // 8)
+    assert len({image.numpy().tobytes() for b in batches for image in b["image"]}) > 130

@@ -2,20 +2,26 @@
 
 import json
 import logging
+import pickle
 from collections import Counter
 from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
 import pytest
+import torch
 from helpers import assert_same, photo, write_store
 from hypothesis import given
 from hypothesis import strategies as st
 
 from ocl_ops import Kind, Stream, augment, sampling
 from ocl_ops.errors import SettingError
+from ocl_ops.render.device import to_tensors
 from ocl_ops.sampling.samplers import draw_counts
+from ocl_ops.sampling.sharding import Position
 from ocl_ops.sampling.windows import RowGroups, Windows
+from ocl_ops.stream.ranks import Ranks
+from ocl_ops.stream.rendering import PlanRenderer
 
 CROP = augment.RandomCrop(4)
 
@@ -269,3 +275,40 @@ def test_drop_last_is_refused_where_no_batch_is_full(pets):
         len(Stream(pets, batch_size=41, drop_last=True))
     with pytest.raises(SettingError, match="no one full size"):
         Stream(pets, max_pixels=900, drop_last=True)
+
+
+def test_stores_of_other_formats_and_types_share_a_batch(tmp_path):
+    def written(name, top, dtype, **options):
+        maps = {"class_map": np.full((80, 80, 1), top, dtype), "depth": dtype(top)}
+        rows = [{"__key__": f"{name}{n}", "image": photo(80, 80, n), **maps} for n in range(3)]
+        return write_store(rows, tmp_path / name, **options)
+
+    stores = [written("a", 7, np.uint8), written("b", 300, np.uint16, format="arrow")]
+    [batch] = Stream(stores, batch_size=6, augment=augment.CenterCrop((78, 80)))
+    for b, key in enumerate(batch["__key__"]):
+        assert_same(batch["image"][b].permute(1, 2, 0).numpy(), photo(80, 80, int(key[1]))[1:-1])
+        expected = {"a": 7, "b": 300}[key[0]]
+        assert {*batch["class_map"][b].flatten().tolist(), batch["depth"][b].item()} == {expected}
+
+
+def test_epochs_keep_their_length_when_the_steps_change(pets):
+    steps = [augment.Resize(8), augment.During([augment.Resize(16)], epochs=range(20, 40))]
+    stream = Stream(pets, max_pixels=3000, augment=steps)
+    lengths = set()
+    for epoch in (0, 25, 50):
+        stream.set_epoch(epoch)
+        lengths.add(len(batches := list(stream)))
+        assert sorted(map(int, keys(batches))) == list(range(40))
+    assert lengths == {len(stream)}
+
+
+def test_a_pickled_plan_renders_the_same_batch_and_holds_only_its_own_samples(pets, farm):
+    stream = Stream([pets, farm], batch_size=2, augment=CROP, sampler=sampling.Repeat(2))
+    epochs = stream.epochs
+    plans = list(epochs.plans(0, epochs.tasks(Position(0), Ranks(0, 1)), 1))
+    renderer = pickle.loads(pickle.dumps(PlanRenderer(epochs.settings)))
+    for plan, batch in zip(plans, stream, strict=True):
+        data = pickle.dumps(plan)
+        assert len(data) < 10_000
+        rendered = renderer(pickle.loads(data), "none").lay_out().finish()
+        assert_same(to_tensors(rendered, torch.device("cpu")), dict(batch))

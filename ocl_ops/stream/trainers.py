@@ -136,7 +136,7 @@ class _EvaluationBatches(_TrainerBatches):
 
 
 def _collator(trainer: Any) -> Any:
-    if not getattr(trainer.data_collator, "__module__", "").startswith("transformers."):
+    if not str(getattr(trainer.data_collator, "__module__", "")).startswith("transformers."):
         return trainer.data_collator
     model = getattr(trainer.model, "get_base_model", lambda: trainer.model)()  # Inside PEFT's.
     names = inspect.signature(model.forward).parameters
