@@ -7,6 +7,17 @@ import pytest
 from helpers import assert_same, by_key, read_all, write_store
 
 import ocl_ops
+from ocl_ops import demo
+from ocl_ops.demo.images import generate_labelme, generate_yolo
+from ocl_ops.io.folder import recording_stamps
+from ocl_ops.sources.coco.reader import CocoReader
+from ocl_ops.sources.images.reader import ImageReader
+from ocl_ops.sources.labelme import LabelMeReader
+from ocl_ops.sources.tfrecord.reader import TfrecordReader
+from ocl_ops.sources.video.reader import VideoReader
+from ocl_ops.sources.voc.reader import VocReader
+from ocl_ops.sources.yolo import YoloReader
+from ocl_ops.store.resuming import Resumable
 
 
 class NumbersReader(ocl_ops.Reader):
@@ -77,3 +88,29 @@ def test_ray_gives_the_same_samples_and_report(cluster, numbers, tmp_path):
     store = ocl_ops.write(numbers.to_dataset(), tmp_path / "store")
     assert list(by_key(store)) == list(samples)
     assert store.report == report.to_json()
+
+
+@pytest.mark.parametrize(
+    ("reader", "generate", "options"),
+    [
+        (VocReader, demo.generate_voc, {}),
+        (CocoReader, demo.generate_coco, {}),
+        (ImageReader, demo.generate_images, {}),
+        (YoloReader, generate_yolo, {}),
+        (LabelMeReader, generate_labelme, {}),
+        (VideoReader, demo.generate_davis, {}),
+        (TfrecordReader, demo.generate_tfrecords, {"features": demo.FEATURES}),
+    ],
+)
+def test_our_readers_can_resume_and_see_the_files_that_they_read(
+    tmp_path, reader, generate, options
+):
+    generate(tmp_path := tmp_path / "source", count=5)
+    job, stamps = Resumable(), {}
+    [first], [second] = (reader(tmp_path, **options).tasks() for _ in "12")
+    assert (job._digest(first), job.users_code) == (job._digest(second), "")
+    with recording_stamps(stamps):
+        assert sum(map(len, first(ocl_ops.Report()))) >= 4
+    media = {str(path) for path in tmp_path.rglob("*") if path.suffix in (".jpg", ".tfrecords")}
+    assert media
+    assert media <= stamps.keys()

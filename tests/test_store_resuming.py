@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from helpers import assert_same, by_key
+from helpers import assert_same, by_key, photo
 
 import ocl_ops
 from ocl_ops import OclOpsError, ops
@@ -258,6 +258,9 @@ def test_a_users_function_is_found_wherever_it_is_held(cluster, synthetic, store
         Outside(["image"]),
     ):
         assert Resumable.of(ocl_ops.apply(ds, operator)).users_code
+    first, second = (Resumable.of(ocl_ops.from_torch([photo(8, 8)])) for _ in "12")
+    assert first.users_code
+    assert first.names == second.names != {}
 
 
 def bool_of(value):

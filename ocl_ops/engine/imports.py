@@ -8,6 +8,7 @@ import importlib
 import os
 import site
 import sys
+import sysconfig
 import time
 import uuid
 from contextlib import suppress
@@ -20,9 +21,8 @@ import psutil
 
 from ocl_ops.io.folder import in_job_cache
 
-_INSTALLED = tuple(
-    os.path.join(folder, "") for folder in (sys.prefix, sys.base_prefix, site.getusersitepackages())
-)
+_LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+_INSTALLED = tuple(os.path.join(folder, "") for folder in _LIBRARIES)
 _KEPT = ("__main__", "__mp_main__", "ocl_ops")
 _seen: set[str] = set()
 _last_check = psutil.Process().create_time()
@@ -47,7 +47,8 @@ class Imports:
     def __init__(self) -> None:
         self._id = uuid.uuid4().hex
         _seen.add(self._id)
-        folders = [Path(each).absolute() for each in sys.path if not each.startswith(_INSTALLED)]
+        folders = [Path(each).absolute() for each in sys.path]
+        folders = [each for each in folders if not f"{each}/".startswith(_INSTALLED)]
         if in_job_cache(cwd := Path.cwd()):  # Each node has a copy of its own.
             folders = [f.relative_to(cwd) if f.is_relative_to(cwd) else f for f in folders]
         self._folders = list(map(str, folders))

@@ -71,7 +71,7 @@ class Resumable:
         saved = [name for name in workspace.staging.files() if name.endswith(RESULT_SUFFIX)]
         names = list(set(saved).intersection(self.names.values()))
         if resume and not self.names:
-            logger.warning("Only a reader followed by `apply`s can resume; all is done anew.")
+            logger.warning("All is done anew: only a reader, and `apply`s that pickle, can resume.")
         if names and resume is None and self.users_code:
             logger.warning(
                 "Redoing %s finished tasks, since %s or what it reads may have changed. With "
@@ -101,6 +101,7 @@ class _SettingsPickler(pickle.Pickler):
     def __init__(self, digest: Any, job: Resumable) -> None:
         super().__init__(SimpleNamespace(write=digest.update), protocol=4)
         self._job = job
+        self.fast = True  # Without a memo, it does not matter which equal values are one object.
 
     def persistent_id(self, value: Any) -> Any:
         """What to pickle in a value's place, or None for the value itself."""
@@ -116,6 +117,9 @@ class _SettingsPickler(pickle.Pickler):
         if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
             data = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
             return "tensor", str(value.dtype), tuple(value.shape), data
+        if isinstance(value, ray.ObjectRef):  # As `from_torch` holds its dataset.
+            self._job.users_code = self._job.users_code or "your dataset"
+            return "reference"
         if isinstance(value, MethodType):
             return "method", value.__self__, value.__func__
         return self._code(value) if callable(value) and hasattr(value, "__qualname__") else None
