@@ -78,16 +78,16 @@ def make_loader(name, workload, folder, workers, flip=0.5, **settings):
     return other_peers.LOADERS.get(name, peers.Loader)(dataset, batch_size, workers)
 
 
-def serve(name, workload, folder, workers):
+def serve(make, name, workload, folder, workers):
     """A contender's own process. For each line of input, whole epochs for a while."""
     answers, sys.stdout = os.fdopen(os.dup(1), "w"), sys.stderr
     os.dup2(2, 1)  # Some peers print.
-    loader = make_loader(name, workload, Path(folder), int(workers))
+    loader = make(name, workload, Path(folder), int(workers))
     print("ready", file=answers, flush=True)
     for _ in sys.stdin:
         images, started = 0, time.perf_counter()
         while time.perf_counter() - started < _SHORTEST_TURN:
-            images += sum(len(batch["image"]) for batch in loader)
+            images += sum(len(batch.get("image", batch.get("__key__"))) for batch in loader)
         seconds = time.perf_counter() - started + seconds_to_settle()
         print(images / seconds, file=answers, flush=True)
 
@@ -102,14 +102,14 @@ def seconds_to_settle():
 
 
 class Contender:
-    def __init__(self, name, workload, folder, workers=0):
+    def __init__(self, name, workload, folder, workers=0, script=__file__):
         self.name, self.workers, self.rates = name, workers, []
         self.process = subprocess.Popen(
             [
                 sys.executable,
                 "-W",
                 "ignore",
-                __file__,
+                script,
                 "--serve",
                 name,
                 workload,
@@ -381,6 +381,6 @@ def main():
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--serve"]:
-        serve(*sys.argv[2:])
+        serve(make_loader, *sys.argv[2:])
     else:
         main()

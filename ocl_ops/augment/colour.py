@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -26,9 +26,14 @@ class ColourEdit:
     amounts: tuple[float, ...] = ()
 
     def __call__(self, planes: Array) -> None:
-        from ocl_ops.augment import colour_kernels  # Numba takes half a second to import.
+        _colour_kernel(self.name)(*self.amounts, planes)
 
-        getattr(colour_kernels, self.name)(*self.amounts, planes)
+
+@cache
+def _colour_kernel(name: str) -> Any:
+    from ocl_ops.augment import colour_kernels  # Numba takes half a second to import.
+
+    return getattr(colour_kernels, name)
 
 
 class ColourStep(Step):

@@ -1,11 +1,12 @@
 """Resizes, crops, pads and flips: the transforms that keep rows as rows, on whole pixels."""
 
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from ocl_ops.arrays import Array, Size
+from ocl_ops.caching import cached_property
 from ocl_ops.codecs.orientation import Region
 from ocl_ops.transforms.base import Decoded, Interpolation, Transform
 from ocl_ops.transforms.pixel_kernels import pixel_kernels
@@ -63,7 +64,8 @@ class Geometry(Transform):
         self.rows, self.columns, self.filters = rows, columns, filters
         self.source_size = rows[0].source, columns[0].source
         self.size = rows[-1].length, columns[-1].length
-        self.is_identity = not filters and (*rows, *columns) == tuple(map(Span.whole, self.size))
+        may_be_whole = self.size == self.source_size and not filters
+        self.is_identity = may_be_whole and (*rows, *columns) == tuple(map(Span.whole, self.size))
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return Geometry, (self.rows, self.columns, self.filters)
@@ -154,7 +156,7 @@ class Geometry(Transform):
         numbers: list[int] = []
         for row, column, resize in zip(self.rows, self.columns, resizes, strict=True):
             numbers += (*row, *column, *resize, 0, 0, 0)
-        return np.array(numbers).reshape(-1, 3, 6)
+        return np.fromiter(numbers, np.int64, len(numbers)).reshape(-1, 3, 6)
 
 
 @_remembered
@@ -170,7 +172,6 @@ def _line(spans: tuple[Span, ...]) -> tuple[float, float, float, float]:
     return scale, shift, min(ends), max(ends)
 
 
-@_remembered
 def _source_range(spans: tuple[Span, ...], resize: Interpolation | None) -> tuple[int, int, float]:
     """The source pixels that one span and a resized one read, and by how much they shrink."""
     before, after = spans[0], spans[-1]
@@ -182,7 +183,7 @@ def _source_range(spans: tuple[Span, ...], resize: Interpolation | None) -> tupl
         high = min(high, int(stop * shrink) + reach)
     if low >= high:
         return 0, 1, shrink
-    first = before._replace(low=low, high=high).first
+    first = low - before.offset if before.sign > 0 else before.offset - high
     return first, first + high - low, shrink
 
 

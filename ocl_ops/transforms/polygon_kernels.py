@@ -44,21 +44,48 @@ def _in_result(limits: Array, matrix: Array) -> Array:
 @kernel
 def row_ranges(matrix: Array, limits: Array, height: int, width: int) -> Array:
     """(height,2) int64: the pixels of each row of the result whose centres show."""
-    ranges = np.zeros((height, 2), np.int64)
-    ranges[:, 1] = width
-    # A centre that lies on a limit goes to one side, so that two layers never share a pixel.
-    for a, b, c in _in_result(limits, matrix):
-        for y in range(height):
+    ranges, lines = np.zeros((height, 2), np.int64), _in_result(limits, matrix)
+    top, left, bottom, right = 0, 0, height, width
+    for a, b, c in lines:
+        if abs(a) < _TINY and abs(b) >= _TINY:
+            top, bottom = _narrowed(top, bottom, b, c)
+        elif abs(b) < _TINY <= abs(a):
+            left, right = _narrowed(left, right, a, c)
+    ranges[top:bottom, 0], ranges[top:bottom, 1] = left, right
+    for a, b, c in lines:
+        for y in range(top, bottom if min(abs(a), abs(b)) >= _TINY else top):
             level = b * (y + 0.5 + 1e-6) + c
-            if abs(a) < _TINY:
-                ranges[y, 1] = ranges[y, 1] if level >= 0 else 0
-            else:
-                edge = math.ceil(min(max(-level / a - 0.5 - 1e-6, 0), width))
-                if a > 0:
-                    ranges[y, 0] = max(ranges[y, 0], edge)
-                else:
-                    ranges[y, 1] = min(ranges[y, 1], edge)
+            ranges[y, 0], ranges[y, 1] = _narrowed(ranges[y, 0], ranges[y, 1], a, level)
     return ranges
+
+
+@kernel
+def _narrowed(start: int, stop: int, slope: float, level: float) -> tuple[int, int]:
+    """The pixels of a range at whose centres `slope * x + level` is not negative."""
+    # A centre that lies on the limit goes to one side, so that two layers never share a pixel.
+    edge = math.ceil(min(max(-level / slope - 0.5 - 1e-6, start), stop))
+    return (edge, stop) if slope > 0 else (start, edge)
+
+
+@kernel
+def shown_rectangle(ranges: Array) -> tuple[int, int, int, int]:
+    """The top, bottom, left and right of the pixels in (h,2) ranges; zeros if there are none."""
+    top = bottom = left = right = 0
+    for y in range(len(ranges)):
+        start, stop = ranges[y, 0], ranges[y, 1]
+        if start < stop:
+            top, left = (top, min(left, start)) if bottom else (y, start)
+            bottom, right = y + 1, max(right, stop)
+    return top, bottom, left, right
+
+
+@kernel
+def nearest_edges(length: int, scale: float, shift: float, low: int, high: int) -> Array:
+    """(length+1,): the first pixel whose centre is at or past each moved edge, within limits."""
+    edges = np.empty(length + 1, np.int64)
+    for edge in range(length + 1):
+        edges[edge] = min(max(np.ceil(edge * scale + shift - 0.5), low), high)
+    return edges
 
 
 @kernel

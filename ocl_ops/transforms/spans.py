@@ -55,16 +55,16 @@ class MaskSpans:
 
     def without(self, hidden: Array) -> "MaskSpans":
         """With background on an (H,W) bool."""
-        from ocl_ops.transforms import span_kernels
+        from ocl_ops.transforms.span_kernels import subtract
 
-        spans = span_kernels.subtract(self.spans, hidden)
+        spans = subtract(self.spans, hidden)
         return MaskSpans(self.shape, spans, self.values, self.background)
 
     def bounds(self) -> Array:
         """(...,4) int64 x1,y1,x2,y2 around each plane's spans; 0 if it has none."""
-        from ocl_ops.transforms import span_kernels
+        from ocl_ops.transforms.span_kernels import bounds
 
-        return span_kernels.bounds(self.spans, prod(self.shape[:-3])).reshape(*self.shape[:-3], 4)
+        return bounds(self.spans, prod(self.shape[:-3])).reshape(*self.shape[:-3], 4)
 
     def areas(self) -> Array:
         """(...) the pixels in each plane's spans."""
@@ -80,12 +80,12 @@ class MaskSpans:
 
     def paint(self, canvas: Array, *, is_sparse: bool = False) -> None:
         """Fill all of a contiguous (...,H,W) that is at least as large, but for its middle axes."""
-        from ocl_ops.transforms import span_kernels
+        from ocl_ops.transforms.span_kernels import paint
 
         planes = as_bits(canvas).reshape(-1, *canvas.shape[-2:])
         values = as_bits(self.values.astype(canvas.dtype))
         fill = as_bits(np.array([self.background], canvas.dtype))[0] if self.background else 0
-        span_kernels.paint(planes, self.spans, values, planes.dtype.type(fill), is_sparse)
+        paint(planes, self.spans, values, planes.dtype.type(fill), is_sparse)
 
     def flat_ranges(self, height: int, width: int) -> tuple[Array, Array, Array]:
         """Each span's start and stop in flat planes of this size, and its value."""
@@ -102,7 +102,7 @@ class MaskSpans:
         return RunLengthMask(self.shape, np.diff(edges).astype(np.uint32), painted)
 
     def _renumbered(self, places: Array, leading: tuple[int, ...]) -> "MaskSpans":
-        from ocl_ops.transforms import span_kernels
+        from ocl_ops.transforms.span_kernels import renumber
 
-        spans = span_kernels.renumber(self.spans, places)
+        spans = renumber(self.spans, places)
         return MaskSpans((*leading, *self.shape[-3:]), spans, self.values, self.background)

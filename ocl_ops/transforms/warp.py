@@ -1,16 +1,16 @@
 """Affine and perspective transforms. Any number of them compose into one resampling."""
 
-from functools import cached_property
-
 import numpy as np
 
 from ocl_ops.arrays import Array, Size
+from ocl_ops.caching import cached_property
 from ocl_ops.codecs.orientation import Region
 from ocl_ops.transforms.base import Decoded, Interpolation, Transform, border_lines
 from ocl_ops.transforms.pixel_kernels import pixel_kernels
 
 # Down to this scale, interpolating between four pixels skips none of the source.
 _LEAST_PLAIN_SCALE = 0.85
+_BILINEAR = Interpolation()
 
 
 class Warp(Transform):
@@ -39,11 +39,11 @@ class Warp(Transform):
 
     def then(self, later: Transform) -> "Warp":
         """This and then another, in one. A later warp says how to interpolate."""
-        limits = np.concatenate([self._limits, later.limits @ self._matrix])
-        keeps = not isinstance(later, Warp) and later.interpolation == Interpolation()
+        limits = np.concatenate([self._limits, later.limits.dot(self._matrix)])
+        keeps = not isinstance(later, Warp) and later.interpolation == _BILINEAR
         interpolation = self._interpolation if keeps else later.interpolation
         return Warp(
-            self.source_size, later.size, later.matrix @ self._matrix, interpolation, limits
+            self.source_size, later.size, later.matrix.dot(self._matrix), interpolation, limits
         )
 
     @property
@@ -72,11 +72,14 @@ class Warp(Transform):
     def pixel_edges(self) -> tuple[Array, Array] | None:
         if not self._keeps_rows:
             return None
-        edges = []
-        for axis, length, (low, high) in zip((1, 0), self.source_size, self._shown, strict=True):
-            moved = np.arange(length + 1) * self._matrix[axis, axis] + self._matrix[axis, 2]
-            edges.append(np.minimum(np.maximum(np.ceil(moved - 0.5), low), high).astype(np.int64))
-        return edges[0], edges[1]
+        from ocl_ops.transforms.polygon_kernels import nearest_edges
+
+        (x_scale, _, x_shift), (_, y_scale, y_shift), _ = self._matrix.tolist()
+        (height, width), (rows, columns) = self.source_size, self._shown
+        return (
+            nearest_edges(height, y_scale, y_shift, *rows),
+            nearest_edges(width, x_scale, x_shift, *columns),
+        )
 
     def render(self, canvas: Array, decoded: Decoded, levels: Array, fill: Array | None) -> None:
         colour = levels[1] if fill is None else levels[0] * fill + levels[1]
@@ -90,13 +93,15 @@ class Warp(Transform):
         (y0, y1), (x0, x1) = self._shown
         if y0 == y1:
             return
-        matrix = self._matrix @ _scaling(reduction, reduction, left * reduction, top * reduction)
-        resize = np.array(self._interpolation.numbers)
-        resize[1] = 1  # torchvision's warps sample at centres, whatever their mode.
+        matrix = self._matrix
+        if top or left or reduction > 1:
+            matrix = matrix @ _scaling(reduction, reduction, left * reduction, top * reduction)
+        radius, _, antialias = self._interpolation.numbers
+        resize = np.array([radius, 1, antialias])  # A warp samples at centres, whatever its mode.
         if self._keeps_rows:
             axes, spans = [], []
             for axis, low, high in ((1, y0, y1), (0, x0, x1)):
-                scale, shift = matrix[axis, axis], matrix[axis, 2]
+                scale, shift = matrix.item(axis, axis), matrix.item(axis, 2)
                 axes.append([abs(scale), low - shift if scale > 0 else shift - high, high - low])
                 spans.append([0, 0, 1 if scale > 0 else -1, 0, low, high])
             (rows, columns), (row_span, column_span) = np.array(axes), np.array(spans)
@@ -105,7 +110,7 @@ class Warp(Transform):
             return
         height, width = pixels.shape[:2]
         x_scale, y_scale = (min(scale * reduction, 1) for scale in self._window[4:])
-        if resize[0] and resize[2] and min(x_scale, y_scale) < _LEAST_PLAIN_SCALE:
+        if radius and antialias and min(x_scale, y_scale) < _LEAST_PLAIN_SCALE:
             # Shrink what shows along the source's own axes first, so that nothing aliases.
             x, y, right, bottom = np.array(self._window[:4]) / reduction - [left, top, left, top]
             width, height = int((right - x) * x_scale) + 1, int((bottom - y) * y_scale) + 1
@@ -117,32 +122,30 @@ class Warp(Transform):
             pixels.setflags(write=False)
             matrix = matrix @ _scaling(1 / x_scale, 1 / y_scale, x, y)
         lines = pixels.reshape(len(pixels), -1)
-        smooth = bool(resize[0])
+        smooth = bool(radius)
         kernels.warp(canvas, lines, height, width, matrix, self.row_ranges, smooth, levels)
 
-    @property
+    @cached_property
     def _keeps_rows(self) -> bool:
         """And shows a rectangle: turning there and back again leaves corners cut off."""
         (_, b, _), (c, _, _), last = self._matrix.tolist()
         upright = not (b or c) and last == [0, 0, 1]
-        return upright and not (self._limits[:, 0] * self._limits[:, 1]).any()
+        return upright and not np.count_nonzero(self._limits[:, 0] * self._limits[:, 1])
 
     @cached_property
     def _window(self) -> list[float]:
-        from ocl_ops.transforms import polygon_kernels
+        from ocl_ops.transforms.polygon_kernels import source_window
 
-        window = polygon_kernels.source_window(self._matrix, self.frame, *self.source_size)
-        return list(map(float, window))
+        window: list[float] = source_window(self._matrix, self.frame, *self.source_size).tolist()
+        return window
 
     @cached_property
     def _shown(self) -> tuple[tuple[int, int], tuple[int, int]]:
         """The range of rows, and of columns, that show any of the source."""
-        starts, stops = self.row_ranges.T
-        rows = (starts < stops).nonzero()[0]
-        if not len(rows):
-            return (0, 0), (0, 0)
-        top, bottom = int(rows[0]), int(rows[-1]) + 1
-        return (top, bottom), (int(starts[rows].min()), int(stops[rows].max()))
+        from ocl_ops.transforms.polygon_kernels import shown_rectangle
+
+        top, bottom, left, right = shown_rectangle(self.row_ranges)
+        return (top, bottom), (left, right)
 
 
 def _scaling(x_scale: float, y_scale: float, x_shift: float, y_shift: float) -> Array:
