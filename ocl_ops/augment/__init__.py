@@ -11,6 +11,7 @@ from ocl_ops.augment.colour import (
     RandomSolarize,
 )
 from ocl_ops.augment.containers import During, RandomApply, RandomChoice, Views
+from ocl_ops.augment.custom import Apply
 from ocl_ops.augment.detection import (
     FilterBoxes,
     LargeScaleJitter,
@@ -33,6 +34,7 @@ from ocl_ops.augment.view import Layer, View
 from ocl_ops.transforms import Effect, Geometry, Transform, Warp
 
 __all__ = [
+    "Apply",
     "Augmentation",
     "CenterCrop",
     "ColorJitter",

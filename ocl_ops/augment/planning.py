@@ -10,10 +10,18 @@ import numpy as np
 import pyarrow as pa
 
 from ocl_ops.arrays import Array, Size
-from ocl_ops.augment.step import Context, SizeDraws, Step, extents_after, scramble
+from ocl_ops.augment.step import (
+    Context,
+    SizeDraws,
+    Step,
+    all_steps,
+    effects_of,
+    extents_after,
+    scramble,
+)
 from ocl_ops.augment.view import View
 from ocl_ops.errors import SettingError
-from ocl_ops.transforms import Geometry, Transform
+from ocl_ops.transforms import Effect, Geometry, Transform
 
 
 class RowInfo(NamedTuple):
@@ -40,6 +48,7 @@ class WindowViews:
         self._seeds = _seeds(rows, seed, epoch) if steps else np.zeros(len(self), np.uint64)
         self._window = secrets.randbits(62)
         self._planned: list[View] = []
+        self._all_steps = list(all_steps(steps)) if Effect.CUSTOM in effects_of(steps) else []
 
     def __len__(self) -> int:
         return len(self._rows.shapes)
@@ -52,7 +61,9 @@ class WindowViews:
         if not self._steps:
             return view
         try:
-            context = Context(view.seed, self._epoch, self._start, len(self), rows.boxes)
+            context = Context(
+                view.seed, self._epoch, self._start, len(self), rows.boxes, self._all_steps
+            )
             return context.run(self._steps, view)
         except SettingError as error:
             raise SettingError(f"Sample {rows.keys[position].as_py()!r}: {error}") from None

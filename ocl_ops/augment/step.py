@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from copy import copy
 from functools import cached_property, reduce
 from operator import or_
 from random import Random
@@ -9,7 +11,7 @@ from typing import Any, ClassVar
 
 from ocl_ops.arrays import Array
 from ocl_ops.augment.settings import as_colour
-from ocl_ops.augment.view import View
+from ocl_ops.augment.view import DeferredStep, View
 from ocl_ops.errors import SettingError
 from ocl_ops.transforms import Effect, Geometry, Transform
 
@@ -46,7 +48,12 @@ class Context:
     Attributes:
         rng: For every random choice.
         boxes: Position -> that row's (K,4) stored boxes, if some step `needs_boxes`.
+        steps: All those of a Stream's `augment`, if any of them runs a user's code.
     """
+
+    # The partners that a deferred step has chosen, and those that it is to get when it resumes.
+    _chosen: list[View] | None = None
+    _given: Iterator[View] | None = None
 
     def __init__(
         self,
@@ -55,37 +62,78 @@ class Context:
         start: Callable[[int, int], View],
         rows: int = 1,
         boxes: Callable[[int], Array | None] | None = None,
+        steps: Sequence["Step"] = (),
     ) -> None:
         self.rng, self.sizes, self.epoch = Random(seed), SizeDraws(seed, epoch), epoch
-        self._start, self._rows, self.boxes = start, rows, boxes
+        self._start, self._rows, self.boxes, self._steps = start, rows, boxes, steps
         self._done: list[Step] = []
+
+    @classmethod
+    def resumed(
+        cls,
+        step: DeferredStep,
+        view: View,
+        partners: Iterable[View],
+        boxes: Callable[[int], Array | None],
+    ) -> "Context":
+        """For a deferred step to make the same choices again, on views whose sizes are known."""
+        context = cls(step.seed, view.epoch, lambda *_: view.copy(), boxes=boxes)
+        context.sizes, context._given = copy(step.sizes), iter(partners)
+        return context
 
     def run(self, steps: Iterable["Step"], view: View) -> View:
         """Have these steps add to a view."""
         before = len(self._done)
         for step in steps:
-            step.plan(view, self)
+            if self._steps and self._must_wait(step, view):
+                self._defer(step, view)
+            else:
+                step.plan(view, self)
             self._done.append(step)
         del self._done[before:]  # The step that holds these is about to stand for them.
         return view
 
     def branch(self, seed: int) -> "Context":
         """A context at the same point, whose choices are its own."""
-        other = Context(seed, self.epoch, self._start, self._rows, self.boxes)
+        other = Context(seed, self.epoch, self._start, self._rows, self.boxes, self._steps)
         other._done = list(self._done)
         return other
 
     def partners(self, view: View, count: int) -> list[View]:
         """Views of nearby rows of the shuffled window, after the steps that `view` has had."""
+        if self._given:
+            return [next(self._given) for _ in range(count)]
         own, near = view.sources[0], range(1, min(PARTNER_DISTANCE, self._rows - 1) + 1)
         steps_back = self.rng.sample(near, min(count, len(near))) or [0]
         views = []
         for number in range(count):
             seed = self.rng.getrandbits(64)
             position = (own - steps_back[number % len(steps_back)]) % self._rows
-            context = Context(seed, self.epoch, self._start, self._rows, self.boxes)
+            context = Context(seed, self.epoch, self._start, self._rows, self.boxes, self._steps)
             views.append(context.run(self._done, self._start(position, seed)))
+        if self._chosen is not None:
+            self._chosen += [each.copy() for each in views]
         return views
+
+    def _must_wait(self, step: "Step", view: View) -> bool:
+        if step.children:  # Its choice among them needs no pixels.
+            return False
+        partners_wait = Effect.MIX in step.effects and Effect.CUSTOM in effects_of(self._done)
+        return bool(view.deferred) or partners_wait or Effect.CUSTOM in step.effects
+
+    def _defer(self, step: "Step", view: View) -> None:
+        """Note the step. A trial on a blank view finds its partners, and its likely size."""
+        number = next(n for n, each in enumerate(self._steps) if each is step)
+        seed, partners = self.rng.getrandbits(64), list[View]()
+        noted = DeferredStep(number, seed, copy(self.sizes), partners, view.size, view.frames)
+        if Effect.CUSTOM not in step.effects:
+            trial = self.branch(seed)
+            trial.sizes, trial.boxes, trial._chosen = self.sizes, None, partners
+            blank = View(Geometry.identity(view.size), view.sources[0], view.frames)
+            with suppress(SettingError):  # It may well suit the true size.
+                step.plan(blank, trial)
+            view.size, view.frames = blank.size, blank.frames
+        view.deferred += (noted,)
 
 
 class Step(ABC):
@@ -150,12 +198,15 @@ def extents_after(steps: Iterable[Step], extents: Array, draws: SizeDraws) -> Ar
 
 def steps_in(given: Any, *, only_moving: bool = False) -> Sequence[Step]:
     """A user's `augment`, as a list. `only_moving` refuses steps that are not geometry."""
-    steps = [] if given is None else list(given) if isinstance(given, Iterable) else [given]
+    from ocl_ops.augment.custom import as_steps
+
+    steps = [] if given is None else as_steps(given)
     for step in steps:
         if not isinstance(step, Step):
             raise SettingError(
-                f"augment takes steps from ocl_ops.augment, not {step!r}. Run other operators "
-                "with ocl_ops.apply, before writing the store, or pass them as `operators`."
+                f"augment takes steps from ocl_ops.augment, not {step!r}; and the transforms of "
+                "torchvision.transforms.v2 and Albumentations. Wrap a function of a sample in "
+                "augment.Apply, or pass it as `operators`."
             )
         if only_moving and effects_of([step]) & ~_MOVING:
             raise SettingError(

@@ -1,11 +1,14 @@
 """What one row of a batch shows, as data. No pixel is read to make it."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from ocl_ops.arrays import Array
+from ocl_ops.arrays import Array, Size
 from ocl_ops.transforms import Geometry, Transform, Warp
 from ocl_ops.transforms.image import Edit
+
+if TYPE_CHECKING:
+    from ocl_ops.augment.step import SizeDraws
 
 
 class ObjectFilter(NamedTuple):
@@ -35,6 +38,23 @@ class Layer(NamedTuple):
     paste: tuple[float, int] | None = None
 
 
+class DeferredStep(NamedTuple):
+    """A step that waits for pixels: a user's own, or any that comes after one.
+
+    Attributes:
+        number: Its place among all the steps of `augment`, which need not be picklable.
+        seed, sizes, partners: Its random choices.
+        size, frames: The view's, before it.
+    """
+
+    number: int
+    seed: int
+    sizes: "SizeDraws"
+    partners: "list[View]"
+    size: Size
+    frames: range | None
+
+
 class View:
     """Starts as a row is stored, and each step adds to it.
 
@@ -44,6 +64,8 @@ class View:
         fill: (3,) for the image's pixels that no layer shows; None is black.
         frames: The numbers of a clip's frames that are left; None for an image.
         groups: Name -> views that take this one's place, each group as a batch of its own.
+        deferred: The steps that are still to be taken. Until then, `size` is an estimate.
+        earlier: The `origin` of the sample that a user's step made, if it shows that one.
         seed, epoch: What the view's random choices came from.
         window: Tells apart the windows that `sources` are positions in.
     """
@@ -52,6 +74,8 @@ class View:
     fill: Array | None = None
     object_filter: ObjectFilter | None = None
     groups: "dict[str, list[View]] | None" = None
+    deferred: tuple[DeferredStep, ...] = ()
+    earlier: tuple[Size, Array] | None = None
 
     def __init__(
         self,
@@ -70,6 +94,7 @@ class View:
     def sources(self) -> list[int]:
         """The positions of the rows that it shows, its own first."""
         inner = [view for group in (self.groups or {}).values() for view in group]
+        inner += [view for step in self.deferred for view in step.partners]
         found: list[int] = []
         for source in (*(layer.source for layer in self.layers), *inner):
             found += source.sources if isinstance(source, View) else [source]
@@ -83,6 +108,14 @@ class View:
             return transform
         inner = source.transform
         return inner if transform.is_identity else Warp.of(inner).then(transform)
+
+    @property
+    def origin(self) -> tuple[Size, Array]:
+        """The stored image's size, and the (3,3) matrix from there; NaN where that is not known."""
+        transform = self.transform
+        if self.earlier is None:
+            return transform.source_size, transform.matrix
+        return self.earlier[0], transform.matrix @ self.earlier[1]
 
     def copy(self) -> "View":
         """One that steps can add to without changing this."""

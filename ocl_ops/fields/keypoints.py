@@ -53,12 +53,14 @@ class Keypoints(Kind):
         moved[value[..., 2] == 0] = 0
         if transform.hides_pixels:
             moved[~transform.shows(centres)] = 0
-        if transform.mirrors and self._has_sides:
-            order = np.arange(value.shape[-2])
-            for one, other in self._known_pairs("The keypoints"):
-                order[one], order[other] = other, one
-            moved = moved.take(order, -2)
-        return moved.astype(np.float32)
+        return (self.swap_sides(moved) if transform.mirrors else moved).astype(np.float32)
+
+    def swap_sides(self, value: Array) -> Array:
+        """The points in the order that a mirror image gives them."""
+        order = np.arange(value.shape[-2])
+        for one, other in self._known_pairs("The keypoints") if self._has_sides else ():
+            order[one], order[other] = other, one
+        return value.take(order, -2)
 
     def hide(self, value: Array, hidden: Array) -> Array:
         pixels = np.rint(value[..., 1::-1]).astype(np.int64).clip(0, np.subtract(hidden.shape, 1))

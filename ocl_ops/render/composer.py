@@ -42,7 +42,7 @@ class Composer:
         cache: DecodeCache | None = None,
         classes: int = 0,
     ) -> None:
-        self._kinds, self._field_steps, self._sizing = kinds, field_steps or {}, sizing
+        self._kinds, self._field_steps, self.sizing = kinds, field_steps or {}, sizing
         self._moving = {n: k for n, k in kinds.items() if k.moves and n not in self._field_steps}
         self._images = [name for name, kind in self._moving.items() if isinstance(kind, ImageKind)]
         self._soft = [name for name, kind in kinds.items() if isinstance(kind, SoftLabel)]
@@ -56,16 +56,16 @@ class Composer:
         for name in self.own_frames:
             kind = self._kinds[name]
             is_own = kind.on_pixels and name in sample
-            size = sample[name].shape[-3:-1] if is_own else view.transform.source_size
+            size = sample[name].shape[-3:-1] if is_own else view.origin[0]
             transform = plan_transform(self._field_steps[name], size, view.seed, view.epoch)
             locators = Locators.among(self._kinds, () if any(self._locators) else [name])
             sample = self._move(sample, {name: kind}, locators, transform, None)
             sample[f"{name}_size"] = transform.size
         return sample
 
-    def to_sample(self, view: View, samples: Samples) -> Sample:
+    def to_sample(self, view: View, samples: Samples, *, own_steps: bool = True) -> Sample:
         """The view's sample with its pixels rendered, in the layout of a stored one."""
-        sample = self(view, samples)
+        sample = self(view, samples) if own_steps else self._compose(view, samples, view.frames)
         for name, value in sample.items():
             if isinstance(value, PendingImage):
                 sample[name] = np.moveaxis(value.to_planes(), -3, -1)
@@ -94,7 +94,7 @@ class Composer:
 
     def _stored(self, sample: Sample, key: Any, frames: range | None) -> Sample:
         if frames is not None:
-            length = sample[self._sizing].shape[self._kinds[self._sizing].frame_axis(self._sizing)]
+            length = sample[self.sizing].shape[self._kinds[self.sizing].frame_axis(self.sizing)]
             if len(frames) < length:
                 sample = select_frames(sample, self._kinds, list(frames), length)
         if self._cache and "image" in sample:
@@ -162,7 +162,7 @@ class Composer:
         """A sample with only the objects to paste, and the (h,w) bool that they cover."""
         name, rng, kind = self._locators.masks, Random(seed), self._kinds[self._locators.masks]
         assert isinstance(kind, Masks)
-        chosen, cover = np.empty(0, int), np.zeros(part[self._sizing].shape[-3:-1], bool)
+        chosen, cover = np.empty(0, int), np.zeros(part[self.sizing].shape[-3:-1], bool)
         if name in part:
             masks = kind.spans(part[name])
             allowed = (masks.areas() > 0) & ~part.get("instance_crowd", np.False_)

@@ -1,8 +1,10 @@
 """Which of a source's fields a Stream needs, what for, and whether its steps suit them."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
+from ocl_ops.augment.custom import CustomStep
 from ocl_ops.augment.step import Step, all_steps, effects_of
 from ocl_ops.errors import SettingError
 from ocl_ops.fields import ImageKind, Masks, SoftLabel
@@ -44,8 +46,26 @@ class Columns(NamedTuple):
     def choose(
         cls, settings: Settings, kinds: Kinds, complete: Collection[str], source: str
     ) -> "Columns":
-        # Operators may use any field, and make others, so the choice waits until they have run.
-        fields = kinds if settings.fields is None or settings.operators else settings.fields
+        """What to read. Functions may use any field and make others, so `fields` waits for them."""
+        fields = None if settings.operators else settings.fields
+        if fields is not None and settings.applies_functions:
+            usable = (n for n in kinds if cls._can_follow(n, settings, kinds, complete, source))
+            fields = [*(name for name in fields if name in kinds), *usable]
+        return cls.of(replace(settings, fields=fields), kinds, complete, source)
+
+    @classmethod
+    def _can_follow(cls, name: str, settings: Settings, *fields: Any) -> bool:
+        try:
+            return bool(cls.of(replace(settings, fields=["image", name]), *fields))
+        except SettingError:
+            return False
+
+    @classmethod
+    def of(
+        cls, settings: Settings, kinds: Kinds, complete: Collection[str], source: str
+    ) -> "Columns":
+        """For the very `fields` of these settings."""
+        fields = kinds if settings.fields is None else settings.fields
         wanted, effects = _known(fields, kinds, source), effects_of(settings.augment)
         if {"instance_bbox", "instance_category"} <= set(wanted):
             # Without these, a detector would learn crowds as objects, and absent masks as empty.
@@ -167,6 +187,8 @@ def _check_steps(
     for step in all_steps(augment):
         if step.needs_boxes and Effect.CROP in step.effects and Effect.MIX in earlier:
             raise SettingError(f"{type(step).__name__} must come before samples are mixed.")
+        if isinstance(step, CustomStep):
+            step.check({name: kind for name, kind in kinds.items() if name not in own_steps})
         earlier |= step.effects
     _class_count(augment, kinds if Effect.MIX in effects else {})
 

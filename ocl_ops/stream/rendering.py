@@ -1,9 +1,12 @@
 """From a batch plan to a batch: run any operators on its samples, and render its views."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import reduce
 
 import numpy as np
+import torch
 
 from ocl_ops.arrays import Sample
 from ocl_ops.codecs.image import EncodedImage
@@ -15,6 +18,7 @@ from ocl_ops.render.collator import Staging
 from ocl_ops.render.renderer import PendingBatch, Renderer
 from ocl_ops.stream.ahead import Rendering
 from ocl_ops.stream.columns import Columns
+from ocl_ops.stream.custom_steps import CustomStepRunner
 from ocl_ops.stream.generators import SeedHeldGenerators, find_generators, states_kept
 from ocl_ops.stream.plans import BatchPlan, SourceFields
 from ocl_ops.stream.settings import Settings
@@ -34,22 +38,30 @@ class PlanRenderer:
         self._settings, self._generators = settings, find_generators(settings.operators)
         seeding = [SeedHeldGenerators(self._generators)] if self._generators else []
         self._chain = Chain([*seeding, *settings.operators], settings.kinds)
+        self._custom = CustomStepRunner(settings) if settings.has_custom_steps else None
         self._latest: tuple[SourceFields, Renderer] | None = None
 
     def __reduce__(self) -> tuple[type, tuple[Settings]]:
         return PlanRenderer, (self._settings,)
 
     def __call__(self, plan: BatchPlan, staging: Staging) -> Rendering:
-        """Run any operators now, and leave the rest for a thread.
+        """Run any operators and custom steps now, and leave the rest for a thread.
 
-        Operators draw from the global generators, so only one thread of a process may call this.
+        They draw from the global generators, so only one thread of a process may call this.
         """
-        fields, samples = self.operate(plan)
+        (fields, samples), views = self.operate(plan), None
+        if self._custom:
+            samples = samples or {position: plan.samples[position] for position in plan.sources}
+            given = list(samples.values())
+            with _undisturbed(self._custom.generators):
+                views, kinds = self._custom(plan.views, samples, fields)
+            shown = [samples[position] for view in views for position in view.sources]
+            fields = _fields_after(fields, given, shown, kinds)
         renderer = self.renderer(fields)
 
         def lay_out() -> PendingBatch:
             own = samples or {position: plan.samples[position] for position in plan.sources}
-            pending = renderer(plan.views, own, staging)
+            pending = renderer(views or plan.views, own, staging)
             add_loss_weight(pending.batch, plan)
             return pending
 
@@ -59,19 +71,19 @@ class PlanRenderer:
         """For samples that have been through the operators."""
         if self._latest is None or self._latest[0] != fields:
             settings = replace(self._settings, operators=())
-            columns = Columns.choose(settings, *fields)
+            columns = Columns.of(settings, *fields)
             self._latest = fields, columns.renderer(settings, fields.complete)
         return self._latest[1]
 
     def operate(self, plan: BatchPlan) -> tuple[SourceFields, dict[int, Sample] | None]:
         """The fields after the operators, and their samples by position; None without any."""
-        settings, (before, complete, source) = self._settings, plan.fields
+        settings, before = self._settings, plan.fields.kinds
         if not settings.operators:
             return plan.fields, None
         sizing = Columns.choose(settings, *plan.fields).sizing
         samples = {position: fetched(plan.samples[position]) for position in plan.sources}
         results: dict[int, tuple[Sample, Kinds]] = {}
-        with generators_restored(), states_kept(self._generators):
+        with _undisturbed(self._generators):
             for position, sample in samples.items():
                 repeat = plan.repeats[position]
                 self._chain.seed = f"{settings.seed}/{plan.epoch}" + f"/{repeat}" * bool(repeat)
@@ -84,16 +96,36 @@ class PlanRenderer:
                     )
                 [results[position]] = made
         kinds = reduce(merge_kinds, (own for _, own in results.values()))
-        # What the batch's samples happen to lack, the operators did not necessarily drop.
-        given = {name for sample in samples.values() for name in sample}
-        kinds |= {n: kind for n, kind in before.items() if n not in kinds and n not in given}
-        complete = frozenset(
-            name
-            for name in kinds
-            if (name in complete or name not in before)
-            and all(name in sample for sample, _ in results.values())
-        )
-        return SourceFields(kinds, complete, source), {p: s for p, (s, _) in results.items()}
+        after = {position: sample for position, (sample, _) in results.items()}
+        return _fields_after(plan.fields, samples.values(), list(after.values()), kinds), after
+
+
+def _fields_after(
+    fields: SourceFields, given: Iterable[Sample], results: list[Sample], kinds: Kinds
+) -> SourceFields:
+    """The fields once a user's code has made `results`, of these `kinds`."""
+    # What the batch's samples happen to lack, that code did not necessarily drop.
+    before, held = fields.kinds, {name for sample in given for name in sample}
+    kinds = kinds | {n: kind for n, kind in before.items() if n not in kinds and n not in held}
+    complete = frozenset(
+        name
+        for name in kinds
+        if (name in fields.complete or name not in before)
+        and all(name in sample for sample in results)
+    )
+    return SourceFields(kinds, complete, fields.name)
+
+
+@contextmanager
+def _undisturbed(generators: list[object]) -> Iterator[None]:
+    """Keep the user's own draws as they were. torch rounds as in a worker, on one thread."""
+    threads = torch.get_num_threads()
+    with generators_restored(), states_kept(generators):
+        try:
+            torch.set_num_threads(1)
+            yield
+        finally:
+            torch.set_num_threads(threads)
 
 
 def fetched(sample: Sample) -> Sample:

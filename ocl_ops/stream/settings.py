@@ -6,13 +6,15 @@ from functools import cached_property
 from typing import Any
 
 from ocl_ops.arrays import Sample
-from ocl_ops.augment.step import Step
+from ocl_ops.augment.custom import Apply
+from ocl_ops.augment.step import Step, all_steps, effects_of
 from ocl_ops.errors import SettingError, one_of, whole_number
 from ocl_ops.fields.kinds import Kinds
 from ocl_ops.render.normalization import Normalization
 from ocl_ops.sampling.budget import Budget
 from ocl_ops.sampling.samplers import Sampler
 from ocl_ops.sampling.state import describe
+from ocl_ops.transforms import Effect
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,15 @@ class Settings:
                 "drop_last needs batch_size alone: under max_pixels, max_mask_pixels or several "
                 "shapes, batches have no one full size."
             )
+
+    @property
+    def has_custom_steps(self) -> bool:
+        return Effect.CUSTOM in effects_of(self.augment)
+
+    @property
+    def applies_functions(self) -> bool:
+        """Whether a step of `augment` may use any field, and make others."""
+        return any(isinstance(step, Apply) for step in all_steps(self.augment))
 
     @cached_property
     def described(self) -> dict[str, str]:

@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ocl_ops.arrays import Sample, Size
-from ocl_ops.augment.step import Augmentation, Step, steps_in
+from ocl_ops.augment.step import Augmentation, steps_in
 from ocl_ops.errors import SettingError, import_extra, one_of, whole_number
 from ocl_ops.fields.kinds import Kind, Kinds, class_names_in, parse_kinds
 from ocl_ops.io.folder import PathLike
 from ocl_ops.preview.notebook import ViewableBatch
 from ocl_ops.render.collator import Staging
-from ocl_ops.render.device import Batch, as_device, usable
+from ocl_ops.render.device import Batch, as_device, deliver, usable
 from ocl_ops.render.normalization import Normalization
 from ocl_ops.sampling.budget import Budget, Padding
 from ocl_ops.sampling.samplers import Sampler
@@ -27,7 +27,7 @@ from ocl_ops.sampling.sharding import Position
 from ocl_ops.sampling.state import read_state, write_state
 from ocl_ops.sampling.windows import WINDOW_BYTES
 from ocl_ops.store.store import Store
-from ocl_ops.stream.ahead import Rendering, render_ahead
+from ocl_ops.stream.ahead import render_ahead
 from ocl_ops.stream.plans import BatchPlan
 from ocl_ops.stream.ranks import Ranks, default_threads, own_device
 from ocl_ops.stream.ray_train import TrainerDataset
@@ -36,6 +36,7 @@ from ocl_ops.stream.settings import Settings
 from ocl_ops.stream.stored import StoredEpochs, map_here
 from ocl_ops.stream.tables import StoreTables, overlaid
 from ocl_ops.stream.trainers import LightningLoader
+from ocl_ops.stream.workers import Workers
 
 if TYPE_CHECKING:
     from ray.data import DataIterator, Dataset
@@ -56,7 +57,8 @@ class Stream(TrainerDataset, LightningLoader):
         bucket: If False, batches are not sorted by shape, and so pad more.
         sampler: From `ocl_ops.sampling`: how often each sample comes. By default, once.
         samples_per_epoch: The length of an epoch over all ranks, in place of the sampler's.
-        augment: Steps from `ocl_ops.augment`, drawn anew for each sample and epoch.
+        augment: Steps from `ocl_ops.augment`, torchvision's v2 transforms and Albumentations',
+            drawn anew for each sample and epoch.
         field_augment: Field -> the steps to take for it instead, from the field's own size.
         operators, kinds: As for `apply`, but run in every epoch, with new random draws.
         normalize: (mean, std), such as `ocl_ops.IMAGENET`, for float32 images; None for uint8.
@@ -73,6 +75,8 @@ class Stream(TrainerDataset, LightningLoader):
             the steps be "uneven".
         decode_on: "threads" of this process; the "cluster"; or, for JPEGs, the "device".
         threads: By default, one more than this rank's share of the cores, up to 16.
+        workers: Processes that render batches; 0 for none. By default, one for each of this
+            rank's cores if there are `operators` or transforms that are not ours, and else none.
         window_bytes: About the most compact data to sort at once. Two windows are in memory.
     """
 
@@ -87,7 +91,7 @@ class Stream(TrainerDataset, LightningLoader):
         bucket: bool = True,
         sampler: Sampler | None = None,
         samples_per_epoch: int | None = None,
-        augment: Step | Iterable[Step] | None = None,
+        augment: Any = None,
         field_augment: Mapping[str, Iterable[Augmentation]] | None = None,
         operators: Callable[[Sample], Any] | Iterable[Callable[[Sample], Any]] | None = None,
         kinds: Mapping[str, Kind | str] | None = None,
@@ -105,6 +109,7 @@ class Stream(TrainerDataset, LightningLoader):
         remainder: str = "split",
         decode_on: str = "threads",
         threads: int | None = None,
+        workers: int | None = None,
         window_bytes: int = WINDOW_BYTES,
     ) -> None:
         packed = one_of("masks", masks, "padded", "packed", "index") == "packed"
@@ -138,8 +143,12 @@ class Stream(TrainerDataset, LightningLoader):
         if decode_on == "device":
             import_extra("torchcodec.decoders", "gpu")
         self._threads = None if threads is None else whole_number("threads", threads)
+        runs_users_code = bool(self._settings.operators) or self._settings.has_custom_steps
+        if workers is not None and whole_number("workers", workers, 0) and decode_on == "cluster":
+            raise SettingError("With decode_on='cluster', Ray's tasks render. Leave workers out.")
         self._epochs = self._open(source)
         self._renderer = PlanRenderer(self._settings)
+        self._workers = Workers(self._renderer, workers if runs_users_code else workers or 0)
         # The next loop starts at the first. The second is where the latest stopped, until then.
         self._next: Position = Position(0)
         self._latest: Position | None = None
@@ -244,6 +253,8 @@ class Stream(TrainerDataset, LightningLoader):
         settings = self._settings
         for name, kind in () if settings.operators else settings.kinds.items():
             if stored is not None and name not in stored:
+                if settings.applies_functions:
+                    continue
                 raise SettingError(f"kinds names {name!r}, but the fields are {list(stored)}.")
             if stored is None or overlaid(stored[name], kind) is None:
                 self._settings = replace(settings, operators=[DeclareKinds()])
@@ -296,16 +307,15 @@ class Stream(TrainerDataset, LightningLoader):
 
         pool = ThreadPoolExecutor(threads, thread_name_prefix="ocl-ops-stream")
         try:
-            with closing(self._renderings(start, ranks, staging)) as runs:
-                for renderings in runs:
-                    for batch in render_ahead(renderings, device, pool, threads):
-                        position.step += 1
-                        yield ViewableBatch.of(batch, names or self.class_names, self.normalize)
-                        if os.getpid() != process:
-                            raise SettingError(
-                                "This loop over a Stream began in the parent process, whose "
-                                "threads a fork does not copy. Fork before the loop begins."
-                            )
+            with closing(self._rendered(start, ranks, staging, device, pool, threads)) as batches:
+                for batch in batches:
+                    position.step += 1
+                    yield ViewableBatch.of(batch, names or self.class_names, self.normalize)
+                    if os.getpid() != process:
+                        raise SettingError(
+                            "This loop over a Stream began in the parent process, whose "
+                            "threads a fork does not copy. Fork before the loop begins."
+                        )
         finally:
             pool.shutdown(cancel_futures=True)
             if self._latest is position:
@@ -313,28 +323,40 @@ class Stream(TrainerDataset, LightningLoader):
         if self._latest is position:
             self._latest, self._loaded = None, Position(0)
 
-    def _renderings(
-        self, start: Position, ranks: Ranks, staging: Staging
-    ) -> Generator[Iterable[Rendering]]:
-        """The batches still to come, in runs across whose ends no work may be done ahead."""
+    def _rendered(
+        self,
+        start: Position,
+        ranks: Ranks,
+        staging: Staging,
+        device: torch.device,
+        pool: ThreadPoolExecutor,
+        threads: int,
+    ) -> Generator[Batch]:
+        """The batches still to come."""
+
+        def render(plans: Iterable[BatchPlan]) -> Iterator[Batch]:
+            if not self._workers:
+                renderings = (self._renderer(plan, staging) for plan in plans)
+                yield from render_ahead(renderings, device, pool, threads)
+                return
+            with closing(self._workers.render(plans, staging, device, pool)) as batches:
+                yield from deliver(batches, device)
+
         epochs, epoch, taken, world = self._epochs, start.epoch, start.step, ranks.world_size
         if not isinstance(epochs, StoredEpochs):
             with closing(epochs.windows(epoch, ranks)) as windows:
-                for window in windows:
-                    yield self._render(window[taken:], staging)
+                for window in windows:  # No work may be done ahead across their ends.
+                    yield from render(window[taken:])
                     taken = max(taken - len(window), 0)
         elif self._decode_on == "cluster":
             from ocl_ops.stream.cluster import rendered_on_cluster
 
             tasks = epochs.tasks(start, ranks)
             with closing(rendered_on_cluster(epochs, epoch, tasks, staging, world)) as renderings:
-                yield renderings
+                yield from render_ahead(renderings, device, pool, threads)
         else:
             with closing(epochs.plans(epoch, epochs.tasks(start, ranks), world)) as plans:
-                yield self._render(plans, staging)
-
-    def _render(self, plans: Iterable[BatchPlan], staging: Staging) -> Iterator[Rendering]:
-        return (self._renderer(plan, staging) for plan in plans)
+                yield from render(plans)
 
 
 def _map_on_any_cluster(

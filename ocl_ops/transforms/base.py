@@ -33,6 +33,7 @@ class Effect(Flag):
     RECOLOUR = auto()
     CHOOSE_FRAMES = auto()
     REPEAT = auto()  # Shows one sample several times.
+    CUSTOM = auto()  # Runs a user's code on the rendered sample.
 
 
 class Interpolation(NamedTuple):

@@ -1,0 +1,212 @@
+"""Render plans in the persistent workers of a torch DataLoader.
+
+They are forked, so that they need no importable script and no picklable function, and share the
+parent's memory. Plans and batches pass through a few files in memory that are used in turn. Unlike
+fresh shared tensors, those need no room in /dev/shm, and a batch that is kept holds no descriptor.
+"""
+
+import gc
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import traceback
+import weakref
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import Executor, Future
+from contextlib import closing, suppress
+from functools import cached_property, partial
+from importlib import import_module
+from itertools import cycle
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from ocl_ops.errors import OclOpsError
+from ocl_ops.render.buffers import Buffers
+from ocl_ops.render.collator import Staging
+from ocl_ops.render.device import Batch, to_tensors
+from ocl_ops.stream.plans import BatchPlan
+from ocl_ops.stream.ranks import own_cores
+from ocl_ops.stream.rendering import PlanRenderer
+
+T = TypeVar("T")
+
+_PREFETCH, _MOST_BY_DEFAULT = 2, 16
+# Beside the workers' own: one plan that is being written, and two batches that are being read.
+_EXTRA_SLOTS = 3
+_LARGE_BYTES = 1 << 16
+_SECONDS_BETWEEN_LOOKS = 0.25
+
+
+class Workers:
+    """A Stream's workers, which start in its first loop and end when it is collected.
+
+    With a `count` of None, there is one for each core of the rank that loops over the Stream.
+    """
+
+    def __init__(self, renderer: PlanRenderer, count: int | None) -> None:
+        self._renderer, self._count = renderer, count
+        # By process: a forked child must neither use its parent's loader nor collect it.
+        self._idle: dict[int, DataLoader[int]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Workers, (self._renderer, self._count)
+
+    def __len__(self) -> int:
+        if self._count is not None:
+            return self._count
+        may_fork = not multiprocessing.current_process().daemon
+        return min(own_cores(), _MOST_BY_DEFAULT) * may_fork
+
+    def render(
+        self, plans: Iterable[BatchPlan], staging: Staging, device: torch.device, pool: Executor
+    ) -> Generator[Batch]:
+        """Each plan's batch in order, as `to_tensors` gives it. `pool` does the copying."""
+        process, loader = os.getpid(), self._idle.pop(os.getpid(), None)
+        is_new = loader is None
+        loader = self._new_loader() if loader is None else loader
+        slots, sampler = loader.dataset, loader.sampler
+        assert isinstance(slots, _Slots)
+        assert isinstance(sampler, _Plans)
+
+        def read(slot: int) -> Batch:
+            if isinstance(result := slots.read(slot), OclOpsError):
+                raise result
+            return to_tensors(result, device)
+
+        numbered = zip(cycle(range(len(slots))), plans)
+        sampler.slots = _one_ahead(pool.submit(slots.write, n, (p, staging)) for n, p in numbered)
+        try:
+            reads = (pool.submit(read, slot) for slot in (_fork if is_new else iter)(loader))
+            with closing(reads), suppress(GeneratorExit):
+                yield from _one_ahead(reads)
+            self._idle.setdefault(process, loader)
+        finally:
+            # After an error the workers end here, even if its traceback is kept.
+            sampler.slots, loader = iter(()), None
+
+    def _new_loader(self) -> DataLoader[int]:
+        return DataLoader(
+            _Slots(self._renderer, _PREFETCH * len(self) + _EXTRA_SLOTS),
+            batch_size=None,
+            sampler=_Plans(),
+            num_workers=len(self),
+            worker_init_fn=partial(_set_up_worker, os.getpid()),
+            multiprocessing_context="fork",
+            generator=torch.Generator(),  # Or it would draw from the user's.
+            prefetch_factor=_PREFETCH,
+            persistent_workers=True,
+        )
+
+
+class _Plans:
+    """The DataLoader's sampler: the slots that hold the running loop's plans."""
+
+    slots: Iterator[int] = iter(())
+
+    def __iter__(self) -> Iterator[int]:
+        while (slot := next(self.slots, None)) is not None:
+            yield slot
+
+
+class _Slots(Dataset[int]):
+    """The DataLoader's dataset. A worker puts a batch in the place of its plan."""
+
+    def __init__(self, renderer: PlanRenderer, count: int) -> None:
+        self._renderer, self._buffers = renderer, dict[int, Buffers]()
+        self._files = [os.memfd_create("ocl-ops") for _ in range(count)]
+        for file in self._files:
+            weakref.finalize(self, os.close, file).atexit = False
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def __getitem__(self, slot: int) -> int:
+        plan, staging = self.read(slot)
+        try:
+            return self.write(slot, self._renderer(plan, staging).lay_out().finish())
+        except OclOpsError as error:  # The DataLoader would put its own words before the message.
+            if not hasattr(error, "__notes__"):
+                error.add_note(traceback.format_exc())
+            return self.write(slot, error)
+
+    def write(self, slot: int, value: Any) -> int:
+        large: list[memoryview] = []
+
+        def is_small(buffer: pickle.PickleBuffer) -> bool:
+            if buffer.raw().nbytes >= _LARGE_BYTES:
+                large.append(buffer.raw())
+            return buffer.raw().nbytes < _LARGE_BYTES
+
+        data = pickle.dumps(value, protocol=5, buffer_callback=is_small)
+        with open(self._files[slot], "wb", closefd=False) as file:
+            file.seek(0)
+            pickle.dump((data, [len(each) for each in large]), file)
+            file.writelines(large)
+        return slot
+
+    def read(self, slot: int) -> Any:
+        with open(self._files[slot], "rb", closefd=False) as file:
+            file.seek(0)
+            data, sizes = pickle.load(file)
+            large = []
+            for number, size in enumerate(sizes):
+                buffers = self._buffers.setdefault(number, Buffers())
+                large.append(buffers.empty((size,), np.uint8))
+                file.readinto(large[-1].data)
+        return pickle.loads(data, buffers=large)
+
+
+def _one_ahead(futures: Iterator[Future[T]]) -> Iterator[T]:
+    """Each result, while the next is being worked on."""
+    following = next(futures, None)
+    while following:
+        current, following = following, next(futures, None)
+        yield current.result()
+
+
+def _fork(loader: DataLoader[int]) -> Any:
+    """Start the workers while no other thread imports or compiles: its lock would stay taken."""
+    from numba.core.compiler_lock import global_compiler_lock
+
+    for name, module in list(sys.modules.items()):
+        spec = getattr(module, "__dict__", {}).get("__spec__")
+        if getattr(spec, "_initializing", False):
+            with suppress(Exception):
+                import_module(name)  # It waits for the thread that is importing it.
+    sampler: Any = loader.sampler
+    slots, sampler.slots = sampler.slots, iter(())  # Planning may compile too.
+    with global_compiler_lock:
+        iter(loader)
+    sampler.slots = slots
+    return iter(loader)
+
+
+def _set_up_worker(parent: int, _: int) -> None:
+    from numba.core.compiler_lock import global_compiler_lock
+
+    gc.freeze()  # The parent's garbage, such as Ray's references, is not this process's to free.
+    global_compiler_lock.release()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # A notebook goes on after an interrupt.
+    threading.Thread(target=_end_with, args=[parent], daemon=True).start()
+    if cv2 := sys.modules.get("cv2"):
+        cv2.setNumThreads(0)
+    # In Python 3.11 each of these has one lock, which another Stream's thread may have held.
+    modules = [module for name, module in sys.modules.items() if name.startswith("ocl_ops.")]
+    for class_ in {each for m in modules for each in vars(m).values() if isinstance(each, type)}:
+        for each in vars(class_).values():
+            if isinstance(each, cached_property):
+                vars(each)["lock"] = threading.RLock()
+
+
+def _end_with(parent: int) -> None:
+    """The DataLoader's own watch is not kept while a user's function runs."""
+    while os.getppid() == parent:
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+    os._exit(1)

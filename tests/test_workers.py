@@ -1,0 +1,200 @@
+"""A Stream's worker processes."""
+
+import gc
+import os
+import pickle
+import random
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from itertools import islice
+
+import albumentations as alb
+import cv2
+import numpy as np
+import psutil
+import pytest
+import torch
+from helpers import assert_same, photo, write_store
+from torchvision.transforms import v2
+
+import ocl_ops
+from ocl_ops import augment as A
+from ocl_ops.errors import OperatorError
+from ocl_ops.transforms import Geometry
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    path = tmp_path_factory.mktemp("photos")
+    samples = [{"__key__": str(n), "image": photo(100, 120 + n, n), "label": n} for n in range(24)]
+    write_store(samples, path)
+    return path
+
+
+def with_pid(sample):
+    return sample | {"pid": os.getpid()}
+
+
+def pids_in(batches):
+    return {pid for batch in batches for pid in batch["pid"].tolist()}
+
+
+def have_ended(pids, seconds=20):
+    def runs(pid):
+        try:
+            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    deadline = time.monotonic() + seconds
+    while any(map(runs, pids)) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return not any(map(runs, pids))
+
+
+@pytest.mark.parametrize("users", [{"operators": with_pid}, {"augment": A.Apply(with_pid)}])
+def test_a_users_code_runs_in_workers_that_last_as_long_as_the_stream(photos, users):
+    assert pids_in(ocl_ops.Stream(photos, batch_size=2, workers=0, **users)) == {os.getpid()}
+    stream = ocl_ops.Stream(photos, batch_size=2, **users)
+    pids = pids_in(stream)
+    assert os.getpid() not in pids
+    next(iter(stream))
+    assert pids_in(stream) == pids
+    assert pids_in(pickle.loads(pickle.dumps(stream))).isdisjoint(pids)
+    del stream
+    gc.collect()
+    assert have_ended(pids)
+
+
+def test_batches_are_the_same_on_any_workers_and_after_a_resume(photos):
+    held = np.random.default_rng(0)
+
+    def draws(sample):
+        values = [held.random(), random.random(), np.random.rand(), torch.rand(()).item()]
+        return sample | {"draws": np.array([*sample.get("draws", ()), *values])}
+
+    def make(workers):
+        steps = [A.RandomCrop(90), v2.RandAugment(), alb.Compose([alb.GaussNoise(), alb.Rotate()])]
+        steps += [A.Apply(draws), A.MixUp(num_classes=24), A.RandomFlip()]
+        return ocl_ops.Stream(photos, batch_size=4, augment=steps, operators=draws, workers=workers)
+
+    cv2.GaussianBlur(np.zeros((900, 900, 3), np.uint8), (9, 9), 2)  # OpenCV's threads are running.
+    state, stream = torch.get_rng_state(), make(0)
+    expected = [*stream, *stream]
+    drawn = torch.cat([batch["draws"] for batch in expected])
+    assert len(drawn.unique()) == drawn.numel() == 2 * 24 * 8
+    for workers in (1, 4):
+        stream = make(workers)
+        assert_same([*stream, *islice(stream, 2)], expected[:8])
+        for resumed in (make(2), stream):
+            resumed.load_state_dict(stream.state_dict())
+            assert_same(list(resumed), expected[8:])
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_two_loops_at_once_and_workers_for_our_own_steps(photos):
+    options = {"batch_size": 4, "augment": A.RandomResizedCrop(96), "normalize": ocl_ops.IMAGENET}
+    plain, forked = (ocl_ops.Stream(photos, workers=workers, **options) for workers in (0, 2))
+    assert_same(list(zip(forked, forked, strict=True)), list(zip(plain, plain, strict=True)))
+
+
+def test_batches_that_are_kept_hold_no_file_open(photos):
+    stream = ocl_ops.Stream(photos, batch_size=2, workers=1)
+    kept, before = list(stream), psutil.Process().num_fds()
+    kept += stream
+    assert psutil.Process().num_fds() <= before
+
+
+class Fussy(v2.Transform):
+    def transform(self, image, params):
+        return image if image.shape[-1] != 127 else 1 / 0
+
+
+@pytest.mark.parametrize(
+    "users",
+    [
+        {"augment": Fussy()},
+        {"augment": A.Apply(lambda sample: sample if sample["label"] != 7 else 1 / 0)},
+        {"operators": lambda sample: sample if sample["label"] != 7 else 1 / 0},
+    ],
+)
+def test_an_exception_names_the_sample_and_keeps_its_traceback(photos, users):
+    with pytest.raises(OperatorError, match=r"^\S+ failed on sample '7': ZeroDivision") as caught:
+        list(ocl_ops.Stream(photos, batch_size=4, **users))
+    assert "else 1 / 0" in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_lock_that_another_streams_thread_holds_stops_no_worker(photos):
+    taken, done = threading.Event(), threading.Event()
+
+    def hold():
+        with getattr(vars(Geometry)["source_window"], "lock", threading.Lock()):
+            taken.set()
+            done.wait()
+
+    threading.Thread(target=hold).start()
+    taken.wait()
+    try:
+        assert len(list(ocl_ops.Stream(photos, batch_size=8, augment=A.Resize(37), workers=1))) == 3
+    finally:
+        done.set()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("end", [lambda: os.kill(os.getpid(), signal.SIGKILL), lambda: os._exit(0)])
+def test_a_worker_that_dies_is_an_error_and_the_next_loop_has_new_ones(photos, tmp_path, end):
+    def operator(sample):
+        return sample if sample["label"] != 7 or (tmp_path / "mended").exists() else end()
+
+    stream = ocl_ops.Stream(photos, batch_size=4, operators=operator, workers=2)
+    with pytest.raises(RuntimeError, match="worker"):
+        list(stream)
+    (tmp_path / "mended").touch()
+    assert len(list(stream)) == 6
+
+
+SCRIPT = """
+import os, sys, time, ocl_ops
+from ocl_ops import augment as A
+print("started", flush=True)
+stuck = lambda sample: os.write(1, b"%d\\n" % os.getpid()) and time.sleep(600)
+busy = iter(ocl_ops.Stream(sys.argv[1], batch_size=1, augment=A.Resize(300)))
+next(busy)
+other = ocl_ops.Stream(sys.argv[1], batch_size=8, augment=A.Apply(lambda sample: sample))
+print(len(list(other)), flush=True)
+list(ocl_ops.Stream(sys.argv[1], batch_size=8, operators=stuck, workers=2))
+"""
+
+
+@pytest.mark.slow
+def test_a_script_needs_no_guard_and_busy_workers_end_with_it(photos, tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    command = [sys.executable, tmp_path / "train.py", photos]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as script:
+        try:
+            started, batches, *pids = (script.stdout.readline().strip() for _ in range(4))
+        finally:
+            script.kill()
+    assert (started, batches) == ("started", "3")
+    assert have_ended(list(map(int, pids)))
+
+
+def test_workers_run_beside_ray_and_equal_its_tasks(cluster, photos):
+    import ray
+
+    options = {
+        "batch_size": 8,
+        "augment": [v2.ColorJitter(0.5), A.Apply(lambda s: s), A.Resize(50)],
+    }
+    kept = ray.put("kept")
+    forked = list(ocl_ops.Stream(photos, **options))
+    assert_same(list(ocl_ops.Stream(photos, decode_on="cluster", **options)), forked)
+    live = ocl_ops.Stream(ocl_ops.load(photos), **options)
+    assert sorted(int(key) for batch in live for key in batch["__key__"]) == list(range(24))
+    assert ray.get(kept) == "kept"
