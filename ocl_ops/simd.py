@@ -18,6 +18,10 @@ from numba.extending import intrinsic
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32 = ir.FloatType()
+_PAIR_INSTRUCTIONS = (
+    ("+avx512bw", 32, "llvm.x86.avx512.pmaddw.d.512"),
+    ("+avx2", 16, "llvm.x86.avx2.pmadd.wd"),
+)
 
 
 def _operator(on_integers: str, on_floats: str = "") -> Callable[["Vector", Any], "Vector"]:
@@ -81,6 +85,17 @@ class Vector:
         """The upper halves of the products of int16."""
         return ((self.to(I32) * factor) >> 16).to(I16)
 
+    def multiply_pairs(self, other: "Vector", features: str) -> "Vector":
+        """int16 -> half as many int32: the sums of neighbouring products."""
+        # LLVM does not find these instructions itself.
+        for feature, lanes, name in _PAIR_INSTRUCTIONS:
+            if feature in features and len(self) == lanes:
+                type_ = ir.FunctionType(ir.VectorType(I32, lanes // 2), [self.value.type] * 2)
+                function = cgutils.get_or_insert_function(self.builder.module, type_, name)
+                return self._new(self.builder.call(function, [self.value, other.value]))
+        products = self.to(I32) * other
+        return products.take(range(0, len(self), 2)) + products.take(range(1, len(self), 2))
+
     def take(self, lanes: Iterable[int], following: "Vector | None" = None) -> "Vector":
         """These lanes of this vector and the following one, laid end to end."""
         order = list(lanes)
@@ -136,6 +151,14 @@ class Memory:
     builder: Any
     array: Any
 
+    @property
+    def size(self) -> Vector:
+        return Vector(self.builder, self.array.nitems)
+
+    @property
+    def processor_features(self) -> str:
+        return str(self.context.codegen().magic_tuple()[2])
+
     def load(self, at: Vector | int, element: Any, count: int | None = None) -> Vector:
         """A vector of `count` lanes, or a scalar."""
         pointer = self._pointer(at, ir.VectorType(element, count) if count else element)
@@ -143,6 +166,12 @@ class Memory:
 
     def store(self, at: Vector | int, vector: Vector) -> None:
         self.builder.store(vector.value, self._pointer(at, vector.value.type), align=1)
+
+    def store_past_cache(self, at: Vector, vector: Vector) -> None:
+        """To an address that is a multiple of the vector's size, without reading it first."""
+        size = len(vector) * vector.element.width // 8
+        store = self.builder.store(vector.value, self._pointer(at, vector.value.type), align=size)
+        store.set_metadata("nontemporal", self.builder.module.add_metadata([I32(1)]))
 
     def _pointer(self, at: Vector | int, type_: Any) -> Any:
         builder, array = self.builder, self.array
@@ -155,6 +184,23 @@ class Memory:
             for index in (first, builder.add(first, items)):
                 cgutils.do_boundscheck(self.context, builder, index, array.nitems)
         return builder.bitcast(builder.gep(array.data, [first]), type_.as_pointer())
+
+
+def constant(beside: Vector, number: int, element: Any, count: int) -> Vector:
+    """`count` lanes of one number, in the same kernel as another vector."""
+    return Vector(beside.builder, ir.VectorType(element, count)([number] * count))
+
+
+def accumulate(
+    starts: list[Vector], count: Vector, terms: Callable[[Vector], list[Vector]]
+) -> list[Vector]:
+    """Each start plus its terms for 0, 1 and so on: a loop whose count is known only when run."""
+    builder = count.builder
+    totals = [cgutils.alloca_once_value(builder, start.value) for start in starts]
+    with cgutils.for_range(builder, count.value) as loop:
+        for total, term in zip(totals, terms(Vector(builder, loop.index)), strict=True):
+            builder.store((term + Vector(builder, builder.load(total))).value, total)
+    return [Vector(builder, builder.load(total)) for total in totals]
 
 
 def interleave(*vectors: Vector) -> Vector:

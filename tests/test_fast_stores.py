@@ -1,5 +1,6 @@
 import json
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from PIL import Image
 import ocl_ops
 from ocl_ops import augment
 from ocl_ops.codecs.image import EncodedImage
+from ocl_ops.errors import StoreError
 
 
 def version(path):
@@ -59,3 +61,39 @@ def test_a_stream_gives_what_it_gives_for_the_same_pixels(tmp_path, format):
         )
         assert ours["__key__"] == plain["__key__"]
         assert torch.equal(ours["image"], plain["image"])
+
+
+def test_damage_is_an_error_that_names_the_sample(tmp_path):
+    sample = fast_sample("cat", photo(60, 60), "JPEG")
+    sample["image"] = replace(sample["image"], source=sample["image"].data[:-300])
+    store = write_store([sample], tmp_path / "store")
+    for read in (lambda: store["cat"], lambda: list(ocl_ops.Stream(store, batch_size=1))):
+        with pytest.raises(StoreError, match=r"'cat'.*cannot be decoded"):
+            read()
+
+
+@pytest.mark.parametrize(
+    "more", [[], [augment.Resize(70), augment.RandomFlip(1)], [augment.RandomAffine(40)]]
+)
+def test_a_patch_of_a_huge_image_needs_only_its_own_bytes_and_keeps_its_labels(tmp_path, more):
+    rng = np.random.default_rng(0)
+    pixels = rng.integers(0, 256, (1500, 1600, 3), np.uint8)
+    ids = rng.integers(0, 9, (3, 150, 200, 1), np.uint8).repeat(10, 1).repeat(8, 2)
+    labels = {"class_map": ids[0], "instance_mask": ids[1:] // 4}
+    image = EncodedImage.from_pixels(pixels).with_fast_codec(Counter())
+    store = write_store([{"__key__": "huge", "image": image} | labels], tmp_path / "huge")
+    window = np.s_[..., 700:800, 750:850, :]
+    small = {name: value[window] for name, value in (labels | {"image": pixels}).items()}
+    expected = write_store([{"__key__": "huge"} | small], tmp_path / "small")
+    [part] = (tmp_path / "huge").glob("*.parquet")
+    with part.open("r+b") as file:
+        file.seek(1 << 20)
+        file.write(b"damage")
+
+    steps = [augment.CenterCrop(100), *more]
+    [ours], [theirs] = (ocl_ops.Stream(s, batch_size=1, augment=steps) for s in (store, expected))
+    for name in labels:
+        assert (ours[name] != theirs[name]).float().mean() < 0.001
+    assert (ours["image"].int() - theirs["image"]).abs().float().mean() < 2 * bool(more) + 1e-9
+    with pytest.raises(StoreError, match=r"'huge'.*checksum"):
+        list(ocl_ops.Stream(store, batch_size=1))

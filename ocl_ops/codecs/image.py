@@ -12,9 +12,6 @@ import simplejpeg
 from ocl_ops.arrays import Array, Size
 from ocl_ops.codecs.fast.checksums import Payload, UnreadBytes
 from ocl_ops.codecs.image_files import decode_rgb, decode_values, inspect_file
-from ocl_ops.codecs.image_files import may_name_a_turn as may_name_a_turn
-from ocl_ops.codecs.image_files import open_picture as open_picture
-from ocl_ops.codecs.image_files import to_rgb as to_rgb
 from ocl_ops.codecs.orientation import (
     Region,
     apply_exif_orientation,

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ocl_ops.arrays import Sample, Size, as_array, is_tensor
-from ocl_ops.errors import BadSample, FieldError, NoKindError
+from ocl_ops.errors import BadSample, FieldError, NoKindError, StoreError
 from ocl_ops.fields import Boxes, ImageKind
 from ocl_ops.fields.base import wrong_shape
 from ocl_ops.fields.kinds import CANONICAL, KEY, NAMED, PLAIN, Kind, Kinds, is_per_instance
@@ -26,10 +26,13 @@ def present(sample: Sample, kinds: Mapping[str, Kind]) -> Sample:
 
 def expand(sample: Sample) -> Sample:
     """The sample with every array, compact or not, as a fresh and writable NumPy array."""
-    return {
-        name: np.array(value) if isinstance(value, (*COMPACT, np.ndarray)) else value
-        for name, value in sample.items()
-    }
+    try:
+        return {
+            name: np.array(value) if isinstance(value, (*COMPACT, np.ndarray)) else value
+            for name, value in sample.items()
+        }
+    except StoreError as error:
+        raise StoreError(f"Sample {sample.get(KEY)!r}: {error}") from error
 
 
 def validate_and_encode(sample: Sample, kinds: Mapping[str, Kind]) -> tuple[Sample, Kinds]:

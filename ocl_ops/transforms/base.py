@@ -15,6 +15,7 @@ from ocl_ops.transforms.spans import MaskSpans
 
 # With 2, some photographs end more than 1.5 grey levels from those decoded in full.
 _LEAST_SHRINK_LEFT = 3
+_HUGE_PIXELS = 1 << 21  # Of a larger mask, only the runs under a crop are moved.
 # Interpolation -> how far its weights reach, and whether it samples at a pixel's centre.
 _KERNELS = {"nearest": (0, 0), "nearest-exact": (0, 1), "bilinear": (1, 1), "bicubic": (2, 1)}
 INTERPOLATIONS = tuple(_KERNELS)
@@ -194,12 +195,21 @@ class Transform(ABC):
         from ocl_ops.transforms import span_kernels
 
         self.check_source(mask.shape)
-        values = mask.values
-        runs = mask.lengths.astype(np.int64), values != background
+        lengths, values, window = mask.lengths, mask.values, (0, 0, *self.source_size)
+        if mask.area > _HUGE_PIXELS and 2 * _area(self.source_window[0]) < mask.area:
+            window = self.source_window[0]
+            lengths, kept = span_kernels.cut_runs(lengths, *self.source_size, window)
+            values = values[kept]
+        top, left, bottom, right = window
+        runs = lengths.astype(np.int64), values != background
         if edges := self.pixel_edges:
-            spans = span_kernels.move_runs(*runs, *edges)
+            rows, columns = edges[0][top : bottom + 1], edges[1][left : right + 1]
+            spans = span_kernels.move_runs(*runs, rows, columns)
         else:
-            spans = span_kernels.warp_runs(*runs, *self.source_size, self.matrix, self.row_ranges)
+            matrix = self.matrix @ [[1, 0, left], [0, 1, top], [0, 0, 1]]
+            spans = span_kernels.warp_runs(
+                *runs, bottom - top, right - left, matrix, self.row_ranges
+            )
         return MaskSpans((*mask.shape[:-3], *self.size, 1), spans, values, background)
 
     def move_map(self, values: Array, fill: float = 0) -> Array:
@@ -237,6 +247,10 @@ class Transform(ABC):
 def border_lines(size: Size) -> Array:
     """(4,3): the `limits` that leave a whole image of this size."""
     return np.array([[1, 0, 0], [0, 1, 0], [-1, 0, size[1]], [0, -1, size[0]]], np.float64)
+
+
+def _area(region: Region) -> int:
+    return (region[2] - region[0]) * (region[3] - region[1])
 
 
 def _project(matrix: Array, points: Array) -> Array:

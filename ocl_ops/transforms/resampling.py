@@ -181,7 +181,7 @@ def _resample(
     stride = lines.shape[1]
     start = min(3 * min(lefts), stride - BLEND)  # An array's own `min` would import SciPy.
     needed = max(min(3 * (max(lefts) + column_weights.shape[1]), stride) - start, BLEND)
-    span = _round_up(needed, TILE)
+    span = _round_up(needed, BLEND)
     strip, turned = np.zeros(BLEND * span, np.uint8), np.empty(span * BLEND, np.uint8)
     narrowed = np.zeros(out_width * BLEND, np.uint8)
     for first in range(0, height, BLEND):
@@ -190,8 +190,9 @@ def _resample(
             for block in range(0, needed, BLEND):
                 x = min(block, needed - BLEND)  # The last block overlaps, to stay in the row.
                 blend(strip, row * span + x, lines, at + x, stride, weights)
-        for x in range(0, span, TILE):
-            for y in range(0, BLEND, TILE):
+        rows = min(BLEND, height - first)
+        for x in range(0, span, BLEND):
+            for y in range(0, rows, TILE):
                 transpose(turned, x * BLEND + y, BLEND, strip, y * span + x, span)
         for column in range(len(lefts)):
             at, weights = 3 * lefts[column] - start, column_weights[column]
@@ -199,11 +200,8 @@ def _resample(
                 blend(
                     narrowed, (3 * column + c) * BLEND, turned, (at + c) * BLEND, 3 * BLEND, weights
                 )
-        for y in range(0, BLEND, TILE):
-            for x in range(0, out_width, TILE):
-                transpose(
-                    out, (first + y) * out_width + x, out_width, narrowed, x * BLEND + y, BLEND
-                )
+        for x in range(0, width, TILE):
+            transpose(out, first * out_width + x, out_width, narrowed, x * BLEND, BLEND)
     return out
 
 

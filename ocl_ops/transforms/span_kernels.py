@@ -13,6 +13,7 @@ from ocl_ops.transforms.polygon_kernels import adjugate
 from ocl_ops.transforms.vectors import LINE, clear_line
 
 _NONE: Any = np.int64(0)  # Numba would compile a call anew for a literal number.
+_SKIPPED = 64
 
 
 @kernel
@@ -29,6 +30,37 @@ def pixel_edges(spans: Array) -> Array:
             edges[i] = min(max(sign * edge + offset, low), high)
         length = new_length
     return edges
+
+
+@kernel
+def cut_runs(
+    lengths: Array, height: int, width: int, window: tuple[int, int, int, int]
+) -> tuple[Array, Array]:
+    """The runs of each plane's (top, left, bottom, right), and the run that each is a part of."""
+    top, left, bottom, right = window
+    cut, origins = [_NONE][:0], [_NONE][:0]
+    run = passed = plane_top = _NONE
+    while True:
+        for y in range(plane_top + top, plane_top + bottom):
+            at, stop = y * width + left, y * width + right
+            while run + _SKIPPED <= len(lengths):  # A sum of many runs is a few vector additions.
+                total = _NONE
+                for k in range(_SKIPPED):
+                    total += lengths[np.uint64(run + k)]
+                if passed + total > at:
+                    break
+                run, passed = run + _SKIPPED, passed + total
+            while at < stop:
+                if run == len(lengths):
+                    return np.array(cut), np.array(origins)
+                end = min(passed + lengths[run], stop)
+                if end > at:
+                    cut.append(end - at)
+                    origins.append(run)
+                    at = end
+                if end < stop:
+                    run, passed = run + 1, end
+        plane_top += height
 
 
 @kernel

@@ -82,7 +82,7 @@ def _locate(
 def _two_pixels(flat: Array, at: int) -> np.uint64:
     word = np.uint64(0)
     if at + 8 <= len(flat):
-        word = load_word(flat, np.int64(at))
+        word = np.uint64(load_word(flat, np.int64(at)))
     else:
         for byte in range(len(flat) - at):
             word |= np.uint64(flat[at + byte]) << np.uint64(8 * byte)
