@@ -14,7 +14,7 @@ def main() -> None:
     add("--model", help="module:function, file.py:function or an exported program's file")
     add(
         "--output",
-        choices=("dense", "label_map", "value", "detections"),
+        choices=("dense", "features", "label_map", "value", "detections"),
         help="default: dense, or label_map with --masks",
     )
     add("--tile", type=int, help="run larger images as tiles of this many pixels a side")

@@ -109,18 +109,43 @@ class FixedSize(Augmentation):
 
 
 @dataclass(frozen=True)
-class CenterCrop(FixedSize):
+class _Crop(FixedSize):
+    """With a `stride`, the window starts on the stored image's grid of that many pixels."""
+
+    stride: int = field(default=1, kw_only=True, repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        whole_number("stride", self.stride)
+
+    def _starts(self, geometry: Geometry, axis: int, room: int, margin: int = 0) -> range:
+        """Where it may start along an axis that is `room` longer than it, `margin` included."""
+        low, high = min(room, 0) - margin, max(room, 0) - margin
+        if self.stride > 1:
+            low += (round(geometry.matrix[1 - axis, 2]) - low) % self.stride
+        return range(low, max(low, high) + 1, self.stride)
+
+
+@dataclass(frozen=True)
+class CenterCrop(_Crop):
     """Cut out the centre. An image that is too small is padded on both sides."""
 
     fill: Fill = field(default=None, kw_only=True)
 
     def __call__(self, geometry: Geometry, rng: Random) -> Geometry:
-        top, left = map(centred_start, geometry.size, self._size)
+        starts = map(centred_start, geometry.size, self._size)
+        rooms = (have - want for have, want in zip(geometry.size, self._size, strict=True))
+        top, left = (
+            min(self._starts(geometry, axis, room), key=lambda at: abs(at - start))
+            if self.stride > 1
+            else start
+            for axis, (start, room) in enumerate(zip(starts, rooms, strict=True))
+        )
         return geometry.crop(top, left, self._size)
 
 
 @dataclass(frozen=True)
-class RandomCrop(FixedSize):
+class RandomCrop(_Crop):
     """Cut a window anywhere, after `padding`: all sides, (x, y), or left, top, right, bottom."""
 
     padding: Sides | None = None
@@ -143,8 +168,8 @@ class RandomCrop(FixedSize):
                 f"RandomCrop cannot cut {self.size} out of {padded}, as (height, width). "
                 "Resize first, or pass pad_if_needed=True."
             )
-        y, x = (rng.randint(min(room, 0), max(room, 0)) for room in spare)
-        return geometry.crop(y - top, x - left, self._size)
+        y = rng.choice(self._starts(geometry, 0, spare[0], top))
+        return geometry.crop(y, rng.choice(self._starts(geometry, 1, spare[1], left)), self._size)
 
 
 @dataclass(frozen=True)

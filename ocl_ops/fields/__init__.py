@@ -2,6 +2,7 @@
 
 from ocl_ops.fields.base import Collator, Kind, Overlay
 from ocl_ops.fields.boxes import Boxes, OrientedBoxes
+from ocl_ops.fields.features import Features
 from ocl_ops.fields.image import ImageKind
 from ocl_ops.fields.keypoints import Keypoints
 from ocl_ops.fields.labels import SoftLabel
@@ -12,6 +13,7 @@ __all__ = [
     "Boxes",
     "Collator",
     "Dense",
+    "Features",
     "Flow",
     "ImageKind",
     "Keypoints",

@@ -11,9 +11,9 @@ from torch import Tensor
 from ocl_ops.arrays import Array, Sample, Size, as_array, as_tensor
 from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.errors import ModelError
-from ocl_ops.inference.inverse import restore_boxes, restore_planes
 from ocl_ops.render.device import download, send
 from ocl_ops.transforms.geometry import Geometry
+from ocl_ops.transforms.tensors import restore_planes
 
 _REQUIRED = ("boxes", "scores", "labels")
 _MOST_PAIRS = 100  # COCO's evaluation looks no further.
@@ -101,16 +101,15 @@ def with_masks_on(
         yield each._replace(masks=own)
 
 
-def detection_fields(found: Detections, geometry: Geometry, size: Size) -> Sample:
-    """For an image of this size. Boxes are in the model's pixels, and masks on the image already.
+def detection_fields(found: Detections, geometry: Geometry) -> Sample:
+    """Boxes are in the model's pixels, and masks on the image already.
 
     `prediction` is (K,6) float32: x1, y1, x2, y2, score and label.
     """
-    boxes = restore_boxes(found.boxes, geometry)
+    boxes, size = geometry.restore_boxes(found.boxes), geometry.source_size
     fields: Sample = {
         "prediction": np.column_stack([boxes, found.scores, found.labels]).astype(np.float32),
-        # A box that a regression turned inside out is still the model's answer.
-        "instance_bbox": np.sort(boxes.reshape(-1, 2, 2), axis=1).reshape(-1, 4),
+        "instance_bbox": boxes,
         "instance_category": found.labels,
         "instance_score": found.scores,
     }

@@ -21,6 +21,7 @@ from ocl_ops.render.device import send
 
 # In pixels, for blanks that measure a map. Every usual stride divides the last two.
 _THIN, _SMALL, _GROWTH = 64, 224, 896
+_MOST_EXTRA_TOKENS = 16
 
 
 class Model:
@@ -110,13 +111,16 @@ class Model:
 
     def _on_grid(self, raw: Any, canvas: Size) -> Any:
         """A backbone's features as (B,C,h,w). A ViT's class and register tokens come first."""
-        if not (isinstance(raw, Mapping) and "last_hidden_state" in raw) or "logits" in raw:
-            return raw
-        if (tokens := raw["last_hidden_state"]).ndim != 3:
+        tokens = raw
+        if isinstance(raw, Mapping) and "last_hidden_state" in raw and "logits" not in raw:
+            tokens = raw["last_hidden_state"]
+        elif self._settings.output != "features":
+            return raw  # Three axes are then a map of one channel.
+        if getattr(tokens, "ndim", 0) != 3:
             return tokens
         patch = getattr(self.config, "patch_size", None) or self._settings.pad_to_multiple or 1
         rows, columns = canvas[0] // patch, canvas[1] // patch
-        if not 0 < rows * columns <= tokens.shape[1]:
+        if not 0 < rows * columns <= tokens.shape[1] <= rows * columns + _MOST_EXTRA_TOKENS:
             raise ModelError(
                 f"The model gave {tokens.shape[1]} tokens for {canvas[0]} x {canvas[1]} pixels. "
                 "Pass its patch size as pad_to_multiple=, or return a (B,C,h,w) map."

@@ -11,13 +11,14 @@ from torch import Tensor
 from ocl_ops.arrays import Size
 from ocl_ops.errors import ModelError
 from ocl_ops.fields.kinds import CANONICAL, IGNORE, LABEL_MAP, PER_INSTANCE, PLAIN, Kind, Kinds
-from ocl_ops.inference.inverse import restore_planes
 from ocl_ops.inference.settings import PredictSettings
 from ocl_ops.transforms.geometry import Geometry
+from ocl_ops.transforms.tensors import restore_planes
 
 PREDICTION = "prediction"
 # The most numbers to enlarge at once: 150 classes of a large image would take gigabytes.
 _CHUNK = 1 << 25
+_MOST_ENLARGED_BYTES = 64 << 20
 # Of torchvision's segmenters, Hugging Face's heads, and its bare backbones.
 _RESULT_NAMES = ("out", "logits", "pooler_output")
 _TOLERANCE = 1e-5  # Of the largest output. Rounding alone stays below a tenth of this.
@@ -34,6 +35,8 @@ def predicted_kinds(settings: PredictSettings, config: Any = None) -> Kinds:
         }
     if settings.output == "label_map":
         return {PREDICTION: replace(LABEL_MAP, class_names=names)}
+    if settings.output == "features":  # Each actor measures the stride.
+        return {PREDICTION: Kind("features", planar=True)}
     return {PREDICTION: Kind("dense", planar=True) if settings.output == "dense" else PLAIN}
 
 
@@ -77,7 +80,10 @@ def prediction_of(
         return result.to(dtype=dtype, copy=True)
     if settings.output == "label_map":
         result = labels_of(*_placed(result, geometry, stride), settings.threshold)
-    elif result.shape[1:] == geometry.size or _crops_or_flips(geometry):
+    elif settings.output == "dense" and (
+        result.shape[1:] == geometry.size or _crops_or_flips(geometry)
+    ):
+        _check_enlarging(result, geometry)
         result = restore_planes(*_placed(result, geometry, stride))
     # Otherwise the map is strided, and stays as small as the model made it.
     stored = result.permute(1, 2, 0)
@@ -85,8 +91,16 @@ def prediction_of(
 
 
 def _crops_or_flips(geometry: Geometry) -> bool:
-    spans = geometry.rows + geometry.columns
-    return any(span.offset or span.length != span.source for span in spans)
+    return geometry.hides_pixels or geometry.pads or bool((geometry.matrix.diagonal() < 0).any())
+
+
+def _check_enlarging(cells: Tensor, geometry: Geometry) -> None:
+    size = len(cells) * prod(geometry.source_size) * cells.element_size()
+    if size > max(_MOST_ENLARGED_BYTES, 50 * cells.nbytes):
+        raise ModelError(
+            f"After a crop or flip, a map shaped {tuple(cells.shape)} would be enlarged to its "
+            f"image, and take {size / 1e6:,.0f} MB. Pass output='features' to keep it as it is."
+        )
 
 
 def _placed(cells: Tensor, geometry: Geometry, stride: Size | None) -> tuple[Tensor, Geometry]:
@@ -133,7 +147,7 @@ def labels_of(scores: Tensor, geometry: Geometry, threshold: float | None) -> Te
 
 
 def _largest(scores: Tensor, geometry: Geometry) -> Tensor:
-    step = max(_CHUNK // prod((geometry.rows[0].source, geometry.columns[0].source)), 1)
+    step = max(_CHUNK // prod(geometry.source_size), 1)
     best, labels = restore_planes(scores[:step], geometry).max(0, keepdim=True)
     for first in range(step, len(scores), step):
         own, index = restore_planes(scores[first : first + step], geometry).max(0, keepdim=True)

@@ -58,7 +58,8 @@ def predict(
         model_factory: Returns the model, once in each actor; or "module:function", or the path
             of an exported program. The model gets (B,3,H,W) float32, in 0..1 or normalised.
         output: "dense" gives (C,H,W); "label_map" the best class, (H,W,1); "value" whatever
-            follows the batch axis; "detections" the `instance_*` fields and (K,6).
+            follows the batch axis; "detections" the `instance_*` fields and (K,6); "features"
+            (C,h,w) on the model's input, to which the kept fields are moved.
         tile: Run larger images as overlapping tiles of at most this many pixels a side.
         padding: Batch unequal sizes, and pass the model a (B,H,W) int64 mask, 1 on the image.
         halo, stride: The model's receptive radius and stride in pixels; by default, measured.

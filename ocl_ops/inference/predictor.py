@@ -15,12 +15,13 @@ from torch import Tensor
 from ocl_ops.arrays import Sample, Size
 from ocl_ops.augment.planning import plan_view
 from ocl_ops.codecs.image import FAST_FORMS, EncodedImage, parse_codec, raw_codec
-from ocl_ops.errors import ModelError, SettingError
+from ocl_ops.errors import ModelError
 from ocl_ops.fields.arrow import Rows, recover_kinds, to_tables
 from ocl_ops.fields.kinds import KEY, Kinds
 from ocl_ops.fields.layout import present, validate_and_encode
 from ocl_ops.inference.classes import with_source_classes
 from ocl_ops.inference.detections import above_threshold, detection_fields, with_masks_on
+from ocl_ops.inference.features import with_features
 from ocl_ops.inference.loading import Factory
 from ocl_ops.inference.model import Model
 from ocl_ops.inference.outputs import PREDICTION, agree, labels_of, predicted_kinds, prediction_of
@@ -75,6 +76,8 @@ class Predictor:
 
         def row(image: ModelInput, fields: Sample) -> tuple[Sample, Kinds]:
             kept = {name: value for name, value in samples[image].items() if name in carried}
+            if self._settings.output == "features":
+                return with_features(kept, kinds, image, fields[PREDICTION], self._runner.stride)
             return validate_and_encode(present(kept, kinds) | finish(fields), kinds | self._kinds)
 
         predict = self._tensors
@@ -90,9 +93,8 @@ class Predictor:
                 "your model on the batches of a Stream instead."
             )
         view = plan_view(self._settings.augment, image.shape, key)
-        if not isinstance(view.transform, Geometry) or view.fill is not None:
-            raise SettingError("predict's augment may resize, crop and flip, and pads with black.")
-        return ModelInput(key, image, view.transform)
+        assert isinstance(view.transform, Geometry)
+        return ModelInput(key, image, view.transform, view.fill)
 
     def _tensors(self, images: Sequence[ModelInput]) -> Predictions:
         """Maps and values."""
@@ -108,7 +110,9 @@ class Predictor:
                 for image, result in zip(batch, results, strict=True)
             )
             for image, tensor in zip(batch, made, strict=True):
-                shown = tensor.permute(2, 0, 1) if settings.output == "dense" else tensor
+                shown = (
+                    tensor.permute(2, 0, 1) if settings.output in ("dense", "features") else tensor
+                )
                 yield image, {PREDICTION: shown.numpy()}
 
     def _detections(self, images: Sequence[ModelInput]) -> Predictions:
@@ -116,7 +120,7 @@ class Predictor:
             found = above_threshold(results, self._settings.threshold)
             restored = with_masks_on(found, [image.geometry for image in batch])
             for image, own in zip(batch, restored, strict=True):
-                yield image, detection_fields(own, image.geometry, image.size)
+                yield image, detection_fields(own, image.geometry)
 
     def _sliced(self, images: Sequence[ModelInput]) -> Predictions:
         settings = self._settings
@@ -134,7 +138,7 @@ class Predictor:
                     continue
                 if merged.masks and not image.geometry.is_identity:
                     [merged] = with_masks_on([merged], [image.geometry])
-                yield image, detection_fields(merged, image.geometry, image.size)
+                yield image, detection_fields(merged, image.geometry)
 
     def _tiled(self, images: Sequence[ModelInput], tiling: Tiling) -> Iterator[Results]:
         def cut(image: ModelInput) -> tuple[Stitcher, Sequence[Geometry]]:
@@ -145,7 +149,7 @@ class Predictor:
 
         def reduced(image: ModelInput, size: Size, output: Tensor) -> Tensor:
             # Labels take far less memory than scores, and suffice unless those get interpolated.
-            final = output.shape[1:] == size and not image.geometry.filters
+            final = output.shape[1:] == size and (abs(image.geometry.matrix.diagonal()) == 1).all()
             if self._settings.output == "label_map" and final and not tiling.blend:
                 return labels_of(output, Geometry.identity(size), self._settings.threshold)
             return output
@@ -172,9 +176,15 @@ class Predictor:
             if len(geometries) > 1 and parse_codec(source.codec)[0] not in (*FAST_FORMS, "raw"):
                 # It cannot be decoded in parts, so decode it once and not for each tile.
                 pixels = source.decode()
-                source = EncodedImage(pixels.data.cast("B"), raw_codec(pixels), *image.size)
+                source = EncodedImage(
+                    pixels.data.cast("B"), raw_codec(pixels), *image.geometry.source_size
+                )
             for index, geometry in enumerate(geometries):
-                places[tile := ModelInput(image.key, source, geometry)] = image, joiner, index
+                places[tile := replace(image, image=source, geometry=geometry)] = (
+                    image,
+                    joiner,
+                    index,
+                )
                 yield tile
 
         batches = (
@@ -232,7 +242,7 @@ def _windows(images: Sequence[ModelInput]) -> Iterator[list[ModelInput]]:
     window: list[ModelInput] = []
     filled = 0
     for image in sorted(images, key=lambda image: image.geometry.size):
-        pixels = max(prod(image.geometry.size), prod(image.size))
+        pixels = max(prod(image.geometry.size), prod(image.geometry.source_size))
         if window and filled + pixels > _WINDOW_PIXELS:
             yield window
             window, filled = [], 0

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ocl_ops.arrays import Size
+from ocl_ops.arrays import Array, Size
 from ocl_ops.augment.view import View
 from ocl_ops.errors import ModelError
 from ocl_ops.fields.kinds import CANONICAL
@@ -38,11 +38,12 @@ class ModelInput:
     key: str
     image: Any
     geometry: Geometry
+    fill: Array | None = None  # (3,), for what the geometry pads.
 
-    @property
-    def size(self) -> Size:
-        """Of the image as it is stored."""
-        return self.image.shape[0], self.image.shape[1]
+    def view(self, source: int = 0) -> View:
+        view = View(self.geometry, source)
+        view.fill = self.fill
+        return view
 
 
 Batch = Sequence[ModelInput]
@@ -80,7 +81,7 @@ class Runner:
 
     def _lay_out(self, batch: Batch) -> PendingBatch:
         samples = [{"__key__": each.key, "image": each.image} for each in batch]
-        views = [View(each.geometry, b) for b, each in enumerate(batch)]
+        views = [each.view(b) for b, each in enumerate(batch)]
         fields, tasks = self._renderer(views, samples, _staging(self._model.device))
         return PendingBatch({"image": fields["image"]}, tasks)
 
@@ -148,7 +149,8 @@ class Runner:
                     f"The model's scores for {batch[spoilt.index(True)].key!r} hold NaN, so no "
                     "class is the best. Check its weights and normalize=, and run it in float32."
                 )
-        for index, each in enumerate(batch if labels or self._settings.augment else ()):
+        is_placed = self._settings.output != "dense" or self._settings.augment
+        for index, each in enumerate(batch if is_placed else ()):
             own, size = results[index].shape[1:], each.geometry.size
             if not self._known_strided and (own[0] < size[0] or own[1] < size[1]):
                 results = _snapshot(results)  # The model is about to run again.

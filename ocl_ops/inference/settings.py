@@ -4,20 +4,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from ocl_ops.augment.step import Step
+from ocl_ops.augment.step import Step, effects_of
 from ocl_ops.errors import SettingError, one_of, whole_number
 from ocl_ops.fields.kinds import KEY
 from ocl_ops.render.normalization import Normalization
+from ocl_ops.transforms import Effect
 
-Output = Literal["dense", "label_map", "value", "detections"]
-MAPS = ("dense", "label_map")
+Output = Literal["dense", "features", "label_map", "value", "detections"]
+MAPS = ("dense", "features", "label_map")
 
 # A setting -> the outputs for which it means something.
 _OUTPUTS_WITH = {
-    **dict.fromkeys(("halo", "stride", "blend", "stretch"), MAPS),
+    **dict.fromkeys(("halo", "stride", "blend"), MAPS),
+    "stretch": ("dense", "label_map"),
     **dict.fromkeys(("overlap", "whole_image", "activation"), ("detections",)),
     "threshold": ("label_map", "detections"),
-    "dtype": ("dense", "value"),
+    "dtype": ("dense", "features", "value"),
 }
 
 
@@ -76,6 +78,8 @@ class PredictSettings:
             raise SettingError(
                 f"overlap is a share of a tile, from 0 to below 1: {self.overlap!r}."
             )
+        if Effect.WARP in effects_of(self.augment):
+            raise SettingError("predict's augment may resize, crop, pad and flip, but not warp.")
         one_of("activation", self.activation or "softmax", "softmax", "sigmoid")
         one_of("dtype", self.dtype or "float32", "float16", "float32")
 

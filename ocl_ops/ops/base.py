@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ocl_ops.arrays import Sample, is_tensor
+from ocl_ops.fields import Boxes
 from ocl_ops.fields.kinds import DETACHED, Kind, Kinds
 from ocl_ops.fields.layout import COMPACT
 
@@ -58,7 +59,7 @@ class FieldOperator(ABC):
 
 def with_other_first_axis(kind: Kind | None) -> Kind | None:
     """The kind of a field whose first axis was added or removed, and so counts no objects."""
-    if kind and kind.role == "boxes":
+    if isinstance(kind, Boxes):
         return DETACHED
     return kind and replace(kind, per_instance=False)
 

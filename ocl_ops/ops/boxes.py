@@ -9,6 +9,7 @@ import numpy as np
 from ocl_ops.arrays import Sample, as_array, as_tensor, is_tensor
 from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.errors import FieldError, SettingError
+from ocl_ops.fields import Boxes
 from ocl_ops.fields.kinds import BOX_FORMATS, DETACHED, PLAIN, Kind, Kinds, is_per_instance
 from ocl_ops.ops.base import Operator
 from ocl_ops.ops.entries import size_of
@@ -248,12 +249,14 @@ def _parse(name: str) -> tuple[str, str]:
 def _require_boxes(name: str, kinds: Mapping[str, Kind], box_format: str, units: str) -> Kind:
     """The field's kind, unless it is known to be other than this. An empty string asks nothing."""
     kind = kinds.get(name, PLAIN)
-    if kind.role == "plain":
+    if not kind.moves:
         per_instance = is_per_instance(name, kind)
         return Kind("boxes", per_instance, box_format=box_format or "xyxy", box_units=units)
     wrong_units = units and kind.box_units not in (units, "")
-    if kind.role != "boxes" or box_format not in (kind.box_format, "") or wrong_units:
-        held = f"{kind.box_format} boxes in {kind.box_units}" if kind.role == "boxes" else kind.role
+    if not isinstance(kind, Boxes) or box_format not in (kind.box_format, "") or wrong_units:
+        held = (
+            f"{kind.box_format} boxes in {kind.box_units}" if isinstance(kind, Boxes) else kind.role
+        )
         raise FieldError(
             f"{name!r} already holds {held}, so converting would spoil it. Leave this step out, or "
             "say what it holds with kinds= and Kind('boxes', box_format=..., box_units=...)"

@@ -17,12 +17,12 @@ import numpy as np
 from ocl_ops.arrays import Sample
 from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.errors import OclOpsError, OperatorError, SettingError
+from ocl_ops.fields import Masks
 from ocl_ops.fields.kinds import (
     CANONICAL,
     DETACHED,
     KEY,
     PLAIN,
-    SPATIAL_ROLES,
     Kind,
     Kinds,
     is_per_instance,
@@ -190,7 +190,7 @@ def _keyed(outputs: list[Sample], parent: str | None) -> list[Sample]:
 
 def _laid_out(kind: Kind, sample: Sample, name: str) -> Kind:
     """The kind, with `planar` as this sample's value has it."""
-    if kind.role not in SPATIAL_ROLES or not hasattr(sample.get(name), "shape"):
+    if not kind.on_pixels or not hasattr(sample.get(name), "shape"):
         return kind
     image: Any = getattr(sample.get("image"), "shape", ())
     size = (image[-3], image[-2]) if len(image) > 2 and image[-1] == 3 else None
@@ -205,7 +205,7 @@ def _without_placeholder_rows(before: Sample, after: Sample, kinds: Kinds) -> Sa
     for name in fields:
         if before.get(name) is not None or after[name] is None:
             continue
-        if kinds[name].role == "masks":
+        if isinstance(kinds[name], Masks):
             trimmed[name] = RunLengthMask.full((count, *after[name].shape[1:]), 0)
             if name == "instance_mask" and count:
                 trimmed["instance_has_mask"] = np.zeros(count, bool)

@@ -9,10 +9,10 @@ import numpy as np
 from ocl_ops.arrays import Sample, as_array
 from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.fields.clips import select
-from ocl_ops.fields.kinds import CLASS_MASKS, IGNORE, MASKS, PLAIN, Kind, Kinds, is_per_instance
+from ocl_ops.fields.kinds import CLASS_MASKS, IGNORE, PLAIN, Kind, Kinds, is_per_instance
 from ocl_ops.ops.base import FieldOperator, Operator
 from ocl_ops.ops.coco_classes import FIRST_STUFF, OTHER, SUPERCLASSES
-from ocl_ops.ops.dense_masks import flatten_dense, require_dense, split_classes
+from ocl_ops.ops.dense_masks import IGNORE_MASK, flatten_dense, require_dense, split_classes
 
 
 @dataclass
@@ -91,7 +91,11 @@ class ConvertCocoStuff164kMasks(Operator):
 
     def kinds_made(self, kinds: Mapping[str, Kind]) -> Kinds:
         source = kinds.get(self.stuffthings_key, Kind("dense", fill=IGNORE))
-        return {self.stuffthings_key: source, self.output_key: CLASS_MASKS, self.ignore_key: MASKS}
+        return {
+            self.stuffthings_key: source,
+            self.output_key: CLASS_MASKS,
+            self.ignore_key: IGNORE_MASK,
+        }
 
 
 @dataclass

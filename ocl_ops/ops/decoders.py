@@ -105,10 +105,10 @@ class DecodeRandomWindow(_Decoder):
         span = self.n_consecutive_frames * self.stride
         if span >= length:
             raise AssertionError(f"the window spans {span} frames, and the video has only {length}")
-        start, number = self._draw(length, span)
+        start, number = self._choose_start(length, span)
         return range(start, start + span, self.stride), f"_{number}"
 
-    def _draw(self, length: int, span: int) -> tuple[int, int]:
+    def _choose_start(self, length: int, span: int) -> tuple[int, int]:
         start = random.randint(0, length - span)
         return start, start
 
@@ -117,7 +117,7 @@ class DecodeRandomWindow(_Decoder):
 class DecodeRandomStridedWindow(DecodeRandomWindow):
     """As DecodeRandomWindow, for one of the windows that tile the video: "<key>_<its number>"."""
 
-    def _draw(self, length: int, span: int) -> tuple[int, int]:
+    def _choose_start(self, length: int, span: int) -> tuple[int, int]:
         number = random.randrange(length // span)
         return number * span, number
 

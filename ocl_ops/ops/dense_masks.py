@@ -12,6 +12,7 @@ import numpy as np
 from ocl_ops.arrays import Array, Sample, as_array
 from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.errors import FieldError
+from ocl_ops.fields import LabelMap, Masks
 from ocl_ops.fields.kinds import (
     CANONICAL,
     CLASS_MASKS,
@@ -24,6 +25,8 @@ from ocl_ops.fields.kinds import (
     is_per_instance,
 )
 from ocl_ops.ops.base import FieldOperator, Operator
+
+IGNORE_MASK = Masks(fill=True)  # Padding is to be ignored too.
 
 
 @dataclass
@@ -62,7 +65,7 @@ class IntegerToOneHotMask(FieldOperator):
         )
 
     def kind_made(self, name: str, kind: Kind | None) -> Kind | None:
-        require_role(name, kind, "label_map")
+        require_kind(name, kind, LabelMap)
         return MASKS if self.output_axis in (-4, 0, 1) else DETACHED
 
 
@@ -113,7 +116,7 @@ class VOCInstanceMasksToDenseMasks(Operator):
         return sample | made | {self.classes_key: classes}
 
     def kinds_made(self, kinds: Mapping[str, Kind]) -> Kinds:
-        require_role(self.class_mask_key, kinds.get(self.class_mask_key), "label_map")
+        require_kind(self.class_mask_key, kinds.get(self.class_mask_key), LabelMap)
         names = kinds.get(self.class_mask_key, PLAIN).class_names
         dense = _made_dense(self.instance_mask_key, kinds)
         # Planes and classes must lose the same rows to a crop.
@@ -121,7 +124,7 @@ class VOCInstanceMasksToDenseMasks(Operator):
         return {
             self.instance_mask_key: replace(dense, per_instance=paired),
             self.classes_key: Kind(per_instance=paired, fill=-1, class_names=names),
-            self.ignore_mask_key: MASKS,
+            self.ignore_mask_key: IGNORE_MASK,
         }
 
 
@@ -198,8 +201,9 @@ def split_classes(labels: RunLengthMask) -> RunLengthMask:
     return labels.split(targets, max(len(present), 1))
 
 
-def require_role(name: str, kind: Kind | None, role: str) -> None:
-    if kind and kind.role not in (role, "plain"):
+def require_kind(name: str, kind: Kind | None, wanted: type[Kind]) -> None:
+    if kind and kind.moves and not isinstance(kind, wanted):
+        role = wanted.role
         raise FieldError(
             f"{name!r} must be of kind {role!r}, but it is {kind.role!r}. Name another field, or "
             f"pass kinds={{{name!r}: {role!r}}} if that is what it holds"
@@ -208,8 +212,8 @@ def require_role(name: str, kind: Kind | None, role: str) -> None:
 
 def require_dense(name: str, kind: Kind | None) -> None:
     kind = kind or CANONICAL.get(name)
-    require_role(name, kind, "masks")
-    if kind and kind.role == "masks" and not kind.class_valued:
+    require_kind(name, kind, Masks)
+    if isinstance(kind, Masks) and not kind.class_valued:
         raise FieldError(
             f"{name!r} holds binary masks, so every object would count as class 1. Run "
             f"InstanceMasksToDenseMasks first, or pass kinds={{{name!r}: 'class_masks'}} if "
@@ -218,5 +222,5 @@ def require_dense(name: str, kind: Kind | None) -> None:
 
 
 def _made_dense(name: str, kinds: Mapping[str, Kind]) -> Kind:
-    require_role(name, kinds.get(name), "masks")
+    require_kind(name, kinds.get(name), Masks)
     return replace(kinds.get(name, MASKS), role="masks", class_valued=True)

@@ -9,7 +9,7 @@ import numpy as np
 from ocl_ops.arrays import Array, Sample
 from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.errors import FieldError, OclOpsError
-from ocl_ops.fields.kinds import KEY, SPATIAL_ROLES, Kinds
+from ocl_ops.fields.kinds import KEY, Kinds
 
 Encoded = tuple[Sample, Kinds]  # As `validate_and_encode` gives them.
 
@@ -129,12 +129,12 @@ def _disagree(kinds: Kinds, first: str, second: str) -> bool:
 
 
 def _on_image(kinds: Kinds) -> list[str]:
-    located = (*SPATIAL_ROLES, "boxes", "keypoints")
-    return [n for n, k in kinds.items() if k.role in located and not k.detached and n != "image"]
+    return [n for n, kind in kinds.items() if kind.moves and not kind.detached and n != "image"]
 
 
 def _points(kinds: Kinds) -> list[str]:
-    return [name for name, kind in kinds.items() if kind.role in ("boxes", "keypoints")]
+    """Boxes, keypoints and whatever else moves without lying on pixels."""
+    return [name for name, kind in kinds.items() if kind.moves and not kind.on_pixels]
 
 
 def _left_by_resizing(old: Sample, after: Encoded) -> list[str]:
@@ -157,6 +157,8 @@ def _rows_among(points: Array, given: Array) -> bool:
     """Whether there are boxes or points, and all are as they were given."""
     if points.shape[-1] != given.shape[-1] or not points.any():
         return False
+    if points.shape[-1] > 4:  # Features, whose vectors a move only puts in another order.
+        return np.array_equal(points, given)
     rows, known = (each.reshape(-1, each.shape[-1]).tolist() for each in (points, given))
     return set(map(tuple, rows)) <= set(map(tuple, known))
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from ocl_ops.arrays import Sample, as_array
 from ocl_ops.errors import whole_number
+from ocl_ops.fields import LabelMap
 from ocl_ops.fields.kinds import CANONICAL, DETACHED, PLAIN, Kind, Kinds
 from ocl_ops.ops.base import Operator
 
@@ -34,7 +35,7 @@ class OneHotLabel(Operator):
 
     def kinds_made(self, kinds: Mapping[str, Kind]) -> Kinds:
         source = kinds.get(self.key) or CANONICAL.get(self.key, PLAIN)
-        if source.role == "label_map":
+        if isinstance(source, LabelMap):
             return {self.target_key: DETACHED}
         return {self.target_key: Kind(per_instance=source.per_instance)}
 

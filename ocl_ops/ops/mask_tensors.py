@@ -102,7 +102,7 @@ class DenseMaskToTensor(FieldOperator):
         return as_tensor(mask.astype(np.uint8, copy=False))
 
     def kind_made(self, name: str, kind: Kind | None) -> Kind:
-        known = kind if kind and kind.role in ("masks", "label_map") else None
+        known = kind if kind and kind.holds_ids else None
         return replace(known or replace(MASKS, class_valued=True), planar=True)
 
 

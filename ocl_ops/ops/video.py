@@ -8,7 +8,8 @@ import numpy as np
 
 from ocl_ops.arrays import as_array, as_tensor
 from ocl_ops.errors import FieldError, SettingError
-from ocl_ops.fields.kinds import DENSE, DETACHED, SPATIAL_ROLES, Kind
+from ocl_ops.fields import Dense, Flow
+from ocl_ops.fields.kinds import DENSE, DETACHED, Kind
 from ocl_ops.fields.layout import COMPACT
 from ocl_ops.ops.base import FieldOperator, with_other_first_axis
 
@@ -27,9 +28,9 @@ class FlowToTensor(FieldOperator):
 
     def kind_made(self, name: str, kind: Kind | None) -> Kind:
         # A flip would have to change the vectors, so they move only if the user says they may.
-        if kind and kind.role == "flow" and not kind.is_coded_flow:
+        if isinstance(kind, Flow) and not kind.is_coded_flow:
             return replace(kind, planar=True)
-        return PLANAR if kind and kind.role == "dense" else DETACHED
+        return PLANAR if type(kind) is Dense else DETACHED
 
 
 @dataclass
@@ -89,7 +90,7 @@ class NormalizeVideo(FieldOperator):
 
     def kind_made(self, name: str, kind: Kind | None) -> Kind | None:
         require_planar(name, kind)
-        return PLANAR if kind and kind.role in SPATIAL_ROLES else kind
+        return PLANAR if kind and kind.on_pixels else kind
 
 
 def by_channel(operation: Any, planes: Any, factors: Any) -> Any:
@@ -111,7 +112,7 @@ def per_channel(values: Any) -> Any:
 
 
 def require_planar(name: str, kind: Kind | None) -> Kind | None:
-    if kind and kind.role in SPATIAL_ROLES and not kind.planar:
+    if kind and kind.on_pixels and not kind.planar:
         raise FieldError(
             f"{name!r} has its channels last, but (...,H,W) is needed. Make it a tensor first, as "
             "DenseMaskToTensor and VideoToTensor do, or declare it with Kind(planar=True)"

@@ -5,11 +5,10 @@ from threading import Lock
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ocl_ops.errors import import_extra
 from ocl_ops.render.staged import StagedImages
-from ocl_ops.transforms.geometry import Geometry, Span
+from ocl_ops.transforms.tensors import move_image
 
 _DECODING = Lock()  # nvJPEG's state serves one thread at a time.
 
@@ -19,7 +18,7 @@ def decode_and_move(staged: StagedImages, device: torch.device) -> Tensor:
     _, files, geometries = zip(*staged.jpegs, strict=True)
     canvas = torch.zeros(len(files), *staged.shape[-3:], device=device)
     for target, image, geometry in zip(canvas, _decoded(files, device), geometries, strict=True):
-        target[:, : geometry.size[0], : geometry.size[1]] = _moved(image, geometry)
+        target[:, : geometry.size[0], : geometry.size[1]] = move_image(image, geometry)
     return canvas.round_().clamp_(0, 255).byte()
 
 
@@ -31,25 +30,3 @@ def _decoded(files: tuple[bytes, ...], device: torch.device) -> list[Tensor]:
     if len(files) == 1:
         return [decode(files[0]).to(device)]
     return _decoded(files[: len(files) // 2], device) + _decoded(files[len(files) // 2 :], device)
-
-
-def _moved(image: Tensor, geometry: Geometry) -> Tensor:
-    """(3,H,W) uint8 -> (3,h,w), in floats if it was resized."""
-    image = _cropped(image, geometry.rows[0], geometry.columns[0])
-    steps = zip(geometry.filters, geometry.rows[1:], geometry.columns[1:], strict=True)
-    for (mode, antialias), rows, columns in steps:
-        size, smooth = (rows.source, columns.source), antialias and "nearest" not in mode
-        floats = image.clamp(0, 255) if image.is_floating_point() else image.float()
-        resized = functional.interpolate(floats[None], size, mode=mode, antialias=smooth)
-        image = _cropped(resized[0], rows, columns)
-    return image
-
-
-def _cropped(image: Tensor, rows: Span, columns: Span) -> Tensor:
-    margins: list[int] = []
-    for axis, span in ((2, columns), (1, rows)):
-        shown = span.high - span.low
-        image = image.narrow(axis, span.first if shown else 0, shown)
-        image = image.flip(axis) if span.sign < 0 else image
-        margins += (span.low, span.length - span.high)
-    return functional.pad(image, margins) if any(margins) else image

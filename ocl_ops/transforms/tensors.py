@@ -1,23 +1,33 @@
-"""Take a model's outputs back through a Geometry, to the original image."""
+"""Take tensors through a Geometry, and back, on whichever device they are."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ocl_ops.arrays import Array, Size
+from ocl_ops.arrays import Size
 from ocl_ops.transforms.geometry import Geometry, Span
 
 
-def restore_boxes(boxes: Array, geometry: Geometry) -> Array:
-    """(K,4) x1,y1,x2,y2 in the model's pixels -> in the image's. They are not clipped."""
-    restored = boxes.astype(float)
-    for axis, spans in enumerate((geometry.columns, geometry.rows)):
-        edges, length = restored[:, axis::2], spans[-1].length
-        for span in reversed(spans):
-            edges = span.sign * (edges[:, :: span.sign] * span.length / length - span.offset)
-            length = span.source
-        restored[:, axis::2] = edges
-    return restored.astype("float32")
+def move_image(image: Tensor, geometry: Geometry) -> Tensor:
+    """(3,H,W) uint8 -> (3,h,w), in floats if it was resized."""
+    image = _cropped(image, geometry.rows[0], geometry.columns[0])
+    steps = zip(geometry.filters, geometry.rows[1:], geometry.columns[1:], strict=True)
+    for (mode, antialias), rows, columns in steps:
+        size, smooth = (rows.source, columns.source), antialias and "nearest" not in mode
+        floats = image.clamp(0, 255) if image.is_floating_point() else image.float()
+        resized = functional.interpolate(floats[None], size, mode=mode, antialias=smooth)
+        image = _cropped(resized[0], rows, columns)
+    return image
+
+
+def _cropped(image: Tensor, rows: Span, columns: Span) -> Tensor:
+    margins: list[int] = []
+    for axis, span in ((2, columns), (1, rows)):
+        shown = span.high - span.low
+        image = image.narrow(axis, span.first if shown else 0, shown)
+        image = image.flip(axis) if span.sign < 0 else image
+        margins += (span.low, span.length - span.high)
+    return functional.pad(image, margins) if any(margins) else image
 
 
 def restore_planes(planes: Tensor, geometry: Geometry, fill: float = 0) -> Tensor:

@@ -1,0 +1,87 @@
+"""A model's feature map, which has one cell for each square of `stride` pixels."""
+
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from ocl_ops.arrays import Array, Size
+from ocl_ops.errors import FieldError, SettingError, whole_number
+from ocl_ops.fields.base import Collator
+from ocl_ops.fields.maps import Dense
+from ocl_ops.transforms import Effect, Transform
+
+
+@dataclass(frozen=True)
+class Features(Dense):
+    """(h,w,C) of any dtype, with cell (i,j) on the pixels from (i * stride, j * stride) on.
+
+    It is cropped, flipped and padded by whole cells, and never interpolated.
+    """
+
+    role: str = "features"
+    stride: int = 1
+
+    on_pixels = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        whole_number("stride", self.stride)
+
+    def validate(self, name: str, value: Any, image_size: Size | None) -> tuple[Any, Self]:
+        value = np.asarray(value)
+        first, last = (
+            self._covers(at, image_size) for at in (value.shape[-2:], value.shape[-3:-1])
+        )
+        if value.ndim < 3 or not (first or last):
+            raise FieldError(
+                f"{name!r} is shaped {value.shape}, which is no (C,h,w) or (h,w,C) map of an image "
+                f"of {image_size} at stride {self.stride}. Declare Kind('features', stride=...)."
+            )
+        planar = first if first != last else self.planar
+        return self._channels_last(value, planar), self.updated(planar=planar)
+
+    def check_effects(self, name: str, effects: Effect) -> None:
+        if effects & (Effect.WARP | Effect.MIX):
+            raise self._refusal(
+                f"The map {name!r}", "cannot be turned, or mixed with another sample's"
+            )
+
+    def move(self, value: Array, transform: Transform) -> Array:
+        if transform.is_identity:
+            return value
+        if not np.allclose(np.abs(transform.matrix[:2, :2]), np.eye(2)):
+            raise self._refusal("A feature map", "cannot be resized")
+        if (np.rint(transform.matrix[:2, 2]) % self.stride).any():
+            raise self._refusal("A feature map", "would be cut between its cells")
+        # The first pixel of each new cell tells which old one that is.
+        corners = np.indices(self.cells(transform.size)[::-1]).T * self.stride + 0.5
+        sources = transform.restore_points(corners)
+        columns, rows = np.moveaxis(sources // self.stride, -1, 0).astype(int)
+        shown = transform.shows(sources) & (rows < value.shape[-3]) & (columns < value.shape[-2])
+        moved = value[..., rows * shown, columns * shown, :].astype(self.batch_dtype, copy=False)
+        moved[..., ~shown, :] = self.padding
+        return moved
+
+    def collate(self, values: Sequence[Any], collator: Collator) -> Any:
+        on_grid = copy(collator)
+        on_grid.size = self.cells(collator.size)
+        return on_grid.maps(self, values)
+
+    def cells(self, size: Size) -> Size:
+        """How many touch an image of this size."""
+        return -(-size[0] // self.stride), -(-size[1] // self.stride)
+
+    def _covers(self, cells: tuple[int, ...], size: Size | None) -> bool:
+        """A model may leave out a last cell that the image does not fill."""
+        pairs = zip(cells, size or (), strict=False)
+        return all(abs(count * self.stride - side) < self.stride for count, side in pairs)
+
+    def _refusal(self, subject: str, cause: str) -> SettingError:
+        return SettingError(
+            f"{subject} of stride {self.stride} {cause}. Crop with stride={self.stride}, as in "
+            f"RandomCrop(size, stride={self.stride}), and flip only sides that {self.stride} "
+            "divides; resize in predict's augment; or leave the map out of `fields`."
+        )
