@@ -240,6 +240,16 @@ def _box_cases(s):
             ops.AddEmptyBboxes("b"), s.still, lambda x: x | {"b": np.full((1, 4), -1, np.float32)}
         ),
         Case(
+            ops.AddInstanceBoxes(),
+            lambda: s.still(instance_mask=s.masks),
+            lambda x: x | {"instance_bbox": ref.bounds(x["instance_mask"])},
+        ),
+        Case(
+            ops.DropCrowds(),
+            lambda: s.still(instance_mask=s.masks, instance_crowd=np.arange(len(s.masks)) % 3 == 1),
+            lambda x: x | {n: x[n][~x["instance_crowd"]] for n in x if n.startswith("instance_")},
+        ),
+        Case(
             ops.CanonicalizeBboxes(),
             boxed(),
             lambda x: x | {"instance_bbox": ref.corners(x["instance_bbox"])},

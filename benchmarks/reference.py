@@ -21,6 +21,15 @@ def check_one_hot(x):
     return x
 
 
+def bounds(masks):
+    boxes = np.zeros((len(masks), 4), np.float32)
+    for box, mask in zip(boxes, masks[..., 0], strict=True):
+        rows, columns = np.flatnonzero(mask.any(1)), np.flatnonzero(mask.any(0))
+        if len(rows):
+            box[:] = columns[0], rows[0], columns[-1] + 1, rows[-1] + 1
+    return boxes
+
+
 def compress(x):
     used = np.flatnonzero(x.any(axis=(0, 2, 3)))
     count = used[-1] + 1 if len(used) else 0

@@ -11,7 +11,8 @@ from PIL import Image
 import ocl_ops
 from ocl_ops.fields.arrow import Rows, kinds_of, to_table
 from ocl_ops.fields.kinds import parse_kinds
-from ocl_ops.fields.layout import validate_and_encode
+from ocl_ops.fields.layout import present, validate_and_encode
+from ocl_ops.ops.chain import Chain
 from ocl_ops.store.appending import CannotAppendError
 from ocl_ops.store.commit import Transaction
 from ocl_ops.store.results import publish, write_tables
@@ -142,3 +143,11 @@ def write_files(root, files):
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_bytes(data)
     return root
+
+
+def write_applied(samples, operators, path, kinds=None):
+    """Store what `apply` makes of a list of samples, without Ray."""
+    chain = Chain(operators, parse_kinds(kinds))
+    rows = [row for sample in samples for row in chain(sample, {})]
+    shown = [present(sample, own) for sample, own in rows]
+    return write_store(shown, path, kinds=kinds_of(to_table(rows).schema))

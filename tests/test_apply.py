@@ -36,7 +36,9 @@ def run(*operators, given=None, **kinds):
     return [(expand(result), kinds) for result, kinds in results]
 
 
-def test_a_chain_on_ray_equals_direct_calls_and_keeps_the_jpegs(store, synthetic, tmp_path):
+def test_a_chain_on_ray_equals_direct_calls_and_keeps_the_jpegs(
+    cluster, store, synthetic, tmp_path
+):
     def count_objects(sample):
         assert type(sample) is dict
         assert all(type(sample[name]) is np.ndarray for name in ("image", "instance_mask"))
@@ -66,7 +68,7 @@ def test_a_chain_on_ray_equals_direct_calls_and_keeps_the_jpegs(store, synthetic
     assert batch["image_size"].unique(dim=0).tolist() == [[20, 30]]
 
 
-def test_an_image_changed_in_place_is_stored_exactly(store, tmp_path):
+def test_an_image_changed_in_place_is_stored_exactly(cluster, store, tmp_path):
     def blacken(sample):
         sample["image"][0, 0] = 0
         return sample
@@ -90,7 +92,7 @@ def test_a_dataset_of_the_users_own_arrays(cluster):
     assert_same(result, {each["__key__"]: DENSE[1](DENSE[0](each)) for each in items})
 
 
-def test_an_operators_exception_names_it_and_the_sample(store):
+def test_an_operators_exception_names_it_and_the_sample(cluster, store):
     def fragile(sample):
         return {"x": 1 / (sample["__key__"] != "000007")}
 
@@ -103,7 +105,7 @@ def test_an_operators_exception_names_it_and_the_sample(store):
     assert "in fragile" in caught.value.__notes__[0]
 
 
-def test_random_operators_depend_on_the_key_and_not_on_the_blocks(store):
+def test_random_operators_depend_on_the_key_and_not_on_the_blocks(cluster, store):
     def draw(_):
         return {"draws": np.array([random.random(), np.random.rand(), torch.rand(1).item()])}
 
@@ -179,7 +181,7 @@ def test_placeholders_are_never_objects():
         ),
         (
             lambda s: s | {"image": s["image"][:3]},
-            r"'instance_mask' is \(6, 8\) but the image is \(3, 8\)",
+            r"from \(6, 8\) to \(3, 8\), but 'instance_mask' and 'class_map' did not move",
         ),
         (lambda s: s | {"instance_category": [3]}, "instance_mask has 2, instance_category has 1"),
         (lambda s: s | {"meta": {"a": object()}}, "'meta' holds a dict"),
@@ -191,12 +193,6 @@ def test_placeholders_are_never_objects():
         (ops.MergeCocoThingsAndStuff("o", stuff_key="instance_mask"), "binary"),
         (ops.SimpleTransform({"instance_mask": ops.ResizeNearestExact(4)}), "DenseMaskToTensor"),
         (ops.SimpleTransform({"image": abs}, batch_transform=True), "each batch"),
-        (
-            ops.SimpleTransform(
-                {"image": v2.Compose([v2.ToImage(), v2.ToDtype(torch.float32, True)])}
-            ),
-            "normalize",
-        ),
         (ops.AddBBoxFromInstanceMasks(), "other names"),
         (ops.AddImageSize, "instance"),
         (augment.Resize(4), r"Stream\(augment"),
@@ -260,7 +256,7 @@ def test_torchvision_transforms_and_composes_work():
     assert kinds["segmentation_mask"].detached
 
 
-def test_a_stream_does_not_leave_a_detached_field_behind_in_silence(store, tmp_path):
+def test_a_stream_does_not_leave_a_detached_field_behind_in_silence(cluster, store, tmp_path):
     small = ops.SimpleTransform(
         {"small": v2.Compose([ops.DenseMaskToTensor(), ops.ResizeNearestExact((8, 9))])}
     )

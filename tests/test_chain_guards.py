@@ -187,6 +187,11 @@ def test_objects_of_a_clip_are_not_taken_for_its_frames(objects):
             call(clip)
 
 
+def test_boxes_that_are_inside_out_are_refused():
+    with pytest.raises(OclOpsError, match="instance_bbox"):
+        run([lambda s: s | {"instance_bbox": s["instance_bbox"][:, [2, 1, 0, 3]]}], scene())
+
+
 def test_boxes_from_masks_are_their_bounds():
     [result] = run([ops.AddInstanceBoxes()], only("instance_mask"))
     np.testing.assert_array_equal(result["instance_bbox"], scene()["instance_bbox"])

@@ -11,7 +11,7 @@ from helpers import file_bytes, photo, write_store
 from torch.utils._python_dispatch import TorchDispatchMode
 from torchcodec import decoders
 
-from ocl_ops import IMAGENET, Stream, augment
+from ocl_ops import Stream, augment
 from ocl_ops.render import device
 from ocl_ops.render.buffers import Buffers
 from ocl_ops.render.staged import StagedImages, StagedMasks
@@ -96,7 +96,9 @@ def test_decoding_on_the_device_takes_three_kernels_an_image():
     file = file_bytes(photo(40, 48), "JPEG")
     geometry = Geometry.identity((40, 48)).resize((20, 24), Interpolation()).crop(0, 2, (20, 20))
     jpegs = [((b,), file, geometry) for b in range(32)]
-    staged = StagedImages((32, 3, 20, 20), IMAGENET.levels, np.empty(0, np.uint8), [], jpegs)
+    staged = StagedImages(
+        (32, 3, 20, 20), np.ones((2, 3), np.float32), np.empty(0, np.uint8), [], jpegs
+    )
     with Kernels() as kernels:
         device.to_tensors({"image": staged}, CPU)
     assert 32 < kernels.count <= 3 * 32 + 10

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from device_waits import counting_waits
+from helpers import write_store
 from PIL import Image
 from torchvision.models.detection._utils import BoxCoder, SSDMatcher
 from torchvision.models.detection.anchor_utils import DefaultBoxGenerator
@@ -12,14 +13,15 @@ import ocl_ops
 from ocl_ops import IMAGENET, Stream, augment, models
 from ocl_ops.demo.coco import generate_coco
 from ocl_ops.errors import FieldError, SettingError
+from ocl_ops.sources.coco.reader import CocoReader
 
 SMALL = augment.RandomShortestSize([48, 64])
 
 
 @pytest.fixture(scope="module")
-def coco(cluster, tmp_path_factory):
+def coco(tmp_path_factory):
     source = generate_coco(tmp_path_factory.mktemp("coco"), count=12)
-    return ocl_ops.write(ocl_ops.read_coco(source), tmp_path_factory.mktemp("store"))
+    return write_store(CocoReader(source), tmp_path_factory.mktemp("store"))
 
 
 def one_batch(store, **options):

@@ -49,7 +49,7 @@ def test_voc_masks_take_the_majority_class_and_drop_gaps():
     assert given["segmentation-instance"] is masks
 
 
-def test_voc_masks_keep_objects_that_have_none(store):
+def test_voc_masks_keep_objects_that_have_none(cluster, store):
     operators = [
         ops.VOCInstanceMasksToDenseMasks("instance_mask", "class_map"),
         ops.DropEntries("ignore_mask"),

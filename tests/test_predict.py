@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import runpy
 import signal
 import subprocess
@@ -20,6 +21,7 @@ from networks import UNet
 from PIL import Image
 from pycocotools import mask as coco_masks
 from test_predict_local import MIXED, alone, bright_box, photos
+from test_predict_models import tiny_vit
 
 import ocl_ops
 from ocl_ops import OclOpsError
@@ -57,7 +59,7 @@ def test_rows_of_plain_ray_data_are_batched_and_each_actor_loads_once(cluster, t
 
 
 @pytest.mark.slow
-def test_a_killed_actor_loses_and_duplicates_nothing(store, tmp_path):
+def test_a_killed_actor_loses_and_duplicates_nothing(cluster, store, tmp_path):
     """Its maps fill several blocks, so it dies with some of them already handed over."""
     calls = []
 
@@ -93,14 +95,14 @@ def test_an_actor_that_always_crashes_ends_the_job_and_names_the_image(
     assert not (tmp_path / "out" / "_manifest.json").exists()
 
 
-def test_a_refusal_arrives_as_one_line(store):
+def test_a_refusal_arrives_as_one_line(cluster, store):
     ds = ocl_ops.predict(store, lambda: lambda x: x - x.mean(), output="dense", tile=64, actors=1)
     with pytest.raises(OclOpsError, match="cannot be tiled exactly") as caught:
         next(ocl_ops.samples(ds))
     assert "\n" not in str(caught.value)
 
 
-def test_a_factory_that_cannot_be_pickled_is_refused_at_once(store):
+def test_a_factory_that_cannot_be_pickled_is_refused_at_once(cluster, store):
     lock = threading.Lock()
     with pytest.raises(OclOpsError, match="cannot be sent to the actors"):
         ocl_ops.predict(store, lambda: lock, output="dense")
@@ -125,7 +127,7 @@ def test_a_factory_that_cannot_be_pickled_is_refused_at_once(store):
         ({"output": "detections", "activation": "relu"}, "activation must be one of"),
     ],
 )
-def test_settings_that_cannot_work_are_refused_at_once(store, options, words):
+def test_settings_that_cannot_work_are_refused_at_once(cluster, store, options, words):
     with pytest.raises(OclOpsError, match=words):
         ocl_ops.predict(store, edge_finder, **{"output": "dense"} | options)
 
@@ -236,3 +238,10 @@ def test_the_pipeline(tmp_path):
     python(script, *options, cwd=tmp_path)
     expected = alone(edge_finder(), image).argmax(0)
     np.testing.assert_array_equal(Image.open(tmp_path / "masks" / "a.png"), expected)
+
+
+@pytest.mark.slow
+def test_the_features_pipeline(tmp_path):
+    tiny_vit("Dinov2").save_pretrained(model := tmp_path / "vit")
+    printed = python(CHECKOUT / "pipelines" / "features.py", "--model", model, cwd=tmp_path)
+    assert re.search(r"\(8, 8, 16, 16\) of torch.float16, masks \(8, \d+, 224, 224\)", printed)

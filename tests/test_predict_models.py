@@ -13,7 +13,9 @@ from torch import nn
 from torch.nn import functional
 
 from ocl_ops import OclOpsError
+from ocl_ops.codecs.image import EncodedImage
 from ocl_ops.inference.loading import load_model
+from ocl_ops.render.normalization import Normalization
 
 
 class StrictUNet(nn.Module):
@@ -163,3 +165,16 @@ def test_a_batch_waits_for_the_device_no_more_often_than_one_image(output):
             run(model, photos(MIXED[:1] * count), output)
         counts.append(waits)
     assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("tile", [None, 64])
+@pytest.mark.parametrize("bands", [1, 5])
+def test_native_pixels_reach_the_model_in_their_own_units(bands, tile):
+    pixels = np.random.default_rng(0).integers(0, 4096, (70, 90, bands), np.uint16)
+    model, normalize = nn.Conv2d(bands, 2, 3, padding=1), Normalization.of((2000, 1000))
+    images = {"a": EncodedImage.from_pixels(pixels)}
+    row = run(model, images, tile=tile, normalize=normalize)["a"]
+    expected = model((torch.from_numpy(pixels.astype("f4")).permute(2, 0, 1) - 2000) / 1000)
+    np.testing.assert_allclose(row["prediction"], expected.detach(), atol=1e-5)
+    with pytest.raises(OclOpsError, match="meant for pixels in 0"):
+        run(model, images, normalize=Normalization.of((0.5, 0.5)))

@@ -1,19 +1,16 @@
-"""Each recipe, through Ray, a store and a Stream, against OCLF's chain called step by step."""
+"""Each recipe, through a store and a Stream, against OCLF's chain called step by step."""
 
 from itertools import product
 
 import numpy as np
 import pytest
-import ray
 import torch
 from cases import Scene
-from helpers import photo
+from helpers import photo, write_applied
 from torchvision.transforms import v2
 
 import ocl_ops
 from ocl_ops import ops, recipes
-
-pytestmark = pytest.mark.usefixtures("cluster")
 
 IN = v2.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 HALF = v2.Normalize([0.5] * 3, [0.5] * 3)
@@ -181,9 +178,7 @@ def step_by_step(name):
 
 
 def streamed(recipe, name, folder):
-    store = ocl_ops.write(
-        recipe.apply(ray.data.from_items(sources(name), override_num_blocks=1)), folder
-    )
+    store = write_applied(sources(name), recipe.operators, folder, recipe.kinds)
     return {
         batch.pop("__key__")[0]: {k: v[0].numpy() for k, v in batch.items() if v.ndim}
         for batch in recipe.stream(store, batch_size=1)
@@ -209,7 +204,8 @@ def test_a_recipe_equals_its_chain(name, tmp_path):
         own = actual[key]
         if "ignore_mask" in fields:  # It stays bool.
             fields["ignore_mask"] = fields["ignore_mask"].astype(bool)
-        assert own.keys() - {"image_size", "instance_valid", "frame_valid"} == fields.keys()
+        extents = {f"{field}_size" for field in fields} | {"instance_valid", "frame_valid"}
+        assert own.keys() - extents == fields.keys()
         assert {field: own[field].dtype for field in fields} == {
             f: v.dtype for f, v in fields.items()
         }
@@ -237,7 +233,9 @@ def test_without_antialiasing(tmp_path):
         assert (np.abs(actual - expected.numpy()).mean() < 0.01) != antialias
 
 
-def test_the_voc_recipe_on_real_files_equals_oclfs_chain_on_its_shard_fields(real, tmp_path):
+def test_the_voc_recipe_on_real_files_equals_oclfs_chain_on_its_shard_fields(
+    cluster, real, tmp_path
+):
     from PIL import Image
 
     recipe = recipes.get("voc/benchmark")
@@ -265,6 +263,25 @@ def test_the_voc_recipe_on_real_files_equals_oclfs_chain_on_its_shard_fields(rea
         )
         for field in (*MASKS, "ignore_mask"):
             np.testing.assert_array_equal(batch[field][0], expected[field][..., 0])
+
+
+def test_a_benchmarks_score_does_not_depend_on_the_batch_size(tmp_path):
+    recipe = recipes.get("voc/benchmark")
+    store = write_applied(sources("voc")[:2], recipe.operators, tmp_path)
+
+    def overlaps(batch_size):
+        """Of the objects and their own masks, as a model at 224 x 224 would give them."""
+        for batch in recipe.stream(store, batch_size=batch_size):
+            for b, (h, w) in enumerate(batch["instance_mask_size"].tolist()):
+                ignored = batch["ignore_mask"][b]
+                assert ignored[:, h:].all() & ignored[:, :, w:].all()
+                truth = batch["instance_mask"][b, batch["instance_valid"][b], :h, :w] > 0
+                small = ops.ResizeNearestExact((224, 224))(truth)
+                predicted = ops.ResizeNearestExact((h, w))(small)
+                yield float((truth & predicted).sum() / (truth | predicted).sum())
+
+    assert sorted(overlaps(8)) == sorted(overlaps(1))
+    assert min(overlaps(8)) > 0.95
 
 
 def test_a_misspelt_name_gets_the_nearest():

@@ -1,6 +1,7 @@
 """Detection on tiles, with a detector that finds exactly what a tile shows of drawn objects."""
 
 import tracemalloc
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from test_predict_local import run
 
 from ocl_ops import augment
+from ocl_ops.codecs.image import EncodedImage
 from ocl_ops.inference.detections import Detections
 from ocl_ops.inference.sliced import SlicedImage
 from ocl_ops.transforms.geometry import Geometry
@@ -165,3 +167,19 @@ def test_masks_stay_as_runs_while_they_are_merged():
     tracemalloc.stop()
     assert len(merged.masks) == len(sliced.tiles) == 256
     assert peak < 8000 * 8000 / 10
+
+
+def test_a_tile_of_the_fast_codec_decodes_only_its_own_part(monkeypatch):
+    ids, regions = drawn([(500, 500, 530, 540)], (1000, 1100)), []
+    image = EncodedImage.from_pixels(np.stack([ids, ids * 255, ids], axis=-1))
+    decode = EncodedImage.decode_region
+
+    def watched(self, *arguments):
+        regions.append((decoded := decode(self, *arguments))[0].shape[:2])
+        return decoded
+
+    images = {"a": image.with_fast_codec(Counter())}
+    monkeypatch.setattr(EncodedImage, "decode_region", watched)
+    row = run(detector(masks=False), images, "detections", tile=256)["a"]
+    assert row["instance_bbox"].tolist() == [[500, 500, 530, 540]]
+    assert np.max(regions) <= 512

@@ -34,7 +34,7 @@ class Boxes(Kind):
                 "corner must not come before its near one. Convert it from x, y, width, height, "
                 "or swap the corners after a flip."
             )
-        return boxes, self.updated(detached=not self.is_pixel_corners)
+        return boxes, self.updated(detached=self.detached or not self.is_pixel_corners)
 
     @property
     def arrow_type(self) -> pa.DataType:

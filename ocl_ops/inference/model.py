@@ -31,6 +31,7 @@ class Model:
         self.module, self.device, self._settings = load_model(factory, device), device, settings
         self.config = getattr(self.module, "config", None)  # Hugging Face's models have one.
         self.reads_mask: bool | None = None  # Known once a batch has had padding.
+        self.bands = 3
         self._map_size = cache(self._measure_map)
         forward: Any = getattr(self.module, "forward", self.module)
         # A scripted torchvision detector takes a list of (3,H,W) images.
@@ -128,7 +129,7 @@ class Model:
         return tokens[:, -rows * columns :].unflatten(1, (rows, columns)).permute(0, 3, 1, 2)
 
     def _measure_map(self, height: int, width: int) -> Size:
-        blank = torch.zeros(1, 3, height, width, device=self.device)
+        blank = torch.zeros(1, self.bands, height, width, device=self.device)
         _, rows, columns = self(blank, [(height, width)])[0].shape
         return rows, columns
 

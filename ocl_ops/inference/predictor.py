@@ -27,7 +27,7 @@ from ocl_ops.inference.model import Model
 from ocl_ops.inference.outputs import PREDICTION, agree, labels_of, predicted_kinds, prediction_of
 from ocl_ops.inference.probing import is_flat, measure_tiling
 from ocl_ops.inference.running import Batch, ModelInput, Results, Runner
-from ocl_ops.inference.settings import MAPS, PredictSettings
+from ocl_ops.inference.settings import PredictSettings
 from ocl_ops.inference.sliced import DEFAULT_OVERLAP, SlicedImage
 from ocl_ops.inference.tiling import Stitcher, Tiling
 from ocl_ops.render.device import download
@@ -55,10 +55,7 @@ class Predictor:
         suitable = _CPU_PIXELS if device.type == "cpu" else _GPU_PIXELS
         self._max_pixels = settings.max_pixels or suitable
         self._working_on: Callable[[str], None] | None = None
-        self._tiling = None
-        if settings.tile and settings.output in MAPS:
-            given = settings.tile, settings.halo, settings.stride or settings.pad_to_multiple
-            self._tiling = measure_tiling(model, *given, blend=settings.blend)
+        self._tiling: Tiling | None = None
 
     def __call__(
         self, table: pa.Table, known: Kinds, working_on: Callable[[str], None] | None = None
@@ -70,7 +67,9 @@ class Predictor:
         """
         self._working_on = working_on
         carried = self._settings.carried
-        kinds = {n: kind for n, kind in recover_kinds(table, known).items() if n in carried}
+        stored = recover_kinds(table, known)
+        kinds = {name: kind for name, kind in stored.items() if name in carried}
+        self._runner.expect(stored["image"])
         samples = {self._input(sample): sample for sample in Rows(table)}
         finish = with_source_classes(self._kinds, known)
 
@@ -87,11 +86,6 @@ class Predictor:
 
     def _input(self, sample: Sample) -> ModelInput:
         key, image = sample[KEY], sample["image"]
-        if (image.dtype, image.shape[-1]) != (np.uint8, 3):
-            raise SettingError(
-                f"predict takes 8-bit RGB, and sample {key!r} is {image.dtype} {image.shape}. Run "
-                "your model on the batches of a Stream instead."
-            )
         view = plan_view(self._settings.augment, image.shape, key)
         assert isinstance(view.transform, Geometry)
         return ModelInput(key, image, view.transform, view.fill)
@@ -99,6 +93,9 @@ class Predictor:
     def _tensors(self, images: Sequence[ModelInput]) -> Predictions:
         """Maps and values."""
         settings = self._settings
+        if settings.tile and not self._tiling:
+            given = settings.tile, settings.halo, settings.stride or settings.pad_to_multiple
+            self._tiling = measure_tiling(self._model, *given, blend=settings.blend)
         if tiling := self._tiling:
             for image in images:
                 if not tiling.proven and max(image.geometry.size) > tiling.tile:

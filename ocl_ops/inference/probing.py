@@ -42,8 +42,9 @@ def measure_tiling(
 
     def forward(image: Tensor) -> Tensor:
         size = image.shape[1], image.shape[2]
+        image = image[torch.arange(model.bands) % 3]  # A copy, which the model may write to.
         with blaming_model(f"The model failed on a {size[0]} x {size[1]} probe for tiling"):
-            output: Tensor = model(image[None].to(model.device, copy=True).contiguous(), [size])[0]
+            output: Tensor = model(image[None].to(model.device).contiguous(), [size])[0]
         return output.to("cpu", copy=True)
 
     def sideways(image: Tensor) -> Tensor:

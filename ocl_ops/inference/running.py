@@ -17,7 +17,7 @@ from torch import Tensor
 from ocl_ops.arrays import Array, Size
 from ocl_ops.augment.view import View
 from ocl_ops.errors import ModelError
-from ocl_ops.fields.kinds import CANONICAL
+from ocl_ops.fields import ImageKind, Kind
 from ocl_ops.inference.loading import blaming_model
 from ocl_ops.inference.model import Model
 from ocl_ops.inference.outputs import agree
@@ -55,13 +55,21 @@ class Runner:
 
     def __init__(self, model: Model, settings: PredictSettings, threads: int) -> None:
         self._model, self._settings, self._threads = model, settings, threads
-        kinds = {"image": CANONICAL["image"]}
-        self._renderer = Renderer(kinds, ["image"])
+        self._kind: Kind | None = None
         self._pool = ThreadPoolExecutor(threads, thread_name_prefix="ocl-ops-predict")
         self._most_pixels = inf  # Falls when a batch fails, so that the next need not.
         self._known_independent = settings.padding
         self._known_strided = False
         self.stride: Size | None = None  # By which the model's maps are placed, once it is known.
+
+    def expect(self, kind: Kind) -> None:
+        """Get ready for images of this kind, which has their dtype and number of bands."""
+        assert isinstance(kind, ImageKind)
+        if kind != self._kind:
+            if self._settings.normalize:
+                self._settings.normalize.levels_for(kind)  # It refuses numbers in other units.
+            self._kind, self._model.bands = kind, kind.bands
+            self._renderer = Renderer({"image": kind}, ["image"])
 
     def __call__(self, batches: Iterable[Batch]) -> Iterator[Results]:
         """In the order given. The model may overwrite one batch's results with the next's."""
@@ -176,11 +184,14 @@ class Runner:
         self._known_strided, self.stride = True, None if self._settings.stretch else stride
 
     def _scaled(self, pixels: Tensor, sizes: list[Size]) -> Tensor:
-        """uint8 -> float32, rounded as torchvision does: deep models amplify the last bit."""
-        # CUDA would multiply by a plain number's reciprocal, which rounds otherwise.
-        images = pixels.float().div_(send(torch.tensor(255.0), pixels.device))
-        if self._settings.normalize is not None:
-            mean, std = send(torch.tensor(self._settings.normalize), pixels.device)[..., None, None]
+        """float32, with uint8 in 0..1 as torchvision rounds it: models amplify the last bit."""
+        images = pixels.float()
+        if pixels.dtype == torch.uint8:
+            # CUDA would multiply by a plain number's reciprocal, which rounds otherwise.
+            images.div_(send(torch.tensor(255.0), pixels.device))
+        if (normalize := self._settings.normalize) is not None:
+            by_band = np.array([np.resize(part, images.shape[1]) for part in normalize], np.float32)
+            mean, std = send(torch.from_numpy(by_band), pixels.device)[..., None, None]
             for image, (height, width) in zip(images, sizes, strict=True):
                 image[:, :height, :width].sub_(mean).div_(std)
         return images

@@ -261,4 +261,5 @@ def _require_boxes(name: str, kinds: Mapping[str, Kind], box_format: str, units:
             f"{name!r} already holds {held}, so converting would spoil it. Leave this step out, or "
             "say what it holds with kinds= and Kind('boxes', box_format=..., box_units=...)"
         )
-    return kind
+    # Boxes that were detached only by their format are so no longer, once they are converted.
+    return kind if kind.is_pixel_corners else kind.updated(detached=False)

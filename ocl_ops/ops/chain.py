@@ -9,15 +9,15 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import islice, starmap
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from ocl_ops.arrays import Sample
+from ocl_ops.arrays import Sample, is_tensor
 from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.errors import OclOpsError, OperatorError, SettingError
-from ocl_ops.fields import Masks
+from ocl_ops.fields import ImageKind, Masks
 from ocl_ops.fields.kinds import (
     CANONICAL,
     DETACHED,
@@ -29,7 +29,7 @@ from ocl_ops.fields.kinds import (
 )
 from ocl_ops.fields.layout import present, validate_and_encode
 from ocl_ops.ops.base import FieldOperator, Operator, as_samples, call_on_arrays, steps_of
-from ocl_ops.ops.guards import MovementGuard, check_class_ids
+from ocl_ops.ops.guards import MovementGuard, check_class_ids, left_by_resizing
 from ocl_ops.ops.wrappers import Map
 
 
@@ -56,14 +56,19 @@ class Chain:
     def _run(self, sample: Sample, kinds: Kinds) -> Iterator[tuple[Sample, Kinds]]:
         shown = present(sample, kinds)
         declared = {n: _laid_out(k, shown, n) for n, k in self._declared.items()}
-        return starmap(validate_and_encode, self._run_from(0, shown, kinds | declared))
+        return self._run_from(0, shown, kinds | declared, None)
 
     def _nth(self, index: int, kinds: Kinds, sample: Sample) -> Sample | None:
         return next((result for result, _ in islice(self._run(sample, kinds), index, None)), None)
 
-    def _run_from(self, step: int, sample: Sample, kinds: Kinds) -> Iterator[tuple[Sample, Kinds]]:
+    def _run_from(
+        self, step: int, sample: Sample, kinds: Kinds, unmoved: tuple[Sample, Kinds] | None
+    ) -> Iterator[tuple[Sample, Kinds]]:
+        """`unmoved` is the sample before the first step that could have moved anything."""
         if step == len(self._operators):
-            yield sample, kinds
+            detached = left_by_resizing(*unmoved, sample, kinds) if unmoved else ()
+            encoded, found = validate_and_encode(sample, kinds)
+            yield encoded, found | {name: found[name].updated(detached=True) for name in detached}
             return
         operator = self._operators[step]
         built_in = operator if isinstance(operator, Operator) else None
@@ -87,7 +92,9 @@ class Chain:
             carried = self._carry_kinds(sample, output, kinds, made, by_user=by_user)
             if built_in and built_in.makes_placeholders:
                 output = _without_placeholder_rows(sample, output, carried)
-            yield from self._run_from(step + 1, output, carried)
+            may_move = by_user or ("image" in sample and output.get("image") is not sample["image"])
+            before = unmoved or ((sample, kinds) if may_move else None)
+            yield from self._run_from(step + 1, output, carried, before)
 
     def _kinds_made(self, step: int, operator: Operator, kinds: Kinds) -> Kinds:
         # The answer is the same for nearly every sample, and costs as much as a small mask does.
@@ -113,6 +120,8 @@ class Chain:
                 kind = self._declared.get(name) or carried.get(name) or CANONICAL.get(name)
                 if kind and kind.is_coded_flow and getattr(value, "dtype", None) != np.uint16:
                     kind = DETACHED  # Only the user knows whether it is now pixels along x and y.
+                if isinstance(kind, ImageKind) and is_tensor(value) and value.is_floating_point():
+                    kind = kind.updated(dtype="float32")  # From ToTensor, so meant as it is.
                 kind = kind and _laid_out(kind, after, name)
             else:
                 kind = carried.get(name) or self._declared.get(name)

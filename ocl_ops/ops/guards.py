@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ocl_ops.arrays import Array, Sample
+from ocl_ops.arrays import Array, Sample, Size, as_array
 from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.errors import FieldError, OclOpsError
-from ocl_ops.fields.kinds import KEY, Kinds
+from ocl_ops.fields.kinds import CANONICAL, KEY, PLAIN, Kind, Kinds
 
 Encoded = tuple[Sample, Kinds]  # As `validate_and_encode` gives them.
 
@@ -34,17 +34,13 @@ class MovementGuard:
         (old, _), (new, kinds) = before, after
         if "image" not in old or "image" not in new or old["image"] is new["image"]:
             return
-        if old["image"].shape[-3:] != new["image"].shape[-3:]:
-            left = _left_by_resizing(old, after)
-        elif old["image"].shape != new["image"].shape or not _on_image(kinds):
+        if old["image"].shape != new["image"].shape or not _on_image(kinds):
             return
-        else:
-            left = self._left_by_moving(before, after, run_again)
-        if left:
+        if left := self._left_by_moving(before, after, run_again):
             raise FieldError(
-                f"Sample {new[KEY]!r}: the image was flipped, cropped, resized or moved, but "
-                f"{left[0]!r} did not move. Use a Stream's `augment`, which moves every field; or "
-                "move or drop this one too."
+                f"Sample {new[KEY]!r}: the image's pixels were moved, but {_listed(left)} did not "
+                "move. Use a Stream's `augment`, which moves every field; or end the chain with "
+                f"ops.DropEntries({left})."
             )
 
     def _left_by_moving(
@@ -80,6 +76,47 @@ class MovementGuard:
                 else _displaced(new[name], again[name], cells, marks) is False
             )
         ]
+
+
+def left_by_resizing(old: Sample, old_kinds: Kinds, new: Sample, kinds: Kinds) -> list[str]:
+    """The boxes and points that stayed put, under a new name, while the image's size changed.
+
+    They are to be detached, as maps of another size are. Under their old name they are refused,
+    and so are standard maps.
+    """
+    if old.get("image") is None or new.get("image") is None or old["image"] is new["image"]:
+        return []
+    known = {name: kinds.get(name) or CANONICAL.get(name, PLAIN) for name in new}
+    was, now = _pixels(old, "image", known["image"]), _pixels(new, "image", known["image"])
+    before, size = (tuple(getattr(each, "shape", ())[-3:-1]) for each in (was, now))
+    if before == size or len(before) + len(size) != 4:
+        return []
+    given = [
+        as_array(old[name]) for name in _points(CANONICAL | old_kinds) if old.get(name) is not None
+    ]
+    left = [
+        name
+        for name in _points(known)
+        if known[name].box_units != "unit" and not known[name].detached and new[name] is not None
+        if any(_rows_among(as_array(new[name]), each) for each in given)
+    ]
+    corner = np.s_[..., : min(before[0], size[0]), : min(before[1], size[1]), :]
+    if left and np.array_equal(as_array(was)[corner], as_array(now)[corner]):
+        left = []  # Padding or cutting at the bottom and right moves nothing.
+    refused = [name for name in left if name in old or name in CANONICAL] + [
+        name
+        for name in _on_image(known)
+        if name in CANONICAL and known[name].on_pixels and new[name] is not None
+        if np.shape(_pixels(new, name, known[name], size))[-3:-1] != size
+    ]
+    if refused:
+        renamed = {name: f"original_{name}" for name in refused}
+        raise FieldError(
+            f"Sample {new.get(KEY)!r}: the image went from {before} to {size}, but "
+            f"{_listed(refused)} did not move with it. Use a Stream's `augment`, which moves every "
+            f"field; or end the chain with ops.RenameFields({renamed})."
+        )
+    return left
 
 
 def check_class_ids(before: Encoded, after: Encoded) -> None:
@@ -137,25 +174,21 @@ def _points(kinds: Kinds) -> list[str]:
     return [name for name, kind in kinds.items() if kind.moves and not kind.on_pixels]
 
 
-def _left_by_resizing(old: Sample, after: Encoded) -> list[str]:
-    """Maps of another size than the image are refused or detached already."""
-    new, kinds = after
-    left = [
-        name
-        for name in _points(kinds)
-        if kinds[name].box_units != "unit" and name in old and _rows_among(new[name], old[name])
-    ]
-    if not left:
-        return []
-    height, width = np.minimum(old["image"].shape[-3:-1], new["image"].shape[-3:-1])
-    was, now = (np.asarray(each["image"])[..., :height, :width, :] for each in (old, new))
-    # Padding or cutting at the bottom and right moves nothing.
-    return [] if np.array_equal(was, now) else left
+def _listed(names: list[str]) -> str:
+    return " and ".join(map(repr, names))
+
+
+def _pixels(sample: Sample, name: str, kind: Kind, size: Size | None = None) -> Any:
+    """A field that lies on pixels as (...,H,W,C), whatever layout an operator gave it."""
+    value = sample[name]
+    if not hasattr(value, "shape") or not kind.is_channels_first(name, value, size):
+        return value
+    return as_array(value)[..., None] if kind.holds_ids else np.moveaxis(as_array(value), -3, -1)
 
 
 def _rows_among(points: Array, given: Array) -> bool:
     """Whether there are boxes or points, and all are as they were given."""
-    if points.shape[-1] != given.shape[-1] or not points.any():
+    if points.shape[-1:] != given.shape[-1:] or not points.any():
         return False
     if points.shape[-1] > 4:  # Features, whose vectors a move only puts in another order.
         return np.array_equal(points, given)

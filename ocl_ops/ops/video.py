@@ -54,7 +54,7 @@ class VideoToTensor(FieldOperator):
         return torch.from_numpy(floats).div_(255)
 
     def kind_made(self, name: str, kind: Kind | None) -> Kind:
-        return PLANAR
+        return _as_floats(name, kind)
 
 
 @dataclass
@@ -90,7 +90,12 @@ class NormalizeVideo(FieldOperator):
 
     def kind_made(self, name: str, kind: Kind | None) -> Kind | None:
         require_planar(name, kind)
-        return PLANAR if kind and kind.on_pixels else kind
+        return _as_floats(name, kind) if kind and kind.on_pixels else kind
+
+
+def _as_floats(name: str, kind: Kind | None) -> Kind:
+    """`image` is always of its own kind."""
+    return kind.updated(dtype="float32", planar=True) if kind and name == "image" else PLANAR
 
 
 def by_channel(operation: Any, planes: Any, factors: Any) -> Any:
