@@ -31,7 +31,7 @@ class Model:
         self.module, self.device, self._settings = load_model(factory, device), device, settings
         self.config = getattr(self.module, "config", None)  # Hugging Face's models have one.
         self.reads_mask: bool | None = None  # Known once a batch has had padding.
-        self.bands = 3
+        self.bands, self._patch = 3, 0
         self._map_size = cache(self._measure_map)
         forward: Any = getattr(self.module, "forward", self.module)
         # A scripted torchvision detector takes a list of (3,H,W) images.
@@ -89,6 +89,8 @@ class Model:
 
     def measure_stride(self, size: Size) -> Size | None:
         """Pixels for each cell of the map, near this size; None if it does not grow in step."""
+        if self._patch:
+            return self._patch, self._patch
         height, width = (min(side, _SMALL) for side in size)
         small = self._map_size(height, width)
         grown = (
@@ -126,6 +128,7 @@ class Model:
                 f"The model gave {tokens.shape[1]} tokens for {canvas[0]} x {canvas[1]} pixels. "
                 "Pass its patch size as pad_to_multiple=, or return a (B,C,h,w) map."
             )
+        self._patch = patch
         return tokens[:, -rows * columns :].unflatten(1, (rows, columns)).permute(0, 3, 1, 2)
 
     def _measure_map(self, height: int, width: int) -> Size:
