@@ -172,6 +172,9 @@ def check_same_output(folder, workloads, peers):
         samples = {}
         for batch in make_loader(name, workload, folder, workers=0, flip=flip):
             batch = {name: value for name, value in batch.items() if np.ndim(value)}
+            batch = {
+                n: v for n, v in batch.items() if n not in ("original_size", "image_transform")
+            }
             for index, key in enumerate(batch.pop("__key__")):
                 (h, w), k = batch["image_size"][index], batch["instance_valid"][index].sum()
                 own = {n: v[index, :k] if "instance" in n else v[index] for n, v in batch.items()}

@@ -337,6 +337,8 @@ def test_new_sizes_are_padded_and_the_budget_counts_those_of_our_steps(scenes):
         assert list(batch["image"].shape[2:]) == (-(-batch["image_size"].amax(0) // 8) * 8).tolist()
         assert torch.equal(batch["image"][:, 0] > 0, batch["pixel_mask"])
         assert torch.equal(batch["class_map"] != 255, batch["pixel_mask"])
+    shaped = stream(scenes, v2.Resize((20, 30)), shapes=[(32, 32)])
+    assert [batch["image"].shape for batch in shaped] == [(4, 3, 32, 32)] * 2
     steps = [v2.ColorJitter(0.1), A.RandomShortestSize([20, 40, 60])]
     sizes = [
         b["class_map"].shape for b in stream(scenes, steps, batch_size=None, max_pixels=12_000)

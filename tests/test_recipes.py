@@ -205,6 +205,7 @@ def test_a_recipe_equals_its_chain(name, tmp_path):
         if "ignore_mask" in fields:  # It stays bool.
             fields["ignore_mask"] = fields["ignore_mask"].astype(bool)
         extents = {f"{field}_size" for field in fields} | {"instance_valid", "frame_valid"}
+        extents |= {"original_size", "image_transform"} - fields.keys()
         assert own.keys() - extents == fields.keys()
         assert {field: own[field].dtype for field in fields} == {
             f: v.dtype for f, v in fields.items()

@@ -124,6 +124,8 @@ def test_dtypes_and_zero_padding_after_normalising(store):
     assert {name: str(value.dtype) for name, value in batch.items() if name != "__key__"} == {
         "image": "torch.float32",
         "image_size": "torch.int64",
+        "original_size": "torch.int64",
+        "image_transform": "torch.float32",
         "global_batch_size": "torch.int64",
         "loss_weight": "torch.float32",
         "class_map": "torch.uint8",
@@ -216,7 +218,7 @@ def test_fields_choose_what_is_rendered(store):
         Stream(store, fields=["instance_category"], **options),
     )
     names = ("__key__", "instance_category", "image_size", "instance_valid")
-    names += ("global_batch_size", "loss_weight")
+    names += ("global_batch_size", "loss_weight", "original_size", "image_transform")
     assert_same(part, {name: whole[name] for name in names})
 
 

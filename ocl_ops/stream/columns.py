@@ -19,6 +19,7 @@ from ocl_ops.transforms import Effect
 
 # The renderer makes these for every batch.
 _RENDERED = ("image_size", "instance_valid")
+_UNLESS_STORED = ("original_size", "image_transform")
 # Enough for a mosaic's partners, at COCO's sizes; and for one sample in each thread.
 _CACHE_BYTES = {Effect.MIX: 80 << 20, Effect.REPEAT: 24 << 20}
 
@@ -123,7 +124,8 @@ class Columns(NamedTuple):
 
 
 def _known(fields: Iterable[str], kinds: Kinds, source: str) -> list[str]:
-    names = [name for name in dict.fromkeys([KEY, *fields]) if name not in _RENDERED]
+    made = {*_RENDERED, *(name for name in _UNLESS_STORED if name not in kinds)}
+    names = [name for name in dict.fromkeys([KEY, *fields]) if name not in made]
     for name in names:
         if name not in kinds:
             raise SettingError(f"{source} has no field {name!r}. It has {list(kinds)}.")

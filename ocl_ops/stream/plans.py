@@ -149,7 +149,10 @@ def plan_window(
     boxes = sizes.boxes and Rows(pa.table([sizes.boxes], ["boxes"])).columns["boxes"]
     rows = RowInfo(keys=sizes.keys, repeats=repeats, shapes=sizes.shapes, boxes=boxes)
     views = plan_views(settings.augment, rows, settings.seed, epoch)
-    canvases = settings.budget.padding.canvases(views.extents, sizes.keys)
+    padding, extents = settings.budget.padding, views.extents
+    if padding.shapes and settings.has_custom_steps:  # Those may yet make a sample fit.
+        extents = np.column_stack([extents[:, 0], np.minimum(extents[:, 1:], padding.shapes[-1])])
+    canvases = padding.canvases(extents, sizes.keys)
     rng = np.random.default_rng([settings.seed, epoch, 3, number]) if settings.shuffle else None
     batches = settings.budget.batches(canvases, sizes.planes, rng, recurs=recurs)
     first = canvases[batches.order[: batches.edges[1]]]

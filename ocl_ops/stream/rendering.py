@@ -1,6 +1,6 @@
 """From a batch plan to a batch: run any operators on its samples, and render its views."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import reduce
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ocl_ops.arrays import Sample
+from ocl_ops.augment.view import View
 from ocl_ops.codecs.image import EncodedImage
 from ocl_ops.errors import SettingError
 from ocl_ops.fields.kinds import KEY, Kinds, merge_kinds
@@ -62,6 +63,7 @@ class PlanRenderer:
         def lay_out() -> PendingBatch:
             own = samples or {position: plan.samples[position] for position in plan.sources}
             pending = renderer(views or plan.views, own, staging)
+            _add_origins(pending.batch, views or plan.views)
             add_loss_weight(pending.batch, plan)
             return pending
 
@@ -133,6 +135,17 @@ def fetched(sample: Sample) -> Sample:
     if isinstance(image := sample.get("image"), EncodedImage):
         return sample | {"image": replace(image, source=image.data)}
     return sample
+
+
+def _add_origins(batch: Sample, views: Sequence[View]) -> None:
+    """What takes predictions back to the stored images. A stored field keeps its place."""
+    for name in views[0].groups or ():
+        by_number = zip(*(view.groups[name] for view in views if view.groups), strict=True)
+        _add_origins(batch[name], [view for same_number in by_number for view in same_number])
+    if not views[0].groups:
+        sizes, matrices = zip(*[view.origin for view in views], strict=True)
+        batch.setdefault("original_size", np.array(sizes, np.int64))
+        batch.setdefault("image_transform", np.array(matrices, np.float32))
 
 
 def add_loss_weight(batch: Sample, plan: BatchPlan) -> None:
