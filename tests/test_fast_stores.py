@@ -11,6 +11,7 @@ from PIL import Image
 import ocl_ops
 from ocl_ops import augment
 from ocl_ops.codecs.image import EncodedImage
+from ocl_ops.codecs.video import EncodedVideo
 from ocl_ops.errors import StoreError
 
 
@@ -96,4 +97,21 @@ def test_a_patch_of_a_huge_image_needs_only_its_own_bytes_and_keeps_its_labels(t
         assert (ours[name] != theirs[name]).float().mean() < 0.001
     assert (ours["image"].int() - theirs["image"]).abs().float().mean() < 2 * bool(more) + 1e-9
     with pytest.raises(StoreError, match=r"'huge'.*checksum"):
+        list(ocl_ops.Stream(store, batch_size=1))
+
+
+def test_a_window_of_a_long_clip_reads_only_its_frames(tmp_path):
+    frames = np.random.default_rng(0).integers(0, 256, (12, 200, 200, 3), np.uint8)
+    clip = EncodedVideo.from_pixels(frames).with_fast_codec(Counter())
+    store = write_store([{"__key__": "long", "image": clip}], tmp_path / "store")
+    np.testing.assert_array_equal(store["long"]["image"], frames)
+    [part] = (tmp_path / "store").glob("*.parquet")
+    with part.open("r+b") as file:
+        file.seek(60_000)
+        file.write(b"damage")
+    [batch] = ocl_ops.Stream(store, batch_size=1, augment=[augment.RandomClip(2)])
+    np.testing.assert_array_equal(
+        batch["image"][0].permute(0, 2, 3, 1), frames[batch["frame_index"][0]]
+    )
+    with pytest.raises(StoreError, match=r"'long'.*checksum"):
         list(ocl_ops.Stream(store, batch_size=1))

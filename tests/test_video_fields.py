@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ocl_ops.codecs.image import EncodedImage
+from ocl_ops.codecs.image_files import decode_values
 from ocl_ops.codecs.video import EncodedVideo
 from ocl_ops.errors import BadSample
 from ocl_ops.fields.arrow import Rows, to_table
 from ocl_ops.fields.layout import validate_and_encode
-from ocl_ops.sources.files import decode_png
 
 FILES = {
     "closed groups": video_bytes(40),
@@ -138,6 +138,6 @@ def test_damaged_videos_and_playlists_are_refused(tmp_path):
 def test_measurements_in_a_png_are_exact(dtype, channels):
     values = np.random.default_rng(0).integers(0, np.iinfo(dtype).max, (7, 9, len(channels)), dtype)
     data = cv2.imencode(".png", values[..., channels])[1].tobytes()
-    np.testing.assert_array_equal(decode_png(data), values, strict=True)
+    np.testing.assert_array_equal(decode_values(data), values, strict=True)
     with pytest.raises(BadSample):
-        decode_png(data[:-40])
+        EncodedImage.from_file(data[:-40], pixels="native")

@@ -116,8 +116,7 @@ class EncodedImage:
 
     def with_fast_codec(self, repairs: Counter[str]) -> "EncodedImage":
         """The same image in a form that is quick to decode, whole or in part."""
-        from ocl_ops.codecs.fast import dct, tiles
-
+        dct, tiles = _fast_forms()
         form = parse_codec(self.codec)[0]
         suffix = self.codec.removeprefix(form)
         if form in FAST_FORMS or 0 in self.shape:
@@ -148,8 +147,7 @@ class EncodedImage:
     def _decode_tiles(
         self, region: Region | None, most_reduction: int
     ) -> tuple[Array, tuple[int, int], int]:
-        from ocl_ops.codecs.fast import dct, tiles
-
+        dct, tiles = _fast_forms()
         (form, dtype, bands), size, turn = (
             parse_codec(self.codec),
             self._saved_size,
@@ -186,6 +184,14 @@ def parse_codec(codec: str) -> tuple[str, np.dtype[Any], int]:
     """The form of the bytes, and the pixels' dtype and number of bands."""
     form, dtype, bands = codec.split(":") if ":" in codec else (codec, "uint8", "3")
     return form, np.dtype(dtype), int(bands)
+
+
+@cache
+def _fast_forms() -> tuple[Any, Any]:
+    """Imported only now, since that loads Numba."""
+    from ocl_ops.codecs.fast import dct, tiles
+
+    return dct, tiles
 
 
 def raw_codec(pixels: Array) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ocl_ops.arrays import Array, edges_of
+from ocl_ops.codecs.fast.checksums import UnreadBytes
 from ocl_ops.codecs.image import FAST_FORMS, EncodedImage, parse_codec, raw_codec
 from ocl_ops.codecs.orientation import Region, apply_exif_orientation
 from ocl_ops.errors import BadSample
@@ -18,6 +19,7 @@ class EncodedVideo:
     """A (T,H,W,C) clip, as packets. `np.asarray` decodes it.
 
     Attributes:
+        source: The packets, end to end. Of the fast codec's, only those that are decoded are read.
         codec: As for an EncodedImage, with an image in each packet; or, for a video file's
             packets, the decoder's settings as JSON.
         packets: (N,3) int64: each one's start and end in `data`, and the first packet that
@@ -25,7 +27,7 @@ class EncodedVideo:
         frames: (T,) int64: the packet that shows each frame.
     """
 
-    data: bytes | memoryview
+    source: bytes | memoryview | UnreadBytes
     codec: str
     height: int
     width: int
@@ -34,6 +36,14 @@ class EncodedVideo:
     frames: Array
 
     ndim = 4
+
+    def __post_init__(self) -> None:
+        if not (self.has_stills and parse_codec(self.codec)[0] in FAST_FORMS):
+            object.__setattr__(self, "source", self.data)  # No packet has a checksum of its own.
+
+    @property
+    def data(self) -> bytes | memoryview:
+        return self.source.read() if isinstance(self.source, UnreadBytes) else self.source
 
     @property
     def has_stills(self) -> bool:
@@ -55,7 +65,7 @@ class EncodedVideo:
 
     @property
     def nbytes(self) -> int:
-        return len(self.data)
+        return self.source.size if isinstance(self.source, UnreadBytes) else len(self.source)
 
     def __len__(self) -> int:
         return len(self.frames)
@@ -120,7 +130,7 @@ class EncodedVideo:
         firsts = np.searchsorted(needed, self.packets[needed, 2])
         packets = _packets([len(part) for part in parts], firsts)
         frames = np.searchsorted(needed, self.frames)
-        return replace(self, data=b"".join(parts), packets=packets, frames=frames)
+        return replace(self, source=b"".join(parts), packets=packets, frames=frames)
 
     def decode(
         self, region: Region | None = None, most_reduction: int = 1
@@ -175,7 +185,12 @@ class EncodedVideo:
 
     def _packet(self, number: int) -> memoryview:
         start, stop, _ = self.packets[number]
-        return memoryview(self.data)[start:stop]
+        if isinstance(self.source, UnreadBytes):
+            self.source.read_into(
+                packet := np.empty(np.clip(stop - start, 0, self.nbytes), np.uint8), int(start)
+            )
+            return packet.data
+        return memoryview(self.source)[start:stop]
 
     def _still(self, number: int) -> EncodedImage:
         data = self._packet(number)

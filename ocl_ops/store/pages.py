@@ -6,8 +6,8 @@ sort thousands of samples while holding few of their bytes.
 
 import os
 import re
+import weakref
 from bisect import bisect_right
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from ocl_ops.codecs.fast.checksums import UnreadBytes
 # A page ends with the value that takes it past this size, so most images have one to themselves.
 PAGE_BYTES = 16 << 10
 _LARGE_BYTES = 1 << 20
+_MOST_OPEN_FILES = 64
 
 # A version 2 data page's header in Thrift's compact form: plain values, no nulls, no statistics.
 _HEADER = re.compile(
@@ -38,11 +39,27 @@ class _Page(NamedTuple):
     levels: int
 
 
+class _OpenFile:
+    def __init__(self, path: str) -> None:
+        self.descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
+
+
+# Opening and closing would each hand the GIL over, which costs more than reading an image does.
+_open_files: weakref.WeakValueDictionary[str, _OpenFile] = weakref.WeakValueDictionary()
+
+
 class Pages:
     """The pages of one column of one row group. Raises OSError for damage."""
 
     def __init__(self, path: str, pages: list[_Page]) -> None:
         self._path, self._pages = path, pages
+        self._file = _open_files.get(path)
+        if not self._file and len(_open_files) < _MOST_OPEN_FILES:
+            self._file = _open_files[path] = _OpenFile(path)
+
+    def __reduce__(self) -> tuple[type, tuple[str, list[_Page]]]:
+        return Pages, (self._path, self._pages)
 
     @classmethod
     def find(cls, path: str, start: int, size: int, rows: int) -> "Pages | None":
@@ -65,31 +82,26 @@ class Pages:
             raise OSError(f"the page at byte {page.start:,} fails its checksum")
         return data[slice(*_find_value(page, row, data))]
 
-    def locate(self, row: int, read: Callable[[], memoryview]) -> UnreadBytes | None:
-        """A value that is large enough to be worth reading in parts. `read` fetches it all."""
+    def locate(self, row: int) -> UnreadBytes | None:
+        """A value that is large enough to be worth reading in parts."""
         page = self._page_of(row)
         if page.size < _LARGE_BYTES:
             return None
         start, stop = _find_value(page, row, self._read(page.start, page.levels + 2 * PAGE_BYTES))
-        return UnreadBytes(stop - start, read, partial(self._read_into, page.start + start))
+        read_into = partial(self._read_into, page.start + start)
+        return UnreadBytes(stop - start, partial(self.__getitem__, row), read_into)
 
     def _page_of(self, row: int) -> _Page:
         return self._pages[bisect_right(self._pages, row, key=lambda page: page.first_row) - 1]
 
     def _read(self, start: int, size: int) -> bytes:
-        descriptor = os.open(self._path, os.O_RDONLY)
-        try:
-            return os.pread(descriptor, size, start)
-        finally:
-            os.close(descriptor)
+        file = self._file or _OpenFile(self._path)
+        return os.pread(file.descriptor, size, start)
 
     def _read_into(self, start: int, buffer: Array, offset: int) -> None:
-        descriptor = os.open(self._path, os.O_RDONLY)
-        try:
-            if os.preadv(descriptor, [buffer.data], start + offset) != buffer.nbytes:
-                raise OSError(f"{self._path} is cut short")
-        finally:
-            os.close(descriptor)
+        file = self._file or _OpenFile(self._path)
+        if os.preadv(file.descriptor, [buffer.data], start + offset) != buffer.nbytes:
+            raise OSError("it is cut short")
 
 
 def _find_value(page: _Page, row: int, data: bytes | memoryview) -> tuple[int, int]:

@@ -161,11 +161,13 @@ class ImageBytes:
                 pages
                 or read_row_groups(folder, part, [group], ["image.data"]).flatten()[0].to_pylist()
             )
-        if isinstance(self._values, Pages) and self._part.version > 1:
-            read = partial(_naming_damage, self._folder, self._part, lambda: self._values[row])
-            if unread := self._values.locate(row, read):
-                return unread
+        is_paged = isinstance(self._values, Pages) and self._part.version > 1
+        if is_paged and (unread := self._values.locate(row)):
+            return UnreadBytes(unread.size, *map(self._with_plain_errors, unread[1:]))
         return memoryview(self._values[row])
+
+    def _with_plain_errors(self, read: Any) -> Any:
+        return lambda *given: _naming_damage(self._folder, self._part, partial(read, *given))
 
 
 def read_schema(folder: Folder, part: Part) -> pa.Schema:
