@@ -389,3 +389,10 @@ def test_an_arrow_part_that_is_cut_while_in_use_is_an_error_and_no_crash(tmp_pat
     command = [sys.executable, "-c", CUT_WHILE_STREAMING, tmp_path]
     count, error = subprocess.check_output(command, text=True, timeout=60).splitlines()
     assert (count, store.parts[0].name in error) == ("4", True)
+
+
+def test_small_columns_of_an_arrow_part_do_not_hold_its_images(tmp_path):
+    rows = samples(4, lambda n: {"image": np.full((256, 256, 3), n, np.uint8)})
+    table = write_store(rows, tmp_path, format="arrow").read_columns(["__key__", "image.height"])
+    buffers = [buffer for column in table.columns for buffer in column.chunk(0).buffers() if buffer]
+    assert max((buffer.parent or buffer).size for buffer in buffers) < 1000

@@ -76,6 +76,9 @@ class ArrowPartReader:
             raise OSError(f"row group {group} fails its checksum")
         batch = pa.ipc.read_record_batch(message, self.schema)
         columns = [narrowed(batch[name], members) for name, members in wanted.items()]
+        if 2 * sum(stop - start for start, stop, _ in spans) < length:
+            # Copied, or a few small columns would keep room for their whole row group.
+            columns = [pa.concat_arrays([column]) for column in columns]
         fields = map(self.schema.field, wanted)
         schema = pa.schema(f.with_type(c.type) for f, c in zip(fields, columns, strict=True))
         return pa.Table.from_arrays(columns, schema=schema)
