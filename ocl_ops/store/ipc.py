@@ -102,7 +102,7 @@ def _fetch(file: pa.NativeFile, offset: int, length: int, spans: list[_CheckedRa
             ranges.append([start, stop])
         ranges[-1][1] = stop
     if len(ranges) == 1 and length - ranges[0][1] <= _LARGEST_GAP:
-        return pa.py_buffer(_read_range(file, offset, length))
+        return _read_range(file, offset, length)
     message = np.zeros(length, np.uint8)  # Pages that are never written take no memory.
     for start, stop in ranges:
         message[start:stop] = np.frombuffer(
@@ -111,8 +111,9 @@ def _fetch(file: pa.NativeFile, offset: int, length: int, spans: list[_CheckedRa
     return pa.py_buffer(message)
 
 
-def _read_range(file: pa.NativeFile, start: int, length: int) -> bytes:
-    data: bytes = file.read_at(length, start)
+def _read_range(file: pa.NativeFile, start: int, length: int) -> pa.Buffer:
+    """Into Arrow's pool, whose memory is warm: new `bytes` would cost a fault for every page."""
+    data = file.get_stream(start, length).read_buffer(length)
     if len(data) < length:
         raise OSError("it was cut while it was being read")
     return data
