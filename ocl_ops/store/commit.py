@@ -242,6 +242,10 @@ def writing_to(folder: Folder) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if "NO_SUCH_BUCKET" in str(error):
+            raise StoreError(
+                f"Cannot write to {folder}: its bucket was not found. Check the name, or make it."
+            ) from error
         raise StoreError(
             f"Cannot write to {folder}: {str(error).rstrip('.')}. It needs free space, and every "
             "node must reach it and be allowed to write there. Then run again."
