@@ -11,8 +11,6 @@ from ocl_ops.fields.masks import LabelMap
 from ocl_ops.fields.storage import TEXT_DTYPES as TEXT_DTYPES
 
 KEY = "__key__"
-SPATIAL_ROLES = ("image", "masks", "label_map", "dense", "flow")
-RUN_ROLES = ("masks", "label_map")
 
 Kinds = dict[str, Kind]
 
@@ -67,10 +65,6 @@ def is_per_instance(name: str, kind: Kind = PLAIN, picture_ndim: int = 4) -> boo
         return False
     is_one_map = isinstance(kind, LabelMap) and kind.ndim <= picture_ndim
     return kind.per_instance or (name.startswith("instance_") and not is_one_map)
-
-
-def frame_axis(name: str, kind: Kind) -> int | None:
-    return kind.frame_axis(name)
 
 
 def class_names_in(kinds: Mapping[str, Kind]) -> dict[int, str]:
