@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,20 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "cluster" in item.fixturenames:
             item.add_marker("ray")
+
+
+def ray_is_up():
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+
+
+@pytest.fixture(autouse=True)
+def _only_the_fixture_starts_ray():
+    """Otherwise `make test-quick` would start it."""
+    was_up = ray_is_up()
+    yield
+    if ray_is_up() and not was_up:
+        sys.modules["ray"].shutdown()
+        pytest.fail("This test started Ray. Give it the `cluster` fixture, or do without.")
 
 
 @pytest.fixture(scope="session")
