@@ -24,9 +24,11 @@ def ids(n=0):
     return disc(n) * np.uint8(3)
 
 
-def drawing(n=0):
+def drawing(n=0, width=1):
     page = Image.new("L", (W, H), 255)
-    ImageDraw.Draw(page).line(np.random.default_rng(n).integers(0, H, 12).tolist(), fill=0)
+    ImageDraw.Draw(page).line(
+        np.random.default_rng(n).integers(0, H, 12).tolist(), fill=0, width=width
+    )
     return page
 
 
@@ -231,6 +233,9 @@ def test_two_plausible_readings_name_the_option(tmp_path, maps, message, options
         ("drawings/{}.png", drawing),
         ("scans/{}.tif", lambda n: drawing(n).convert("1")),
         ("scans/{}.jpg", drawing),
+        ("bold/{}.png", lambda n: drawing(n, width=3)),
+        ("dithered/{}.png", lambda n: Image.fromarray(photo(H, W) // 2).convert("1")),
+        ("slices/{}.png", lambda n: photo(H, W, n)[..., 0] * (abs(X - 30) + abs(Y - 24) < 12)),
         ("shapes/{}.png", lambda n: ids(n)[1:]),
         ("shapes/1{}.png", ids),
         ("blank/{}.png", lambda n: ids(n) * 0),
@@ -275,6 +280,13 @@ def test_soft_edges_leave_two_classes(tmp_path, name, make):
     assert (len(samples), report.repairs.total()) == (4, 4)
     for key, sample in samples.items():
         assert (sample["class_map"][..., 0] != disc(int(key))).sum() < 10
+
+
+def test_ids_that_jpeg_has_blurred_are_set_aside(tmp_path):
+    for name, scale in (("low", 1), ("grey", 40)):
+        lossy = "truth/{}.jpg", lambda n, scale=scale: ids(n) * np.uint8(scale)
+        _, report = read_all(ImageReader(pairs(tmp_path / name, "x/{}.jpg", lossy)))
+        assert [bad.cause for bad in report.set_aside] == ["lossy mask"] * 4
 
 
 def test_a_void_border_is_not_taken_for_an_object(tmp_path):

@@ -192,7 +192,11 @@ class HuggingFaceReader(Reader[RowGroup]):
             seen = filter(None, (self._try(look_at, row, name) for row in trial[:5]))
             holds = Counter(each.holds for each in seen if not each.blank).most_common(1)
             is_depth = bool(re.search("depth|disp", name, re.I))
-            is_ids = not holds or holds[0][0] == "ids" or bool(re.search("mask|label|annot", name))
+            is_ids = (
+                not holds
+                or holds[0][0] in ("ids", "soft mask")
+                or bool(re.search("mask|label|annot", name))
+            )
             is_depth = is_depth or (not is_ids and holds[0][0] == "depth")
             self.roles[name] = "depth" if is_depth else "class_map" if is_ids else "image"
         photos = [name for name in named if self.roles.get(name) == "image"]

@@ -279,7 +279,7 @@ def _points(values: list[float], count: int, scale: Array) -> Array:
     """(P,3). Without a visibility, a point at 0,0 or below is absent."""
     given: Array = np.reshape(values, (count, -1))
     present = (given[:, :2] >= 0).all(axis=1) & given[:, :2].any(axis=1)
-    visibility: Array = given[:, 2].clip(0) if given.shape[1] == 3 else 2 * present
+    visibility = np.asarray(given[:, 2].clip(0) if given.shape[1] == 3 else 2 * present)
     return np.column_stack([given[:, :2] * scale * (visibility[:, None] > 0), visibility])
 
 

@@ -13,13 +13,14 @@ from ocl_ops.sources.voc.classes import pack_colours
 ARRAY_SUFFIXES = (".npy", ".pfm")  # These hold maps, and are never images.
 _FEW_VALUES, _MOST_COLOURS, _ROWS_SEEN = 32, 256, 96
 
-Holds = Literal["photo", "ids", "drawing", "depth", "ids or depth"]
+Holds = Literal["photo", "ids", "soft mask", "drawing", "depth", "ids or depth"]
 
 
 class Contents(NamedTuple):
     """`sides` are in order of length, and `values` are those seen: 0xRRGGBB if `coloured`.
 
-    "depth" is any continuous picture of over 8 bits, so a medical scan too.
+    "depth" is any continuous picture of over 8 bits, so a medical scan too. A "drawing" has few
+    values, as a map has, but is more often a sample.
     """
 
     holds: Holds
@@ -73,32 +74,50 @@ def _judge(
     coloured = seen.ndim == 3 and bool((seen != seen[..., :1]).any())
     if seen.ndim == 3:
         seen, below = (pack_colours(each) if coloured else each[..., 0] for each in (seen, below))
+    if seen.dtype == bool:
+        seen, below = seen * np.uint8(255), below * np.uint8(255)
     distinct, counts = np.unique(seen, return_counts=True)
-    commonest, deep = distinct[counts.argmax()], values.itemsize > 1
+    commonest, deep, few = (
+        distinct[counts.argmax()],
+        values.itemsize > 1,
+        len(distinct) <= _FEW_VALUES,
+    )
 
     # A map's objects are solid. Its background says nothing: a product's photograph has one too.
     foreground = (seen != commonest)[:, :-1]
     solid = ((seen == below)[:, :-1] & (seen[:, :-1] == seen[:, 1:]))[foreground]
     is_solid = solid.sum() >= len(solid) / 2
-    two_toned = not (coloured or deep) and ((seen < 32) | (seen > 223)).mean() > 0.85
 
     holds: Holds = "depth" if deep else "photo"
-    if two_toned and len(distinct) > _FEW_VALUES:
-        white = seen > 127
-        edges = (white[:, 1:] != white[:, :-1]).sum() + (white != (below > 127)).sum()
-        is_blurred = 0 < ((seen >= 32) & (seen <= 223)).sum() < 8 * edges and distinct[-1] > 223
-        thin = min(white.sum(), (~white).sum()) < 1.5 * edges
-        holds = "photo" if not is_blurred else "drawing" if thin and commonest > 127 else "ids"
-    elif (lossy and not two_toned) or values.dtype.kind == "f":
-        pass
-    elif len(distinct) <= _FEW_VALUES:
-        holds = "drawing" if commonest and not is_solid and (coloured or two_toned) else "ids"
+    if values.dtype.kind == "f":
+        holds = "depth"
+    elif not (coloured or deep or indexed) and _is_two_toned(seen):
+        holds = "drawing" if _is_ink(seen > 127) else "ids" if few else "soft mask"
+    elif lossy:
+        holds = "drawing" if is_solid or few else "photo"
+    elif few:
+        holds = "drawing" if (coloured or indexed) and commonest and not is_solid else "ids"
     elif not (coloured or indexed) and (is_solid or not deep) and _is_smooth(seen):
         holds = "ids or depth"
     elif is_solid and (len(distinct) <= _MOST_COLOURS or not coloured):
         holds = "ids"
     blank = len(distinct) == 1 and bool((values == values[0, 0]).all())
     return Contents(holds, sides, coloured, distinct, blank)
+
+
+def _is_two_toned(grey: Array) -> bool:
+    """Black and white, with little grey between them; unlike a scan's soft tissue on black."""
+    black, white = (grey < 32).sum(), (grey > 223).sum()
+    between = grey.size - black - white
+    return bool(between < 0.3 * grey.size and min(black, white) > 0.4 * between)
+
+
+def _is_ink(white: Array) -> bool:
+    """Whether (H,W) bool is strokes on white paper, or dithered, rather than objects."""
+    strokes = (white[:, 1:] != white[:, :-1]).sum() / 2
+    if white.mean() > 0.5:
+        return bool((~white).sum() < strokes * white.shape[1] / 8)
+    return bool(strokes > white.size / 12)
 
 
 def _is_smooth(rows: Array) -> bool:

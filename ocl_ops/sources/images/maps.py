@@ -17,7 +17,12 @@ from ocl_ops.codecs.run_length import IGNORE, RunLengthMask
 from ocl_ops.errors import BadSample, SourceError
 from ocl_ops.fields.kinds import CANONICAL, Kind, Kinds
 from ocl_ops.io.folder import Folder
-from ocl_ops.sources.black_and_white import are_black_and_white, as_two_classes, check_white_is_void
+from ocl_ops.sources.black_and_white import (
+    are_black_and_white,
+    as_two_classes,
+    check_white_is_void,
+    is_black_and_white,
+)
 from ocl_ops.sources.files import parse_file, parse_only_file, settle_with_masks
 from ocl_ops.sources.images.contents import look_at, read_values
 from ocl_ops.sources.images.flow import read_flow
@@ -122,10 +127,11 @@ class MapLoader:
         return sample
 
     def _read_classes(self, data: bytes) -> tuple[RunLengthMask]:
-        if data.startswith(b"\xff\xd8") and (seen := look_at(data)).holds in ("ids", "drawing"):
+        if data.startswith(b"\xff\xd8") and not look_at(data).coloured:
             # JPEG blurs ids, but black and white can be told apart again.
             grey = np.asarray(open_picture(data, "corrupt mask", load=True).convert("L"))
-            if not seen.coloured:
+            clean = np.where(grey < 24, 0, grey) if grey.max() > 223 else grey
+            if is_black_and_white(clean):
                 return (RunLengthMask.of((grey[..., None] > 127) * np.uint8(255)),)
         if data.startswith(b"\x93NUMPY"):
             return (_read_ids(data),)

@@ -174,7 +174,9 @@ class _Search:
         if not own or not theirs or own.sides != theirs.sides:
             return False
         if own.holds == "ids":
-            return bool(hint) or theirs.holds not in ("ids", "drawing")
+            return bool(hint) or theirs.holds not in ("ids", "soft mask", "drawing")
+        if own.holds == "soft mask":  # So is a handwritten digit, beside bolder ones.
+            return bool(hint) or (theirs.holds == "photo" and theirs.coloured)
         if own.holds == "drawing":
             return bool(hint)
         if own.holds == "photo":
@@ -226,7 +228,7 @@ def _role(series: Series) -> str:
     holds = Counter(each.holds for each in series.seen if not each.blank).most_common(1)
     if hint == "depth" and not series.is_coloured:
         return hint
-    if not hint and holds and holds[0][0] != "ids":
+    if not hint and holds and holds[0][0] not in ("ids", "soft mask"):
         return "depth" if holds[0][0] == "depth" else ""
     is_instances = hint == "instance_maps" or series.counts_in_thousands
     return "instance_maps" if is_instances else "label_maps"
