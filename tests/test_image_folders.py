@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from helpers import by_key, exif, file_bytes, photo, write_files, write_store
+from helpers import assert_same, by_key, exif, file_bytes, photo, write_files, write_store
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -14,10 +14,12 @@ from torchvision.transforms import v2
 import ocl_ops
 from ocl_ops import augment, read_images
 from ocl_ops.codecs.image import EncodedImage
+from ocl_ops.engine.execution import Run
 from ocl_ops.errors import BadSample, FieldError, OperatorError, SettingError, SourceError
 from ocl_ops.sources.images.flow import read_flow
 from ocl_ops.sources.images.reader import ImageReader
 from ocl_ops.sources.labels import find_classes
+from ocl_ops.store import reading
 
 JPEG = file_bytes(photo(12, 16), "JPEG")
 
@@ -282,3 +284,15 @@ def test_a_dropped_box_takes_its_row_of_a_declared_field():
 def test_a_dataset_that_does_not_fit_fails_at_once(dataset, error, message):
     with pytest.raises(error, match=message):
         ocl_ops.from_torch(dataset)
+
+
+def test_a_few_files_are_read_here_as_ray_would_read_them(cluster, tmp_path, monkeypatch):
+    files = {f"{name}/{n}.png": png(photo(9, 9, n)) for name in "ab" for n in range(5)}
+    ds = read_images(write_files(tmp_path, files | {"a/cut.jpg": JPEG[:99]}))
+    with monkeypatch.context() as patch:
+        patch.delattr(Run, "tables")
+        here = list(ocl_ops.samples(ds))
+        with pytest.raises(SourceError, match="1 of 11"):
+            list(ocl_ops.samples(ds, max_bad=0))
+    monkeypatch.setattr(reading, "_MOST_BYTES_READ_HERE", 0)
+    assert_same(here, list(ocl_ops.samples(ds)))

@@ -17,6 +17,11 @@ from ocl_ops.store.store import Store, decode_samples
 if TYPE_CHECKING:
     from ray.data import Dataset
 
+    from ocl_ops.engine.source import Lineage
+
+# Starting a run on Ray takes longer than reading this much.
+_MOST_BYTES_READ_HERE = 16 << 20
+
 
 def read(store: PathLike | Store) -> "Dataset":
     """The store's samples as a Dataset of compact rows, one task a file."""
@@ -67,7 +72,28 @@ class _PartTask:
 def _dataset_tables(dataset: "Dataset", max_bad: float | None) -> Iterator[pa.Table]:
     from ocl_ops.engine.execution import Run
 
+    if lineage := _if_quicker_here(dataset):
+        report = Report()
+        for task in lineage.tasks.values():
+            yield from (normalize_table(table, lineage.kinds) for table in task(report, id))
+        report.check_and_print(max_bad)
+        return
     run = Run(dataset)
     known = run.origin.kinds
     yield from run.tables(lambda table: normalize_table(table, known))
     run.report().check_and_print(max_bad)
+
+
+def _if_quicker_here(dataset: "Dataset") -> "Lineage | None":
+    """The Dataset's tasks, if it is one of our readers alone, on a few local files."""
+    from ocl_ops.engine.source import Lineage
+    from ocl_ops.store.resuming import Resumable
+
+    lineage = Lineage.of(dataset)
+    if not lineage or lineage.stages:
+        return None
+    if sum(task.bytes for task in lineage.tasks.values()) > _MOST_BYTES_READ_HERE:
+        return None
+    job = Resumable.of(dataset)
+    is_remote = any(folder.is_remote for folder in job.folders)
+    return None if job.users_code or is_remote else job.lineage

@@ -94,7 +94,8 @@ def _judge(
     elif not (coloured or deep or indexed) and _is_two_toned(seen):
         holds = "drawing" if _is_ink(seen > 127) else "ids" if few else "soft mask"
     elif lossy:
-        holds = "drawing" if is_solid or few else "photo"
+        _, shades = np.unique(seen.astype(np.int64) & 0xF0F0F0, return_counts=True)
+        holds = "drawing" if is_solid or np.sort(shades)[-4:].sum() > 0.9 * seen.size else "photo"
     elif few:
         holds = "drawing" if (coloured or indexed) and commonest and not is_solid else "ids"
     elif not (coloured or indexed) and (is_solid or not deep) and _is_smooth(seen):

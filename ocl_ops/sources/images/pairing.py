@@ -176,7 +176,8 @@ class _Search:
         if own.holds == "ids":
             return bool(hint) or theirs.holds not in ("ids", "soft mask", "drawing")
         if own.holds == "soft mask":  # So is a handwritten digit, beside bolder ones.
-            return bool(hint) or (theirs.holds == "photo" and theirs.coloured)
+            is_glyph = not theirs.coloured and max(theirs.sides) <= 32
+            return bool(hint) or (theirs.holds == "photo" and not is_glyph)
         if own.holds == "drawing":
             return bool(hint)
         if own.holds == "photo":
