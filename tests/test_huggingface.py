@@ -209,6 +209,9 @@ def test_a_real_imagefolder(shared, tmp_path):
         assert sample["instance_category"].tolist() == row["objects"]["category"]
 
 
-def test_a_dataset_is_written_on_ray(cluster, tmp_path):
-    store = ocl_ops.write(ocl_ops.read_huggingface(pets()), tmp_path / "store")
+def test_a_dataset_of_relative_paths_is_written_on_ray(cluster, tmp_path, monkeypatch):
+    monkeypatch.chdir(write_files(tmp_path, {cell["path"]: cell["bytes"] for cell in CELLS}))
+    ds = datasets.Dataset.from_dict({"image": [cell["path"] for cell in CELLS], "label": [1, 0, 1]})
+    ds = ds.cast_column("image", datasets.Image())
+    store = ocl_ops.write(ocl_ops.read_huggingface(ds), tmp_path / "store")
     assert [store[f"p{n}"]["label"] for n in range(3)] == [1, 0, 1]

@@ -19,6 +19,7 @@ from ocl_ops.errors import BadSample, FieldError, OperatorError, SettingError, S
 from ocl_ops.sources.images.flow import read_flow
 from ocl_ops.sources.images.reader import ImageReader
 from ocl_ops.sources.labels import find_classes
+from ocl_ops.sources.torch_dataset import TorchReader
 from ocl_ops.store import reading
 
 JPEG = file_bytes(photo(12, 16), "JPEG")
@@ -217,14 +218,14 @@ def test_a_wrong_option_gets_one_line(tmp_path, monkeypatch, options, message):
         ImageReader(".", **options)
 
 
-@pytest.mark.usefixtures("cluster")
-def test_an_image_folder_dataset_comes_over_with_its_classes(tmp_path):
+def test_an_image_folder_dataset_comes_over_with_its_classes(cluster, tmp_path):
     root = write_files(tmp_path / "in", {"cat/a.jpg": JPEG, "cat/0.jpg": b"", "dog/b.jpg": JPEG})
     floats = v2.Compose([v2.ToImage(), v2.ToDtype(torch.float32, scale=True)])
     state = torch.get_rng_state()
     store = ocl_ops.write(
         ocl_ops.from_torch(datasets.ImageFolder(root, floats)), tmp_path / "store"
     )
+    assert len(by_key(ocl_ops.from_torch([photo(4, 4)]))) == 1
     assert torch.equal(state, torch.get_rng_state())
     assert (store.class_names, causes(store)) == (
         {0: "cat", 1: "dog"},
@@ -236,7 +237,6 @@ def test_an_image_folder_dataset_comes_over_with_its_classes(tmp_path):
         assert sample["label"] == label
 
 
-@pytest.mark.usefixtures("cluster")
 def test_detection_and_segmentation_items():
     image, masks = torch.from_numpy(photo(6, 9)).permute(2, 0, 1), torch.rand(1, 6, 9) < 0.5
     boxes = tv_tensors.BoundingBoxes([[1, 2, 3, 4]], format="XYWH", canvas_size=(6, 9))
@@ -254,7 +254,7 @@ def test_detection_and_segmentation_items():
         (Image.new("L", (9, 6), 5), masks.long()),
         {"__key__": "own", "image": photo(6, 9), "note": "text"},
     ]
-    samples = by_key(ocl_ops.from_torch(items))
+    samples = by_key(TorchReader(items))
     assert samples["0"]["instance_bbox"].tolist() == [[1, 2, 4, 6]]
     np.testing.assert_array_equal(samples["0"]["instance_mask"][..., 0], masks)
     np.testing.assert_array_equal(samples["0"]["image"], samples["own"]["image"])
@@ -264,10 +264,9 @@ def test_detection_and_segmentation_items():
     assert (samples["2"]["image"] == 5).all()
 
 
-@pytest.mark.usefixtures("cluster")
 def test_a_dropped_box_takes_its_row_of_a_declared_field():
     item = {"image": photo(6, 9), "instance_bbox": [[1, 1, 1, 2], [1, 1, 3, 2]], "mass": [5, 7]}
-    [sample] = ocl_ops.samples(ocl_ops.from_torch([item], kinds={"mass": "per_instance"}))
+    [sample] = TorchReader([item], kinds={"mass": "per_instance"}).samples()
     assert (sample["instance_bbox"].tolist(), sample["mass"].tolist()) == ([[1, 1, 3, 2]], [7])
 
 
@@ -280,10 +279,9 @@ def test_a_dropped_box_takes_its_row_of_a_declared_field():
         (iter([1]), SettingError, "has a length"),
     ],
 )
-@pytest.mark.usefixtures("cluster")
 def test_a_dataset_that_does_not_fit_fails_at_once(dataset, error, message):
     with pytest.raises(error, match=message):
-        ocl_ops.from_torch(dataset)
+        TorchReader(dataset)
 
 
 def test_a_few_files_are_read_here_as_ray_would_read_them(cluster, tmp_path, monkeypatch):

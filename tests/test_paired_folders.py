@@ -5,6 +5,7 @@ import unicodedata
 
 import numpy as np
 import pytest
+import tifffile
 from helpers import by_key, file_bytes, photo, read_all, write_files
 from PIL import Image, ImageDraw, ImageFilter
 
@@ -72,6 +73,34 @@ def test_each_image_gets_its_own_map(tmp_path, image, map_, key):
         assert sample.keys() == {"__key__", "image", "class_map"}
         if not map_.endswith("gif"):  # Saving one renumbers its values.
             np.testing.assert_array_equal(sample["class_map"][..., 0], ids(n))
+
+
+@pytest.mark.parametrize("keys", [["a"], ["a", "b"], ["x/1", "x/2", "y/1"], ["_", "t_-1", "t_1"]])
+@pytest.mark.parametrize("ending", [".png", "_mask.png", ".tif"])
+def test_a_folder_that_is_named_pairs_by_name_alone(tmp_path, keys, ending):
+    files = {f"one/{key}.png": ids(9) for key in keys}
+    save(tmp_path, files | {f"two/{key}{ending}": ids(n) for n, key in enumerate(keys)})
+    samples = by_key(ImageReader(tmp_path / "one", label_maps=tmp_path / "two"))
+    for n, key in enumerate(keys):
+        np.testing.assert_array_equal(samples[key]["class_map"][..., 0], ids(n))
+
+
+@pytest.mark.parametrize(("bands", "dtype"), [(1, "u2"), (8, "u2"), (1, "f4")])
+def test_native_scans_are_images_beside_their_masks(tmp_path, bands, dtype):
+    scan = np.random.default_rng(0).integers(0, 4096, (H, W, bands)).astype(dtype)
+    for n in range(3):
+        tifffile.imwrite(
+            tmp_path / f"{n}.tif",
+            scan.squeeze(),
+            planarconfig="contig" if bands > 1 else None,
+            photometric="minisblack",
+        )
+    samples = by_key(
+        ImageReader(save(tmp_path, {f"{n}_a.png": ids(n) for n in range(3)}), pixels="native")
+    )
+    assert len(samples) == 3
+    np.testing.assert_array_equal(samples["2"]["image"], scan)
+    np.testing.assert_array_equal(samples["2"]["class_map"][..., 0], ids(2))
 
 
 def test_splits_that_repeat_their_names_keep_their_own_maps(tmp_path):

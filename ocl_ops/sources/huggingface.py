@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 from os import PathLike as OsPathLike
-from posixpath import basename, dirname, normpath
+from posixpath import basename, dirname, join, normpath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -88,6 +88,7 @@ class HuggingFaceReader(Reader[RowGroup]):
     ) -> None:
         self.pixels, self.white = one_of("pixels", pixels, *PIXELS), white
         self.root: Folder | None = None
+        self.cwd = Folder.at(".", reading=True)  # A worker's is another.
         self.find: FileFinder | None = None
         self.mapped: dict[str, Any] = {}
         if isinstance(source, str | OsPathLike):
@@ -297,10 +298,10 @@ class HuggingFaceReader(Reader[RowGroup]):
             return parse(data)
         if not path:
             raise BadSample("missing image", "its cell is empty")
-        if self.root is None:  # A Dataset in memory names the user's own files.
-            return parse_file(Folder.at(path), "", parse)
+        if self.root is None and "://" not in path:  # A Dataset names the user's own files.
+            return parse_file(replace(self.cwd, path=join(self.cwd.path, path)), "", parse)
         found = [cell["found"]] if cell.get("found") else self.find(path) if self.find else []
-        if len(found) != 1:
+        if self.root is None or len(found) != 1:
             detail = f"its cell has no bytes, and the dataset's folder has no single {path}"
             raise BadSample("missing image", detail)
         return parse_file(self.root, found[0], parse)

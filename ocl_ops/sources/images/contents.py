@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ocl_ops.arrays import Array
-from ocl_ops.codecs.image_files import open_picture
+from ocl_ops.codecs.image_files import decode_values, open_picture
 from ocl_ops.errors import BadSample
 from ocl_ops.sources.voc.classes import pack_colours
 
@@ -52,7 +52,13 @@ def look_at(data: bytes) -> Contents:
     if data.startswith(b"\x93NUMPY"):
         values = read_values(data)[..., 0]
         return _judge(values, sorted(values.shape))
-    picture = open_picture(data, "corrupt image")
+    try:
+        picture = open_picture(data, "corrupt image")
+    except BadSample:  # Pillow opens no TIFF of many bands.
+        values = decode_values(data)
+        if values.shape[2] == 1:
+            return _judge(values[..., 0], sorted(values.shape[:2]))
+        return Contents("photo", sorted(values.shape[:2]), True, np.empty(0))
     sides, lossy = sorted(picture.size), picture.format in ("JPEG", "MPO")
     if (picture.format, picture.mode) == ("PNG", "RGB") and len(data) > sides[0] * sides[1] > 1e5:
         return Contents("photo", sides, True, np.empty(0))  # No map compresses so badly.

@@ -283,6 +283,7 @@ def _pair_by_name(
             for name in _probes(rest)
             for image in list(index.likeness(name))[:1]
         }
+        guesses |= {Renaming((), (), splitext(name)[1].lower()) for name in rest}
         if not guesses - tried:
             break
         tried.add(renaming := min(guesses - tried, key=lambda r: (len(r.own + r.theirs), r)))
