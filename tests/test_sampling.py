@@ -312,3 +312,11 @@ def test_a_pickled_plan_renders_the_same_batch_and_holds_only_its_own_samples(pe
         assert len(data) < 10_000
         rendered = renderer(pickle.loads(data), "none").lay_out().finish()
         assert_same(to_tensors(rendered, torch.device("cpu")), dict(batch))
+
+
+@pytest.mark.parametrize("sampler", [sampling.Repeat(6), sampling.ClassWeighted()], ids=repr)
+def test_a_batch_of_like_shapes_is_not_filled_with_one_samples_copies(tmp_path, sampler):
+    sizes = np.random.default_rng(0).integers(2, 40, (300, 2))
+    store = labelled(tmp_path, np.arange(300) < 30, sizes)
+    stream = Stream(store, batch_size=8, sampler=sampler, samples_per_epoch=1800, fields=[])
+    assert np.mean([len(set(batch["__key__"])) for batch in stream]) > 6

@@ -53,7 +53,9 @@ def test_epochs_are_whole_and_a_resumed_run_sees_the_same_batches(library, world
 
 
 def test_ranks_that_differ_get_an_error_and_sharded_checkpoints_are_whole(tmp_path):
-    for rank, results in enumerate(run_job("plain_torch", 2, tmp_path)):
+    ranks = run_job("plain_torch", 2, tmp_path)
+    assert sum("After a peek" in str(results["peeked"]) for results in ranks) == 1
+    for rank, results in enumerate(ranks):
         assert f"seed is {rank} here and {1 - rank} there" in results["seed"]
         assert results["alike"] == 5
         assert "bucket is" in results["size"]

@@ -155,6 +155,14 @@ def plain_torch_runs(store):
         except SettingError as error:
             results[name] = str(error)
 
+    peeked = Stream(store, batch_size=3)
+    if rank == 0:
+        next(iter(peeked))
+    try:
+        results["peeked"] = len(list(peeked))
+    except SettingError as error:
+        results["peeked"] = str(error)
+
     def trained(seed):
         torch.manual_seed(seed)
         model = fully_shard(torch.nn.Linear(3, 4))

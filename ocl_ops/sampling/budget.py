@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from math import ceil, prod, sqrt
 from typing import Any
 
 import numpy as np
 
-from ocl_ops.arrays import Array, Size
+from ocl_ops.arrays import Array, Size, edges_of
 from ocl_ops.augment.settings import whole_numbers
 from ocl_ops.errors import SettingError, whole_number
 from ocl_ops.sampling.bucketing import Batches, bucket, check_limits
 
+_MOST_POOLS, _SMALLEST_POOL = 16, 128
 _EPOCHS_TRIED, _FEW_SAMPLES, _DEVIATIONS = 12, 2500, 4
 
 
@@ -92,21 +94,27 @@ class Budget:
         rng: np.random.Generator | None,
         *,
         recurs: bool = False,
+        copies: Array | None = None,
     ) -> Batches:
         """A window's batches as they are to come: shuffled by `rng`, or else the largest first.
 
-        `canvases` are (N,3) frames, heights and widths, and `planes` (N,) counts of masks.
+        Args:
+            canvases: (N,3) frames, heights and widths.
+            planes: (N,) counts of masks.
+            copies: (N,) the number of each among the window's copies of its sample, if it has any.
         """
-        limits = self.batch_size, self.max_pixels, rng
+        pools = [np.arange(len(canvases))]
+        if copies is not None and rng and self.bucket and (canvases != canvases[0]).any():
+            pools = self._copies_apart(canvases, copies, rng)
         if len(self.padding.shapes) > 1:  # Two shapes together might fit in none.
-            parts = []
-            for shape in self.padding.shapes:
-                if len(members := np.flatnonzero((canvases[:, 1:] == shape).all(axis=1))):
-                    found = bucket(canvases[members], *limits, by_shape=self.bucket, recurs=recurs)
-                    parts += [members[batch] for batch in found.split()]
-            batches = Batches.of(parts)
-        else:
-            batches = bucket(canvases, *limits, by_shape=self.bucket, recurs=recurs)
+            pairs = product(pools, self.padding.shapes)
+            pools = [pool[(canvases[pool, 1:] == shape).all(axis=1)] for pool, shape in pairs]
+        limits, parts = (self.batch_size, self.max_pixels, rng), []
+        for pool in filter(len, pools):
+            found = bucket(canvases[pool], *limits, by_shape=self.bucket, recurs=recurs)
+            parts.append((pool[found.order], found.lengths))
+        order, lengths = map(np.concatenate, zip(*parts, strict=True))
+        batches = Batches(order, edges_of(lengths))
         if self.max_mask_pixels:
             batches = Batches.of(
                 [
@@ -124,6 +132,19 @@ class Budget:
         if self.fills_batches:  # With the short one last, the others' places are known.
             order = order[np.argsort(-batches.lengths[order], kind="stable")]
         return batches.take(order)
+
+    def _copies_apart(
+        self, canvases: Array, copies: Array, rng: np.random.Generator
+    ) -> list[Array]:
+        """Pools to bucket one by one, since a sample's copies would fill a batch of like shapes."""
+        count, whole = len(copies), self.batch_size or 1
+        usual = round(1 + 2 * copies.mean())
+        pools = max(min(usual, _MOST_POOLS, count // max(_SMALLEST_POOL, 4 * whole)), 1)
+        if pools == 1:
+            return [np.arange(count)]
+        firsts = canvases @ rng.integers(1 << 30, size=3) >> 8
+        order = np.argsort((firsts + copies) % pools, kind="stable")
+        return np.split(order, np.arange(1, pools) * count // pools // whole * whole)
 
     def _uncrowded(self, batch: Array, canvases: Array, planes: Array) -> list[Array]:
         """Cut a batch where its masks would pass their budget, with like counts together."""

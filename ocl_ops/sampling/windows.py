@@ -132,5 +132,5 @@ def _dealt(count: int, hands: int, rng: np.random.Generator) -> Array:
     rounds = -(-count // hands)
     cards = rng.permuted(np.arange(rounds * hands).reshape(rounds, hands), axis=1)
     order = rng.permuted(cards.T, axis=1).ravel()
-    shifted: Array = (order[order < count] + rng.integers(count)) % count
-    return shifted
+    dealt: Array = order[order < count]
+    return dealt

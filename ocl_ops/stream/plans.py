@@ -154,7 +154,8 @@ def plan_window(
         extents = np.column_stack([extents[:, 0], np.minimum(extents[:, 1:], padding.shapes[-1])])
     canvases = padding.canvases(extents, sizes.keys)
     rng = np.random.default_rng([settings.seed, epoch, 3, number]) if settings.shuffle else None
-    batches = settings.budget.batches(canvases, sizes.planes, rng, recurs=recurs)
+    copies = occurrences(sizes.keys) if (repeats % TWIN_REPEATS).any() else None
+    batches = settings.budget.batches(canvases, sizes.planes, rng, recurs=recurs, copies=copies)
     first = canvases[batches.order[: batches.edges[1]]]
     return views, batches, len(first) * int(first.max(axis=0).prod())
 

@@ -1,11 +1,7 @@
 """Which rank this process is, and which device and cores are its own."""
 
-import json
 import os
 import sys
-import time
-import zlib
-from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 from math import ceil, inf
 from pathlib import Path
@@ -15,11 +11,9 @@ import torch
 from torch import distributed
 
 from ocl_ops.errors import SettingError, whole_number
-from ocl_ops.sampling.state import differences
 
 # Beyond this many the GIL leaves little to gain.
 _MOST_DEFAULT_THREADS = 16
-_SECONDS_TO_MEET = 5
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -60,39 +54,6 @@ class Ranks(NamedTuple):
             with torch.cuda.device(own_device().index) if on_gpus else nullcontext():
                 distributed.all_gather_object(values, value)
         return values
-
-    def check_alike(self, state: Mapping[str, Any]) -> None:
-        """Refuse a Stream whose first loop starts from another state on some other rank.
-
-        It goes through the process group's store, since a collective would hang a rank that looks
-        at a batch alone. Whoever comes last sees all the others.
-        """
-        if self.world_size == 1 or self[:2] != (group := Ranks.found())[:2] or not group.can_talk:
-            return
-        store = distributed.distributed_c10d._get_default_store()
-        name = zlib.crc32(json.dumps([state["source"], state["settings"]]).encode())
-        is_familiar = store.add(f"ocl_ops/{self.rank}/{name}", 1) > 1
-        turn = store.add(f"ocl_ops/{self.rank}", 1)
-        keys = [f"ocl_ops/state/{turn}/{rank}" for rank in range(self.world_size)]
-        store.set(keys[self.rank], json.dumps(state))
-        deadline = time.monotonic() + _SECONDS_TO_MEET
-        while not (complete := store.check(keys)) and time.monotonic() < deadline:
-            time.sleep(0.01)
-        ranks = [rank for rank, key in enumerate(keys) if complete or store.check([key])]
-        if is_familiar and len(ranks) == 1:  # It looked at a twin of this Stream alone.
-            store.delete_key(keys[self.rank])
-            store.add(f"ocl_ops/{self.rank}", -1)
-            return
-        for rank, text in zip(ranks, store.multi_get([keys[r] for r in ranks]), strict=True):
-            other = json.loads(text)
-            places = ((n, state[n], other[n]) for n in ("epoch", "step") if state[n] != other[n])
-            if found := [*differences(state, other), *places]:
-                causes = (f"{n} is {own} here and {theirs} there" for n, own, theirs in found)
-                raise SettingError(
-                    f"Rank {self.rank} has another Stream than rank {rank}: {'; '.join(causes)}. "
-                    "Ranks share one epoch, so give all the same store, settings, seed and state. "
-                    "Pass world_size=1 to a Stream that a rank is to read by itself."
-                )
 
 
 def train_context() -> Any:

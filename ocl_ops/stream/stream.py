@@ -27,6 +27,7 @@ from ocl_ops.sampling.sharding import Position
 from ocl_ops.sampling.state import read_state, write_state
 from ocl_ops.sampling.windows import WINDOW_BYTES
 from ocl_ops.store.store import Store
+from ocl_ops.stream.agreement import RankAgreement
 from ocl_ops.stream.ahead import render_ahead
 from ocl_ops.stream.plans import BatchPlan
 from ocl_ops.stream.ranks import Ranks, default_threads, own_device
@@ -155,7 +156,8 @@ class Stream(TrainerDataset, LightningLoader):
         self._start = self._next  # Of the running loop.
         self._loaded = self._next  # Until a loop ends.
         self._loop: Callable[[], Any] = _no_loop
-        self._made_in, self._epoch_set_in, self._checked_in = os.getpid(), 0, 0  # Processes.
+        self._made_in, self._epoch_set_in = os.getpid(), 0  # Processes.
+        self._agreement = RankAgreement()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name[0] != "_" and (type(self) is Stream or name in signature(Stream).parameters):
@@ -292,9 +294,8 @@ class Stream(TrainerDataset, LightningLoader):
                     "and the same epoch again and again. It already renders in parallel: loop "
                     "over it directly, or pass num_workers=0."
                 )
-        elif self._checked_in != process:
-            ranks.check_alike(self._state_at(self._next))
-            self._checked_in = process
+        elif ranks.world_size > 1:
+            self._agreement.check_settings(ranks, self._state_at(self._next))
 
     def _batches(self, own_loop: Callable[[], Any]) -> Generator[Batch]:
         ranks, process = self._ranks or Ranks.found(), os.getpid()
@@ -316,6 +317,8 @@ class Stream(TrainerDataset, LightningLoader):
                             "This loop over a Stream began in the parent process, whose "
                             "threads a fork does not copy. Fork before the loop begins."
                         )
+                    if position.step == start.step + 1:
+                        self._agreement.check_start(ranks, start)
         finally:
             pool.shutdown(cancel_futures=True)
             if self._latest is position:
