@@ -149,7 +149,7 @@ def test_an_overwrite_that_dies_at_any_step_leaves_one_whole_store(cluster, tmp_
     for dies, ending in (("moving", "old"), ("sweeping", "new")):
         with monkeypatch.context() as patch:
             patch.setattr(
-                "ocl_ops.store.commit.Transaction.abort", lambda self: self.lease.release()
+                "ocl_ops.store.commit.Transaction.abort", lambda self, **_: self.lease.release()
             )
             patch.setattr("ocl_ops.store.commit.Transaction._sweep", kill)
             if dies == "moving":

@@ -156,8 +156,10 @@ def naming_bad_json(file: Folder) -> Iterator[None]:
 
 
 def _what_is_at(folder: Folder) -> str:
+    if folder.is_file():
+        return "it is a file, but not a saved subset in UTF-8. Name the store's folder."
     exists = folder.exists()
-    names = folder.folders() if exists and not folder.is_file() else []
+    names = folder.folders() if exists else []
     if any(name.startswith(STAGING_PREFIX) for name in names):
         return "its write has not been committed. Wait for that write or, if it died, run it again."
     found = f"it has no {MANIFEST}" if exists else "it does not exist"
