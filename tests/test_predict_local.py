@@ -363,6 +363,7 @@ def test_detr_gives_what_its_own_processor_gives(family):
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+@pytest.mark.slow
 def test_models_load_from_files_and_import_paths(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path / "unused")  # So that sys.path is put back.

@@ -89,6 +89,7 @@ def autoscaled():
         "cluster_synced_files": [],
         "cluster_name": "test",
         "max_workers": 2,
+        "idle_timeout_minutes": 10,
         "provider": {
             # Under its own name it needs a file of defaults that Ray's wheel lacks.
             "type": "external",
@@ -144,13 +145,18 @@ try:
 except ocl_ops.OclOpsError as error:
     print(error)
 
-class OnTheCpu(pool.Predict):
-    def _start(self):
+class OnTheCpu:
+    # An actor that starts once both GPUs are up and taken.
+    def __init__(self, factory, settings, known, threads):
         import ray, torch
+        from ocl_ops.inference.predictor import Predictor
         assert ray.get_gpu_ids()
         while ray.cluster_resources()["GPU"] < 2 or ray.available_resources().get("GPU"):
             time.sleep(0.2)
-        return pool.Predictor(self._factory, self._settings, torch.device("cpu"))
+        self.predictor = Predictor(factory, settings, torch.device("cpu"))
+
+    def __call__(self, table):
+        yield from self.predictor(table, {})
 
 pool.Predict, pool._IMAGES_PER_NEW_ACTOR = OnTheCpu, 4
 print(len(list(ocl_ops.samples(ocl_ops.predict(sys.argv[1], torch.nn.Flatten, output="value")))))

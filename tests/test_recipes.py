@@ -197,6 +197,7 @@ def visible(planes):
 
 
 @pytest.mark.parametrize("name", [n for n in recipes.names() if recipes.get(n).operators])
+@pytest.mark.slow
 def test_a_recipe_equals_its_chain(name, tmp_path):
     actual, expected = streamed(recipes.get(name), name, tmp_path), step_by_step(name)
     assert actual.keys() == expected.keys()

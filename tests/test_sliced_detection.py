@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_predict_local import run
 
-from ocl_ops import augment
+from ocl_ops import OclOpsError, augment
 from ocl_ops.codecs.image import EncodedImage
 from ocl_ops.inference.detections import Detections
 from ocl_ops.inference.sliced import SlicedImage
@@ -183,3 +183,18 @@ def test_a_tile_of_the_fast_codec_decodes_only_its_own_part(monkeypatch):
     row = run(detector(masks=False), images, "detections", tile=256)["a"]
     assert row["instance_bbox"].tolist() == [[500, 500, 530, 540]]
     assert np.max(regions) <= 512
+
+
+@pytest.mark.parametrize("tile", [None, 200])
+def test_keypoints_come_back_with_their_objects(tile):
+    def with_corners(images):
+        found = detector(masks=False)(images)
+        corners = (each["boxes"].reshape(-1, 2, 2) for each in found)
+        points = (torch.nn.functional.pad(each, (0, 1), value=1) for each in corners)
+        return [each | {"keypoints": own} for each, own in zip(found, points, strict=True)]
+
+    ids, steps = drawn(SCENES["on a seam"]), [augment.Resize(300, interpolation="nearest")]
+    row = assert_found(ids, with_corners, augment=steps, tile=tile, overlap=tile and 0.2)
+    assert row["instance_keypoints"].tolist() == [[[90, 10, 1], [108, 30, 1]]]
+    with pytest.raises(OclOpsError, match="cannot be flipped back"):
+        assert_found(ids, with_corners, augment=[augment.RandomFlip(1)])

@@ -49,6 +49,7 @@ def test_cuts_are_aligned_and_own_each_pixel_once(size, spare, stride, before, a
 
 
 @pytest.mark.parametrize("up", ["nearest", "transposed"])
+@pytest.mark.slow
 def test_a_unet_is_exact_at_every_remainder(up):
     sizes = [(200 + extra, 215 - extra) for extra in range(8)]
     assert_as_alone(SMALL_UNET(up=up), photos([*sizes, (20, 401), (161, 9), (50, 50)]), tile=160)
@@ -137,11 +138,13 @@ def test_tiled_label_maps_equal_whole_ones(steps):
         (convolutions({"kernel_size": 3, "padding": 1, "padding_mode": "circular"}), "circular"),
     ],
 )
+@pytest.mark.slow
 def test_a_model_without_exact_tiles_is_refused_with_the_reason(model, reason):
     with pytest.raises(OclOpsError, match=f"cannot be tiled exactly: .*{reason}.*blend=True"):
         run(model, photos([(50, 50)]), tile=160)
 
 
+@pytest.mark.slow
 def test_too_small_a_tile_is_refused_with_the_least_that_works():
     with pytest.raises(OclOpsError, match=r"at least \d+") as caught:
         run(SMALL_UNET(), photos([(50, 50)]), tile=64)

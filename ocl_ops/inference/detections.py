@@ -16,16 +16,18 @@ from ocl_ops.transforms.geometry import Geometry
 from ocl_ops.transforms.tensors import restore_planes
 
 _REQUIRED = ("boxes", "scores", "labels")
+_KEPT = (*_REQUIRED, "masks", "keypoints")
 _MOST_PAIRS = 100  # COCO's evaluation looks no further.
 
 
 class Detections(NamedTuple):
-    """One input's objects: (K,4) boxes in its pixels, (K,) scores and labels, and any K masks."""
+    """One input's (K,4) boxes, (K,) scores and labels, and any K masks and (K,P,3) keypoints."""
 
     boxes: Array
     scores: Array
     labels: Array
     masks: Any = None
+    keypoints: Any = None
 
 
 def has_queries(raw: Any) -> bool:
@@ -44,7 +46,7 @@ def split_detections(
         activation = activation or _activation(raw["logits"].shape[-1], config)
         return [_from_queries(raw, index, size, activation) for index, size in enumerate(sizes)]
     if isinstance(raw, Mapping) and all(name in raw for name in _REQUIRED):
-        names = [name for name in (*_REQUIRED, "masks") if name in raw]
+        names = [name for name in _KEPT if name in raw]
         raw = [{name: raw[name][index] for name in names} for index in range(len(raw["boxes"]))]
     if isinstance(raw, tuple) and len(raw) == 2 and isinstance(raw[1], list):
         raw = raw[1]  # A scripted torchvision detector returns its losses first.
@@ -54,7 +56,7 @@ def split_detections(
             "each image, a dict of (K,4) 'boxes', (K,) 'scores' and 'labels', and any (K,H,W) "
             "'masks'; or DETR's 'logits' and 'pred_boxes'."
         )
-    split = [{name: each[name] for name in (*_REQUIRED, "masks") if name in each} for each in raw]
+    split = [{name: each[name] for name in _KEPT if name in each} for each in raw]
     height, width = canvas
     for each in (each for each in split if "masks" in each):
         masks = each["masks"] = each["masks"][:, 0] if each["masks"].ndim == 4 else each["masks"]
@@ -71,16 +73,17 @@ def above_threshold(
     found: Sequence[dict[str, Tensor]], threshold: float | None
 ) -> list[Detections]:
     """A batch's detections as arrays, but for masks, which stay (h,w) tensors on the device."""
-    tables = (
-        torch.column_stack([each["boxes"].reshape(-1, 4).double(), each["scores"], each["labels"]])
-        for each in found
-    )
+    small = [{name: value for name, value in each.items() if name != "masks"} for each in found]
+    arrays = map(as_array, download(value.double() for each in small for value in each.values()))
     kept = []
-    for each, table in zip(found, map(as_array, download(tables)), strict=True):
-        scores = table[:, 4].astype(np.float32)
-        rows = np.arange(len(table)) if threshold is None else np.flatnonzero(scores > threshold)
+    for each, names in zip(found, small, strict=True):
+        own = dict(zip(names, arrays, strict=False))
+        scores = own["scores"].astype(np.float32)
+        rows = np.arange(len(scores)) if threshold is None else np.flatnonzero(scores > threshold)
         masks = [each["masks"][k] for k in rows.tolist()] if "masks" in each else None
-        kept.append(Detections(table[rows, :4], scores[rows], table[rows, 5].astype(int), masks))
+        points = own["keypoints"][rows] if "keypoints" in own else None
+        boxes, labels = own["boxes"].reshape(-1, 4)[rows], own["labels"][rows].astype(int)
+        kept.append(Detections(boxes, scores[rows], labels, masks, points))
     return kept
 
 
@@ -113,6 +116,14 @@ def detection_fields(found: Detections, geometry: Geometry) -> Sample:
         "instance_category": found.labels,
         "instance_score": found.scores,
     }
+    if found.keypoints is not None:
+        if geometry.mirrors:
+            raise ModelError(
+                "The model's keypoints cannot be flipped back, since it does not say which are "
+                "left and which right. Leave the flip out of augment."
+            )
+        places = geometry.restore_points(found.keypoints[..., :2])
+        fields["instance_keypoints"] = np.concatenate([places, found.keypoints[..., 2:3]], axis=-1)
     if found.masks is not None:
         runs = [RunLengthMask.full((0, *size, 1), 0), *map(_encoded, found.masks)]
         fields["instance_mask"] = RunLengthMask(

@@ -95,7 +95,7 @@ def _measure_axis(forward: Forward, halo: int | None, stride: int | None) -> Axi
     lead = _LEAD + (halo or 0)
     if halo is None:
         strip = _strip_beyond_reach(forward, thickness, stride or 1)
-        stride, cells = _find_stride(forward, _spoiled(strip, slice(lead)), lead, stride)
+        stride, cells = _find_stride(forward, _with_nan(strip, slice(lead)), lead, stride)
         axis = _measure_reach(forward, strip, stride, cells)
     else:
         strip = _pattern(thickness, _round_up(2 * lead, stride or _LENGTHS[0]))
@@ -118,8 +118,8 @@ def _strip_beyond_reach(forward: Forward, thickness: int, multiple: int) -> Tens
     """A strip so long that neither of its ends affects the other."""
     for length in _LENGTHS:
         strip = _pattern(thickness, _round_up(length, multiple))
-        head = _spoiled_cells(forward, strip, slice(_LEAD))
-        tail = _spoiled_cells(forward, strip, slice(-_LEAD, None))
+        head = _nan_cells(forward, strip, slice(_LEAD))
+        tail = _nan_cells(forward, strip, slice(-_LEAD, None))
         if not (head.any() and tail.any()):
             raise ModelError(
                 "The halo cannot be measured, since NaN in the model's input does not reach its "
@@ -158,8 +158,8 @@ def _measure_reach(forward: Forward, strip: Tensor, stride: int, cells: int) -> 
     for remainder in _remainders(stride):
         own = strip[..., : periods * stride + remainder]
         with suppress(ModelError):
-            head = _spoiled_cells(forward, own, slice(lead * stride))
-            tail = _spoiled_cells(forward, own, slice((periods - lead) * stride, None))
+            head = _nan_cells(forward, own, slice(lead * stride))
+            tail = _nan_cells(forward, own, slice((periods - lead) * stride, None))
             before = max(before, int(head.nonzero().max()) + 1 - lead * cells)
             after = max(after, (periods - lead) * cells - int(tail.nonzero().min()))
     return Axis(stride, cells, before, after)
@@ -236,15 +236,15 @@ def _pattern(height: int, width: int) -> Tensor:
     return image.clamp(0, 1)
 
 
-def _spoiled(strip: Tensor, columns: slice) -> Tensor:
+def _with_nan(strip: Tensor, columns: slice) -> Tensor:
     strip = strip.clone()
     strip[..., columns] = nan
     return strip
 
 
-def _spoiled_cells(forward: Forward, strip: Tensor, columns: slice) -> Tensor:
+def _nan_cells(forward: Forward, strip: Tensor, columns: slice) -> Tensor:
     """(w,) bool: the output's columns that depend on these."""
-    return forward(_spoiled(strip, columns)).isnan().flatten(0, 1).any(0)
+    return forward(_with_nan(strip, columns)).isnan().flatten(0, 1).any(0)
 
 
 def _suspect(module: Any) -> str:

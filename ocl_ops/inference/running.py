@@ -28,7 +28,7 @@ from ocl_ops.render.renderer import PendingBatch, Renderer
 from ocl_ops.stream.ahead import Rendering, render_ahead
 from ocl_ops.transforms.geometry import Geometry
 
-_STRANGENESS = 100  # Beyond any image's extremes, but not so far that float16 overflows.
+_NOISE_SCALE = 100  # Beyond any image's extremes, but not so far that float16 overflows.
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,10 +151,10 @@ class Runner:
             return results
         labels = self._settings.output == "label_map"
         if labels and results[0].is_floating_point():
-            spoilt = torch.stack([each.max() for each in results]).isnan().tolist()
-            if any(spoilt):
+            has_nan = torch.stack([each.max() for each in results]).isnan().tolist()
+            if any(has_nan):
                 raise ModelError(
-                    f"The model's scores for {batch[spoilt.index(True)].key!r} hold NaN, so no "
+                    f"The model's scores for {batch[has_nan.index(True)].key!r} hold NaN, so no "
                     "class is the best. Check its weights and normalize=, and run it in float32."
                 )
         is_placed = self._settings.output != "dense" or self._settings.augment
@@ -199,12 +199,12 @@ class Runner:
     def _forward_checked(self, images: Tensor, sizes: list[Size]) -> list[Any] | None:
         """Also see whether images affect each other, as batch statistics make them do."""
         middle = len(images) // 2
-        extreme = _STRANGENESS * max(float(images.abs().max()), 1)
-        strangers = torch.empty_like(images).uniform_(-extreme, extreme)
-        strangers[middle] = images[middle]
-        among_strangers = _snapshot(self._model(strangers, sizes)[middle])
+        extreme = _NOISE_SCALE * max(float(images.abs().max()), 1)
+        noise = torch.empty_like(images).uniform_(-extreme, extreme)
+        noise[middle] = images[middle]
+        among_noise = _snapshot(self._model(noise, sizes)[middle])
         results = self._model(images, sizes)
-        if not agree(results[middle], among_strangers):
+        if not agree(results[middle], among_noise):
             self._most_pixels = 0
             return None
         self._known_independent = True

@@ -56,6 +56,8 @@ class SlicedImage:
         masks = found.masks
         if masks is not None:
             masks = [_runs_of(mask, window, self._size[1]) for mask in masks]
+        if found.keypoints is not None:  # They are a copy, of the rows above the threshold.
+            found.keypoints[..., :2] = found.keypoints[..., :2] * scale + window[:2]
         self._found[index] = found._replace(boxes=boxes, masks=masks)
         return self._merged() if len(self._found) == len(self.tiles) else None
 
@@ -80,7 +82,10 @@ class SlicedImage:
         if parts[0].masks is not None:
             planes = [_as_mask(_union([masks[k] for k in own]), self._size) for *_, own in merged]
         kept = np.array([box for box, *_ in merged]).reshape(-1, 4)
-        return Detections(kept, scores[best], labels[best], planes)
+        points = None
+        if parts[0].keypoints is not None:
+            points = np.concatenate([part.keypoints for part in parts])[best]
+        return Detections(kept, scores[best], labels[best], planes, points)
 
     def _object(
         self, group: list[int], found: Detections, tiles: Array, fragment: Array
