@@ -10,7 +10,7 @@ from pathlib import Path
 def suites(data):
     """Name -> its scripts and their arguments."""
     voc, coco = data / "voc2007", data / "coco2017"
-    fastest = ["--peers", "hand-tuned", "SPDL", "DALI"]  # The others trail these at 224.
+    fastest = ["--peers", "hand-tuned", "SPDL", "DALI", "decoded cache"]  # The others trail.
     workloads = [
         ["--workloads", "224"],
         ["--workloads", "native", *fastest],
@@ -22,6 +22,7 @@ def suites(data):
         "coco": [["streams.py", coco, *each] for each in workloads],
         "unusual": [["streams.py", coco, "--unusual", *fastest]],
         "clips": [["clips.py", *videos]],
+        "patches": [["patches.py", min(coco.glob("*/*.jpg"), default=coco)]],
         "readers": [
             ["coco_reader.py", coco],
             ["record_readers.py"],

@@ -27,7 +27,7 @@ def write_scene(folder, photograph, side):
     for name in ("png", "jpg", "tif"):
         (images := folder / name / "images").mkdir(parents=True)
         (maps := folder / name / "maps").mkdir()
-        (maps / "scene.png").hardlink_to(folder / "map.png")
+        (maps / "scene_mask.png").hardlink_to(folder / "map.png")
         if name == "tif":
             bands = (pixels[..., [0, 1, 2, 1]].astype(np.uint16) << 4) + noise
             tifffile.imwrite(
@@ -58,7 +58,7 @@ def measure(folder):
 
     def decode_whole():
         image = tifffile.imread(file) if file.suffix == ".tif" else np.asarray(Image.open(file))
-        return image, np.asarray(Image.open(folder / "maps/scene.png"))
+        return image, np.asarray(Image.open(folder / "maps/scene_mask.png"))
 
     store = ocl_ops.open(folder / "store")
     for stored, expected in zip(

@@ -118,6 +118,12 @@ class Vector:
         zeros = self._new(self.builder.ctlz(self.value, cgutils.false_bit))
         return self.filled(self.element.width) - zeros
 
+    def first_lane_of(self, number: int) -> "Vector":
+        """The first lane that holds a number, or the count of lanes if none does."""
+        equal = self.builder.icmp_signed("==", self.value, self._alike(number))
+        bits = self.builder.bitcast(equal, ir.IntType(len(self)))
+        return self._new(self.builder.cttz(bits, cgutils.false_bit))
+
     def lane_numbers(self) -> "Vector":
         return self._new(self.value.type(list(range(len(self)))))
 

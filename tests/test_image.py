@@ -168,6 +168,11 @@ def test_all_of_sixteen_bits_convert_and_are_counted(values):
         assert repairs == {"16-bit image, reduced to 8 bits": 1}
 
 
+def test_a_twelve_bit_jpeg_is_named_for_what_it_is():
+    data = imagecodecs.jpeg_encode(noise(2**12), bitspersample=12, lossless=True)
+    assert_refused_but_kept_native(data, noise(2**12), "uses few of its bits")
+
+
 GREY = {"photometric": "minisblack", "planarconfig": "contig"}
 
 

@@ -1,8 +1,10 @@
 """Image files of every format: whether they are sound, and their pixels as RGB or as saved."""
 
 import io
+import struct
 import warnings
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -25,7 +27,7 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "AVIF", "JPEG2000")
 _DECODE_ERRORS = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
 
-_SCAN = b"\xff\xda"
+_SCAN, _DEEP_FRAMES = 0xDA, (0xC1, 0xC2, 0xC3)
 # libjpeg's words for lost pixels, which Pillow would fill in without a sign.
 _JPEG_DAMAGE = ("premature end", "bad huffman", "bad arithmetic", "instead of rst")
 
@@ -46,6 +48,8 @@ def inspect_file(data: bytes, repairs: Counter[str], native: bool) -> KeptFile:
     try:
         if is_tiff(data) and (tiff := read_tiff(data, native=native)):
             return _from_values(data, *tiff, repairs, native)
+        if _is_deep_jpeg(data):
+            return _from_values(data, decode_values(data), 1, repairs, native)
         picture = open_picture(data, "corrupt image")
         if picture.format in ("JPEG", "MPO"):
             if _is_clean_jpeg(data, picture.mode) and picture.mode != "CMYK":
@@ -104,6 +108,13 @@ def decode_values(data: bytes | memoryview) -> Array:
     """(H,W,C) in the file's own dtype and bands. A palette gives its colours."""
     if is_tiff(data) and (tiff := read_tiff(data, native=True)):
         return tiff[0]
+    if _is_deep_jpeg(data):
+        from imagecodecs import jpeg_decode
+
+        try:
+            return np.atleast_3d(jpeg_decode(bytes(data)))
+        except RuntimeError as error:
+            raise BadSample("corrupt image", str(error)) from error
     return _values(open_picture(data, "corrupt image"), data)
 
 
@@ -168,11 +179,25 @@ def open_picture(
 
 def may_name_a_turn(data: bytes) -> bool:
     """Whether a JPEG has any of the headers that can hold an orientation."""
-    at = 2
-    while b"\xff\xc0" <= (marker := data[at : at + 2]) < b"\xff\xff" and marker != _SCAN:
-        at += 2 + int.from_bytes(data[at + 2 : at + 4])
-    headers = data[:at] if marker == _SCAN else data
+    headers = data[: next((at for marker, at in _jpeg_segments(data) if marker == _SCAN), None)]
     return b"Exif\0" in headers or b"tiff:Orientation" in headers
+
+
+def _is_deep_jpeg(data: bytes | memoryview) -> bool:
+    """Whether it has more than 8 bits, as in medicine. Pillow takes it for no image at all."""
+    for marker, at in _jpeg_segments(data):
+        if marker in _DEEP_FRAMES and at + 9 < len(data) and data[at + 4] > 8:
+            check_pixels(*struct.unpack_from(">HH", data, at + 5))
+            return True
+    return False
+
+
+def _jpeg_segments(data: bytes | memoryview) -> Iterator[tuple[int, int]]:
+    """Each marker and its place, up to the first scan or anything irregular."""
+    at, marker = 2, 0 if data[:2] == b"\xff\xd8" else _SCAN
+    while marker != _SCAN and at + 4 <= len(data) and data[at] == 0xFF > data[at + 1] >= 0xC0:
+        yield (marker := data[at + 1]), at
+        at += 2 + (data[at + 2] << 8 | data[at + 3])
 
 
 def _plain_jpeg_size(data: bytes) -> Size | None:

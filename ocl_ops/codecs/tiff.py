@@ -13,7 +13,7 @@ from ocl_ops.codecs.rgb import KEEP_NATIVE, check_dtype
 from ocl_ops.errors import BadSample
 from ocl_ops.limits import check_bytes, check_pixels
 
-_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB = 0, 1, 2
+_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _INKS = 0, 1, 2, 5
 _ASSOCIATED_ALPHA, _UNASSOCIATED_ALPHA = 1, 2
 # What tifffile and its codecs raise for a damaged file.
 _DAMAGE = (ValueError, RuntimeError, LookupError, TypeError, ArithmeticError, struct.error)
@@ -43,7 +43,8 @@ def read_tiff(data: bytes | memoryview, *, native: bool) -> tuple[Array, int] | 
             check_bytes(sum(page.nbytes for page in pages))
             if not native:
                 _check_is_one_picture(pages)
-            is_measured = first.photometric <= _RGB and first.bitspersample >= 8
+            is_plain = first.photometric <= _RGB or (native and first.photometric == _INKS)
+            is_measured = is_plain and first.bitspersample >= 8
             if len(pages) == 1 and not is_measured:
                 return None
             values = _stacked(pages)

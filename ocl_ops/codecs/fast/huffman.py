@@ -8,7 +8,7 @@ import numpy as np
 
 from ocl_ops.arrays import Array
 from ocl_ops.jit import kernel
-from ocl_ops.simd import I64, Memory, Vector, vectorised
+from ocl_ops.simd import I8, I64, Memory, Vector, vectorised
 
 # A table's parts: length << 8 | symbol for each _QUICK bits; then, for each length, the end of its
 # codes and the place of its symbols; then the symbols.
@@ -50,6 +50,9 @@ def unstuff(data: Array, at: int) -> tuple[Array, Array, int]:
     stream, size = np.empty(max(len(data) - at, 0) + _SPARE_BYTES, np.uint8), 0
     edges = [0]
     while at < len(data):
+        if at + 33 <= len(data):
+            plain = _copy_until_marker(stream, size, data, at)
+            size, at = size + plain, at + plain
         byte = data[np.uint64(at)]
         if byte != 0xFF or (at + 1 < len(data) and data[at + 1] == 0):
             stream[np.uint64(size)] = byte
@@ -124,11 +127,13 @@ def _first_pass(
 ) -> tuple[int, int]:
     """A block's AC coefficients. Returns the position, and how many more blocks have none."""
     k, last, shift = max(scan[0], 1), scan[1], scan[3]
+    ahead = _peek(stream, at)
     while k <= last:
+        # What the last read left over holds a whole code, so the look-up waits for no new one.
         bits = _peek(stream, at)
-        length, symbol = _symbol(tables, ac, bits)
+        length, symbol = _symbol(tables, ac, ahead)
         zeros, size = symbol >> 4, symbol & 15
-        at, k = at + length + size, k + zeros
+        at, k, ahead = at + length + size, k + zeros, bits << length + size
         if size:
             if k > last:
                 raise ValueError("the JPEG's pixels are damaged")
@@ -209,3 +214,10 @@ def _signed(bits: int, size: int) -> int:
 def _peek(stream: Memory, at: Vector) -> Vector:
     """At least the next 57 bits, at the top of an int64."""
     return stream.load(at >> 3, I64).byte_swapped() << (at & 7)
+
+
+@vectorised
+def _copy_until_marker(out: Memory, to: Vector, data: Memory, at: Vector) -> Vector:
+    """Copy 32 bytes, and count those before the first 0xFF."""
+    out.store(to, chunk := data.load(at, I8, 32))
+    return chunk.first_lane_of(-1)
