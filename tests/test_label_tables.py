@@ -38,6 +38,11 @@ def test_a_class_for_each_image(tmp_path, text):
     assert named(reader, "label") == ["great dane", "cat", "great dane"]
 
 
+def test_minus_one_beside_zero_is_no_class(tmp_path):
+    root = dataset(tmp_path, {"a.lst": "a.jpg 1\nb c.jpg -1\nd.jpg 0"})
+    assert [s.get("label") for _, s in sorted(by_key(ImageReader(root)).items())] == [1, None, 0]
+
+
 def test_numbers_are_ids_and_tables_are_splits(tmp_path):
     tables = {
         "train.txt": "a.jpg 7\nb c.jpg 10\ngone.jpg 2",

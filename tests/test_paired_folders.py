@@ -318,6 +318,23 @@ def test_ids_that_jpeg_has_blurred_are_set_aside(tmp_path):
         assert [bad.cause for bad in report.set_aside] == ["lossy mask"] * 4
 
 
+@pytest.mark.parametrize(
+    ("mark", "expected"),
+    [(np.uint16(1000), 1000), (np.uint16(65535), 1), (np.array([255, 0, 0], "u1"), 1)],
+)
+def test_one_mark_on_black_is_one_class(tmp_path, mark, expected):
+    marked = "j/{}.png", lambda n: (disc(n)[..., None] * mark).squeeze()
+    sample = by_key(ImageReader(pairs(tmp_path, "i/{}.jpg", marked)))["1"]
+    np.testing.assert_array_equal(sample["class_map"][..., 0], disc(1) * expected)
+
+
+def test_masks_that_were_shrunk_are_no_class(tmp_path):
+    root = pairs(tmp_path, "left/{}.jpg", ("ground/{}_mask.png", lambda n: ids(n)[::2, ::2]))
+    assert [b.cause for b in read_all(ImageReader(root))[1].set_aside] == [
+        "mask of another size"
+    ] * 4
+
+
 def test_a_void_border_is_not_taken_for_an_object(tmp_path):
     def bordered(n):
         return np.where((X < 2) | (Y < 2), 255, disc(n) * (n >= 40)).astype(np.uint8)

@@ -201,7 +201,10 @@ def _instance_fields(
 def _find_colours(
     classes: list[Series], root: Folder, files: Mapping[str, int]
 ) -> tuple[dict[int, int], list[str]]:
-    """0xRRGGBB -> id, and the names: from a file that lists the maps' colours, or else VOC's."""
+    """0xRRGGBB -> id, and the names: from a file that lists the maps' colours, or else VOC's.
+
+    One colour on black is class 1.
+    """
     seen = [each for series in classes for each in series.seen if each.coloured]
     fits = [set(each.values.tolist()).issubset for each in seen]
     texts = sorted(with_suffix(files, ".txt", ".csv"), key=lambda name: name.count("/"))
@@ -218,10 +221,13 @@ def _find_colours(
                     names.append(label)
         if any(fit(colours) for fit in fits):
             return colours, names
-    if not any(fit(VOC_COLOURS) for fit in fits):
+    if any(fit(VOC_COLOURS) for fit in fits):
+        return VOC_COLOURS, []
+    marks = {colour for each in seen for colour in each.values.tolist()} - {0}
+    if len(marks) > 1:
         raise SourceError(
             f"{classes[0].folder / min(classes[0].images)} is a label map in colours, and nothing "
             f"gives their classes. Save a text file in {root} with a line 'name R G B' for each, "
             "or pass label_maps=False (--label-maps none) if these are all images."
         )
-    return VOC_COLOURS, []
+    return {0: 0, marks.pop(): 1}, []

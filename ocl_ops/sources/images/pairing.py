@@ -134,6 +134,10 @@ class _Search:
             stems = set(map(key_of, series.images.values()))
             done = self.maps.union(series.images.values())
             rest = [name for name in rest if name not in done and dirname(name) not in stems]
+        if not any(each.role == "label_maps" for each in found):
+            for each in found:  # Alone, and with no word to say so, 1000 may well be a class.
+                if each.role == "instance_maps" and _hint(*each.renaming.own) != each.role:
+                    each.role = "label_maps"
         return found
 
     def _next_series(self, rest: list[str]) -> Series | None:
@@ -171,8 +175,11 @@ class _Search:
 
     def _fits(self, name: str, image: str, hint: str) -> bool:
         own, theirs = self.look(name), self.look(image)
-        if not own or not theirs or own.sides != theirs.sides:
+        if not own or not theirs:
             return False
+        if own.sides != theirs.sides:  # Maps that were resized are reported when they are read.
+            (a, b), (c, d) = own.sides, theirs.sides
+            return bool(hint) and own.holds != "photo" and abs(a * d - b * c) <= max(b, d)
         if own.holds == "ids":
             return bool(hint) or theirs.holds not in ("ids", "soft mask", "drawing")
         if own.holds == "soft mask":  # So is a handwritten digit, beside bolder ones.

@@ -215,7 +215,8 @@ class RowLoader:
             )
 
     def load(self, rows: list[TableRow], size: Size, repairs: Counter[str]) -> Sample:
-        ids = list(dict.fromkeys(self.ids[name] for row in rows for name in row.classes or ()))
+        names = dict.fromkeys(name for row in rows for name in row.classes or ())
+        ids = list(dict.fromkeys(self.ids[name] for name in names if name in self.ids))
         sample: Sample = {}
         if not rows:
             repairs["image that no table lists, kept without labels"] += 1
@@ -231,7 +232,7 @@ class RowLoader:
         if not self.has_boxes:
             return sample
         sample["instance_bbox"] = np.array([_box(row) for row in rows]).reshape(-1, 4)
-        if self.ids and not all(row.classes for row in rows):
+        if self.ids and not all(row.classes and row.classes[0] in self.ids for row in rows):
             raise BadSample("box without a class", "its row in the table has none")
         categories = [self.ids[row.classes[0]] if row.classes else 0 for row in rows]
         sample["instance_category"] = np.array(categories, np.int64)
@@ -287,6 +288,7 @@ def _number_classes(
 ) -> tuple[dict[str, int], tuple[tuple[int, str], ...]]:
     """Name as written -> id, and the (id, name) pairs. Whole numbers are their own ids."""
     written = labels.class_names()
+    written -= {"-1"} if "0" in written else set()  # Where classes count from 0, it means none.
     if labels.flag_names or not all(_is_whole(name) and name[0] != "-" for name in written):
         ordered = [*labels.flag_names, *sorted(written.difference(labels.flag_names))]
         return {name: id_ for id_, name in enumerate(ordered)}, tuple(enumerate(ordered))
@@ -297,7 +299,7 @@ def _number_classes(
         for image, rows in labels.rows.items()
         for row in rows
         for name in row.classes or ()
-        if image in folders
+        if image in folders and name in ids
     }
     named = dict(pairs) if len(dict(pairs)) == len(pairs) == len({n for _, n in pairs}) else {}
     return ids, tuple((id_, named.get(id_, str(id_))) for id_ in sorted(set(ids.values())))

@@ -14,7 +14,7 @@ from ocl_ops.sources.folders import IMAGE_SUFFIXES
 from ocl_ops.sources.listing import FileFinder
 from ocl_ops.sources.text import nfc, read_text
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".list", ".dat")
 _LINES_SEEN = 200
 _NAME_FIRST = re.compile(rf"(.*?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))}))\s(.*)", re.I)
 _NAME_HEADING = re.compile(r"im(a?ge?)|file|path|name|id$", re.I)
