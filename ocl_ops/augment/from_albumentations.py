@@ -13,6 +13,7 @@ import numpy as np
 from ocl_ops.arrays import Array, is_tensor
 from ocl_ops.augment.library import LibraryStep, Targets
 from ocl_ops.errors import FieldError, SettingError
+from ocl_ops.transforms.image import interleaved
 
 _RESIZES = {"LongestMaxSize", "RandomScale", "Resize", "SmallestMaxSize"}
 _PADS = {"Pad", "PadIfNeeded"}
@@ -80,7 +81,7 @@ class AlbumentationsStep(LibraryStep):
             put(
                 name,
                 "image" if pixels.ndim == 3 else "images",
-                np.require(pixels, None, ["C", "W"]),
+                np.require(interleaved(pixels), None, "W"),
             )
         for name, planes in targets.maps.items():
             is_one = len(planes) == 1 and name not in targets.per_object

@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from ocl_ops.arrays import Array
 from ocl_ops.augment.library import LibraryStep, Targets
 from ocl_ops.errors import FieldError, SettingError
+from ocl_ops.transforms.image import interleaved
 
 _CONTAINERS = v2.Compose, v2.RandomApply, v2.RandomChoice, v2.RandomOrder
 _IN_PLACE = {
@@ -57,7 +59,7 @@ class TorchvisionStep(LibraryStep):
         self.only_fits = names <= {"Pad", *_ON_BOXES, *_RESIZES} and modes <= {"constant"}
         self.only_fits &= not crops
         self.images_only = _first_name(leaves, _IMAGES_ONLY)
-        self._transform = _keeping_rows_together(whole)
+        self._transform = _adapted(whole)
 
     def transform(self, targets: Targets) -> Targets:
         image, *_ = images = [_wrapped_image(each) for each in targets.images.values()]
@@ -121,6 +123,22 @@ class _IfBoxes(torch.nn.Module):
         return self._given(image, target) if has_boxes else (image, target)
 
 
+class _OnPillow(torch.nn.Module):
+    """RandAugment and its relatives take half the time on a Pillow image."""
+
+    def __init__(self, given: Any) -> None:
+        super().__init__()
+        self._given = given
+
+    def forward(self, image: Any, *target: Any) -> Any:
+        is_rgb = isinstance(image, torch.Tensor) and image.shape[:-2] == (3,)
+        if not (is_rgb and image.dtype == torch.uint8):
+            return self._given(image, *target)
+        picture = Image.fromarray(interleaved(np.moveaxis(image.numpy(), 0, -1)))
+        image = _wrapped_image(np.array(self._given(picture)))
+        return (image, *target) if target else image
+
+
 def _rows(value: Any, rows: torch.Tensor) -> Any:
     is_wrapped = isinstance(value, tv_tensors.TVTensor)
     return tv_tensors.wrap(value[rows], like=value) if is_wrapped else value[rows]
@@ -138,14 +156,16 @@ def _first_name(leaves: Sequence[Any], classes: tuple[type, ...]) -> str:
     return next((type(leaf).__name__ for leaf in leaves if isinstance(leaf, classes)), "")
 
 
-def _keeping_rows_together(transform: Any) -> Any:
+def _adapted(transform: Any) -> Any:
     if type(transform) is v2.SanitizeBoundingBoxes:
         return _Sanitize(transform)
     if type(transform) is v2.RandomIoUCrop:
         return _IfBoxes(transform)
+    if type(transform) in _IMAGES_ONLY and transform.fill is None:
+        return _OnPillow(transform)
     if type(transform) in _CONTAINERS:
         transform = copy(transform)
-        vars(transform)["transforms"] = list(map(_keeping_rows_together, transform.transforms))
+        vars(transform)["transforms"] = list(map(_adapted, transform.transforms))
     return transform
 
 

@@ -23,7 +23,8 @@ from ocl_ops.transforms.span_kernels import paint_indices
 from ocl_ops.transforms.spans import MaskSpans
 
 # What is left to the device: nothing; padding, normalising and painting; or JPEG decoding too.
-Staging = Literal["none", "pixels", "jpeg"]
+# "levels" leaves only normalising, to the CPU, so that a quarter of the bytes leave a worker.
+Staging = Literal["none", "levels", "pixels", "jpeg"]
 Task = Callable[[], object]
 
 INDEX_MAP_STRIDE = 4
@@ -78,7 +79,8 @@ class BatchCollator:
     def images(self, kind: Kind, values: Sequence[PendingImage | None]) -> Any:
         assert isinstance(kind, ImageKind)
         shape = (*self._shape(kind, values)[:-3], kind.bands, *self.size)
-        if self.staging != "none" and kind.is_rgb:
+        is_staged = self.levels is not None if self.staging == "levels" else self.staging != "none"
+        if is_staged and kind.is_rgb:
             return self._staged_images(values, shape)
         batch = self.buffers.empty(shape, kind.batch_dtype if self.levels is None else np.float32)
 
@@ -100,7 +102,7 @@ class BatchCollator:
         # Each sample's part of the batch, along its first axis.
         edges = edges_of(self.counts if layout == "packed" else [1] * len(values)).tolist()
         shape = (edges[-1], *shape[1 + (layout == "packed") :])
-        if self.staging != "none":
+        if self.staging in ("pixels", "jpeg"):
             return self._staged_masks(kind, moved, shape, edges)
         batch = self.buffers.empty(shape, kind.batch_dtype)
         is_sparse = isinstance(kind, Masks) and not kind.padding
@@ -143,7 +145,7 @@ class BatchCollator:
         self, values: Sequence[PendingImage | None], shape: tuple[int, ...]
     ) -> StagedImages:
         pixels, at = self.buffers.empty((prod(shape),), np.uint8), 0
-        staged = StagedImages(shape, self.levels, None)
+        staged = StagedImages(shape, self.levels, None, on_host=self.staging == "levels")
         for b, image in enumerate(values):
             if image is None:
                 continue

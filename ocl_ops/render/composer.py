@@ -63,12 +63,16 @@ class Composer:
             sample[f"{name}_size"] = transform.size
         return sample
 
-    def to_sample(self, view: View, samples: Samples, *, own_steps: bool = True) -> Sample:
-        """The view's sample with its pixels rendered, in the layout of a stored one."""
-        sample = self(view, samples) if own_steps else self._compose(view, samples, view.frames)
+    def to_sample(self, view: View, samples: Samples, only: Kinds | None = None) -> Sample:
+        """The view's sample with its pixels rendered, in the layout of a stored one.
+
+        Given `only` some fields, it is on its way, so those with steps of their own take none yet.
+        """
+        sample = self._compose(view, samples, view.frames) if only else self(view, samples)
+        sample = {name: sample[name] for name in only or sample if name in sample}
         for name, value in sample.items():
             if isinstance(value, PendingImage):
-                sample[name] = np.moveaxis(value.to_planes(), -3, -1)
+                sample[name] = value.to_pixels()
             elif isinstance(value, MaskSpans):
                 sample[name] = value.to_runs(self._kinds[name].batch_dtype)
         return sample

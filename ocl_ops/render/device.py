@@ -98,7 +98,7 @@ def _finished(batch: Batch, device: torch.device) -> Batch:
     finished = {}
     for name, value in batch.items():
         if isinstance(value, StagedImages):
-            value = _images(value, device)
+            value = value.normalized() if value.on_host else _images(value, device)
         elif isinstance(value, StagedMasks):
             value = _masks(value, device)
         elif isinstance(value, dict):  # A group of views.

@@ -1,14 +1,17 @@
 """The parts of a batch that a device finishes, in the small form in which they cross the bus."""
 
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from ocl_ops.arrays import Array, Size
+from ocl_ops.render.buffers import Buffers
 from ocl_ops.transforms.geometry import Geometry
 
 Place = tuple[int, ...]  # An index into the axes before a batch's (3,H,W).
+_NORMALIZED = Buffers(most_spare=2)
 
 
 @dataclass
@@ -19,6 +22,7 @@ class StagedImages:
         levels: (2,3) float32 gain and bias for each channel, or None to stay uint8.
         pixels: uint8: the (3,h,w) of each of `drawn` in turn, without padding.
         jpegs: Files that the device is to decode and move.
+        on_host: Whether to finish it by `normalized`, whatever the device.
     """
 
     shape: tuple[int, ...]
@@ -26,6 +30,19 @@ class StagedImages:
     pixels: Any
     drawn: list[tuple[Place, Size]] = field(default_factory=list)
     jpegs: list[tuple[Place, bytes, Geometry]] = field(default_factory=list)
+    on_host: bool = False
+
+    def normalized(self) -> Array:
+        from ocl_ops.transforms.warp_kernels import normalize
+
+        batch, at = _NORMALIZED.empty(self.shape, np.float32), 0
+        if len(self.drawn) < prod(self.shape[:-3]):
+            batch[:] = 0
+        assert self.levels is not None
+        for place, size in self.drawn:
+            planes, at = self.pixels[at : at + 3 * prod(size)], at + 3 * prod(size)
+            normalize(batch[place], planes.reshape(3, *size), self.levels)
+        return batch
 
 
 @dataclass

@@ -47,6 +47,11 @@ class CustomStepRunner:
         }
         self._composers: list[tuple[Kinds, Composer]] = []
         self._fields, self._kinds = SourceFields({}, frozenset(), ""), Kinds()
+        # Masks that are read only for our crops to judge objects by are dear for a library to move.
+        cutting = Effect.CROP | Effect.WARP
+        crops = [n for n, s in enumerate(self._steps) if s.effects & cutting and n not in custom]
+        crops += [len(self._steps)] * any(step.needs_masks for step in self._steps)
+        self._spare_masks, self._last_to_need_masks = "", max(crops, default=0)
         self._positions = count(-1, -1)  # Never a stored sample's, nor used twice.
         self._finished: dict[int, tuple[View, Kinds]] = {}
 
@@ -55,7 +60,10 @@ class CustomStepRunner:
     ) -> tuple[list[View], Kinds]:
         """Views that are ready to render, and their fields. `samples` gets those that they show."""
         if fields != self._fields:
-            self._fields, self._kinds = fields, Columns.choose(self._settings, *fields).kinds
+            columns = Columns.choose(self._settings, *fields)
+            self._fields, self._kinds = fields, columns.kinds
+            boxes, masks, _ = Locators.among(columns.kinds)
+            self._spare_masks = masks if boxes and masks not in columns.wanted else ""
         finished = []
         for view in views:
             self._finished = {}
@@ -113,11 +121,12 @@ class CustomStepRunner:
         self, step: CustomStep, deferred: DeferredStep, view: View, samples: Samples, kinds: Kinds
     ) -> tuple[View, Kinds]:
         composer, own = self._composer(kinds), samples[view.sources[0]]
+        if self._spare_masks and deferred.number >= self._last_to_need_masks:
+            kinds = {name: kind for name, kind in kinds.items() if name != self._spare_masks}
         try:
-            rendered = composer.to_sample(view, samples, own_steps=False)
+            sample = composer.to_sample(view, samples, only=kinds)
         except OclOpsError as error:
             raise type(error)(f"Sample {own[KEY]!r}: {error}") from error
-        sample = {name: rendered[name] for name in kinds if name in rendered}
         if len(view.sources) == 1 and "label" in sample:
             sample["label"] = own["label"]  # It is soft only once samples are mixed.
         if isinstance(step, LibraryStep):

@@ -59,6 +59,8 @@ class PlanRenderer:
             shown = [samples[position] for view in views for position in view.sources]
             fields = _fields_after(fields, given, shown, kinds)
         renderer = self.renderer(fields)
+        if samples and staging == "none":  # With or without workers, so that rounding is alike.
+            staging = "levels"
 
         def lay_out() -> PendingBatch:
             own = samples or {position: plan.samples[position] for position in plan.sources}

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ocl_ops.arrays import Array
+from ocl_ops.codecs.image import EncodedImage
 from ocl_ops.codecs.video import EncodedVideo
 from ocl_ops.errors import FieldError, SettingError
 from ocl_ops.transforms.base import Decoded, Transform
@@ -83,6 +84,12 @@ class PendingImage:
         self.render(planes)
         return planes
 
+    def to_pixels(self) -> Array:
+        """(...,h,w,C), in whichever order in memory takes the least work."""
+        if self.transform.is_identity and not self.edits and isinstance(self.source, EncodedImage):
+            return self._checked(self.source.decode()).pixels
+        return np.moveaxis(self.to_planes(), -3, -1)
+
     def _paint_on(self, planes: Array) -> None:
         for _, decoded in self._decode():
             Warp.of(self.transform).paint(planes, decoded, unchanged_levels(len(planes)))
@@ -108,7 +115,7 @@ class PendingImage:
             interleave = pixel_kernels(self.dtype, self.shape[-1]).interleave
             planes = source.to_planes()
             return ((at, self._checked(interleave(planes[at]))) for at in places)
-        return ((at, self._checked(np.ascontiguousarray(source[at]))) for at in places)
+        return ((at, self._checked(interleaved(source[at]))) for at in places)
 
     def _checked(self, pixels: Array, origin: Any = (0, 0), reduction: int = 1) -> Decoded:
         """The loops check no bounds, and a damaged store may misstate a size."""
@@ -123,6 +130,16 @@ class PendingImage:
         pixels = pixels.astype(self.dtype, casting="safe", copy=False).view()
         pixels.setflags(write=False)  # As raw pixels are, so that one compilation serves all.
         return Decoded(pixels, origin, reduction)
+
+
+def interleaved(pixels: Array) -> Array:
+    """(...,H,W,C), contiguous. NumPy is slow to make it so from planes."""
+    planes = np.moveaxis(pixels, -1, 0)
+    is_rgb = pixels.dtype == np.uint8 and pixels.shape[2:] == (3,)
+    if not (is_rgb and planes.flags.c_contiguous and planes.flags.writeable):
+        return np.ascontiguousarray(pixels)
+    made: Array = pixel_kernels(pixels.dtype, 3).interleave(planes)
+    return made
 
 
 def _grey_fill(colour: Array, bands: int) -> Array:
