@@ -21,6 +21,7 @@ def suites(data):
         "voc": [["streams.py", voc, "--only-masked", *each] for each in workloads],
         "coco": [["streams.py", coco, *each] for each in workloads],
         "unusual": [["streams.py", coco, "--unusual", *fastest]],
+        "transforms": [["custom_transforms.py", coco]],
         "clips": [["clips.py", *videos]],
         "patches": [["patches.py", min(coco.glob("*/*.jpg"), default=coco)]],
         "readers": [

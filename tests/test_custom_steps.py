@@ -353,3 +353,38 @@ def test_a_field_with_its_own_steps_takes_them_once(scenes):
         stream(scenes, v2.Resize((10, 10)), **options), stream(scenes, [], **options), strict=True
     ):
         assert_same(got["class_map"], plain["class_map"])
+
+
+def test_masks_that_are_not_wanted_change_no_object(scenes):
+    steps = [A.RandomCrop(44), alb.Rotate(p=1), v2.RandomCrop(30), A.RandomFlip()]
+    some = stream(scenes, steps, fields=["image", "instance_bbox"], normalize=ocl_ops.IMAGENET)
+    for got, whole in zip(some, stream(scenes, steps, normalize=ocl_ops.IMAGENET), strict=True):
+        assert_same(got["instance_bbox"], whole["instance_bbox"])
+        assert_same(got["image"], whole["image"])
+
+
+def test_normalising_after_a_transform_leaves_padding_at_zero(scenes):
+    options = {"normalize": ocl_ops.IMAGENET, "pad_to_multiple": 32}
+    unchanged = stream(scenes, v2.Identity(), **options)
+    for got, plain in zip(unchanged, stream(scenes, [], **options), strict=True):
+        assert_same(got["image"], plain["image"])
+
+
+@pytest.mark.parametrize("flip", [v2.RandomHorizontalFlip(1), alb.HorizontalFlip(p=1)], ids=repr)
+def test_a_clips_frames_and_masks_move_together(tmp_path, flip):
+    frames = np.stack([photo(16, 24, t) for t in range(5)])
+    masks = (frames[None, ..., :1] > np.array([100, 140]).reshape(2, 1, 1, 1, 1)).astype(np.uint8)
+    write_store([{"__key__": "a", "image": frames, "instance_mask": masks}], tmp_path)
+    [batch] = stream(tmp_path, [A.RandomClip(4), flip, A.RandomClip(2)])
+    shown = batch["frame_index"][0].numpy()
+    assert np.array_equal(batch["image"][0].permute(0, 2, 3, 1), frames[shown, :, ::-1])
+    assert np.array_equal(batch["instance_mask"][0], masks[..., 0][:, shown, :, ::-1])
+
+
+def test_grey_images_keep_their_band(tmp_path):
+    grey = photo(16, 24)[..., :1]
+    kinds = {"image": Kind("image", bands=1)}
+    write_store([{"__key__": "a", "image": grey}], tmp_path, kinds=kinds)
+    steps = [alb.HorizontalFlip(p=1), v2.RandomVerticalFlip(1), A.CenterCrop((16, 24))]
+    [batch] = stream(tmp_path, steps)
+    assert np.array_equal(batch["image"][0, 0], grey[::-1, ::-1, 0])

@@ -1,6 +1,6 @@
 """What one row of a batch shows, as data. No pixel is read to make it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from ocl_ops.arrays import Array, Size
@@ -66,6 +66,7 @@ class View:
         groups: Name -> views that take this one's place, each group as a batch of its own.
         deferred: The steps that are still to be taken. Until then, `size` is an estimate.
         earlier: The `origin` of the sample that a user's step made, if it shows that one.
+        earlier_frames: The stored numbers of that sample's frames.
         seed, epoch: What the view's random choices came from.
         window: Tells apart the windows that `sources` are positions in.
     """
@@ -76,6 +77,7 @@ class View:
     groups: "dict[str, list[View]] | None" = None
     deferred: tuple[DeferredStep, ...] = ()
     earlier: tuple[Size, Array] | None = None
+    earlier_frames: Sequence[int] | None = None
 
     def __init__(
         self,
@@ -116,6 +118,12 @@ class View:
         if self.earlier is None:
             return transform.source_size, transform.matrix
         return self.earlier[0], transform.matrix @ self.earlier[1]
+
+    @property
+    def stored_frames(self) -> list[int]:
+        """The numbers that `frames` have in the stored clip."""
+        earlier = self.earlier_frames
+        return [earlier[t] if earlier else t for t in self.frames or ()]
 
     def copy(self) -> "View":
         """One that steps can add to without changing this."""

@@ -149,7 +149,7 @@ class Renderer:
             lengths = [len(row.get("image", ())) for row in rows]
             fields["frame_valid"] = _leading(lengths, max(lengths))
         if self._frame_index and "frame_index" not in self._fields:
-            fields["frame_index"] = pad_stack([np.array(view.frames) for view in views], -1)
+            fields["frame_index"] = pad_stack([np.array(view.stored_frames) for view in views], -1)
         return fields
 
 

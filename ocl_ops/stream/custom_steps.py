@@ -142,6 +142,9 @@ class CustomStepRunner:
         frames = None if axis is None else range(shape[axis])
         made = View(Geometry.identity(shape[-3:-1]), position, frames, view.seed, view.epoch)
         made.window = view.window
+        if frames is not None:  # If a function changed their number, they are not known.
+            is_kept = len(frames) == len(view.stored_frames)
+            made.earlier_frames = view.stored_frames if is_kept else [-1] * len(frames)
         made.earlier = original_size, earlier * np.nan if matrix is None else matrix @ earlier
         return made, kinds
 

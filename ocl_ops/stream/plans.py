@@ -1,7 +1,7 @@
 """From a window of samples to batch plans: draw each sample's view, and bucket on its size."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +10,8 @@ import pyarrow as pa
 from ocl_ops.arrays import Array, Sample
 from ocl_ops.augment.planning import RowInfo, WindowViews, plan_views
 from ocl_ops.augment.view import View
+from ocl_ops.codecs.image import EncodedImage
+from ocl_ops.codecs.video import EncodedVideo
 from ocl_ops.fields.arrow import Rows, as_indices, shapes_in, to_table
 from ocl_ops.fields.kinds import KEY, Kinds
 from ocl_ops.sampling.bucketing import Batches
@@ -64,19 +66,23 @@ class BatchPlan:
         return list(dict.fromkeys(source for view in self.views for source in view.sources))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        samples = [self.samples[position] for position in self.sources]
-        kinds = {n: k for n, k in self.fields.kinds.items() if any(n in each for each in samples)}
+        sources = self.sources
         own = vars(self) | {
             "window_views": dict(zip(self.positions, self.views, strict=True)),
-            "samples": to_table(((each, kinds) for each in samples), kinds),
-            "repeats": {position: int(self.repeats[position]) for position in self.sources},
+            "samples": {position: _with_own_bytes(self.samples[position]) for position in sources},
+            "repeats": {position: int(self.repeats[position]) for position in sources},
         }
-        return _unpickled, ({name: own[name] for name in self.__dataclass_fields__},)
+        return BatchPlan, tuple(own[name] for name in self.__dataclass_fields__)
 
 
-def _unpickled(own: dict[str, Any]) -> BatchPlan:
-    own["samples"] = dict(zip(own["repeats"], Rows(own["samples"]), strict=True))
-    return BatchPlan(**own)
+def _with_own_bytes(sample: Sample) -> Sample:
+    """The sample, apart from the table and the file that its pictures point into."""
+    return {
+        name: replace(value, source=bytes(value.data))
+        if isinstance(value, EncodedImage | EncodedVideo)
+        else value
+        for name, value in sample.items()
+    }
 
 
 class Sizes(NamedTuple):

@@ -1,7 +1,7 @@
 """From a batch plan to a batch: run any operators on its samples, and render its views."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import reduce
 
@@ -16,6 +16,7 @@ from ocl_ops.fields.kinds import KEY, Kinds, merge_kinds
 from ocl_ops.ops.base import Operator
 from ocl_ops.ops.chain import Chain, generators_restored
 from ocl_ops.render.collator import Staging
+from ocl_ops.render.composer import Composer
 from ocl_ops.render.renderer import PendingBatch, Renderer
 from ocl_ops.stream.ahead import Rendering
 from ocl_ops.stream.columns import Columns
@@ -70,6 +71,14 @@ class PlanRenderer:
             return pending
 
         return Rendering(lay_out, len(plan.positions))
+
+    def warm_up(self, plan: BatchPlan) -> None:
+        """Load the loops that one view needs, and run none of the user's code."""
+        view = plan.views[0]
+        view = next(iter(view.groups.values()))[0] if view.groups else view
+        samples = {position: plan.samples[position] for position in view.sources}
+        with suppress(Exception):  # A worker will meet it again, in its turn.
+            Composer(plan.fields.kinds).to_sample(view, samples)
 
     def renderer(self, fields: SourceFields) -> Renderer:
         """For samples that have been through the operators."""

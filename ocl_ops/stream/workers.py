@@ -20,7 +20,7 @@ from concurrent.futures import Executor, Future
 from contextlib import closing, suppress
 from functools import cached_property, partial
 from importlib import import_module
-from itertools import cycle
+from itertools import chain, cycle
 from typing import Any, TypeVar
 
 import numpy as np
@@ -80,6 +80,10 @@ class Workers:
                 raise result
             return to_tensors(result, device)
 
+        plans = iter(plans)
+        if is_new and (first := next(plans, None)):
+            self._renderer.warm_up(first)  # Once for all workers, which then share that memory.
+            plans = chain([first], plans)
         numbered = zip(cycle(range(len(slots))), plans)
         sampler.slots = _one_ahead(pool.submit(slots.write, n, (p, staging)) for n, p in numbered)
         try:
