@@ -139,7 +139,7 @@ def test_commands_do_not_show_the_keys_in_an_address(tmp_path, monkeypatch, caps
     written = Store(replace(Store.open(tmp_path).manifest, report={"set_aside": []}))
     monkeypatch.setattr(prepare, "_read", lambda *_: ("voc", None))
     monkeypatch.setattr(ocl_ops, "write", lambda *_, **__: written, raising=False)
-    monkeypatch.setattr(preview, "open_stream", lambda _: [{}])
+    monkeypatch.setattr(preview, "open_stream", lambda *_, **__: [{}])
     prepare.run(build_parser().parse_args(["prepare", address, "out", "--format", "voc"]))
     assert capsys.readouterr().out.startswith("Read mock://b/x as voc")
     with pytest.raises(OclOpsError, match=r"^mock://b/x has no field"):

@@ -108,7 +108,7 @@ def _category_ids(sample: Sample, ids: dict[int, int] | None, names: dict[int, s
     if "instance_score" not in sample:
         raise FieldError(
             f"Sample {sample[KEY]!r} has no scored detections. Export the result of "
-            "predict(..., output='detections')."
+            "predict(..., output='detections'); for images and their labels, use ocl_ops.export."
         )
     labels: list[int] = sample["instance_category"].tolist()
     if ids is not None:
