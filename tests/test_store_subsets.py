@@ -1,6 +1,7 @@
 """Without Ray: opening a store, its subsets, and its classes."""
 
 import io
+import json
 import pickle
 import shutil
 from collections import Counter
@@ -254,6 +255,7 @@ def test_a_saved_subset_moves_with_its_store_and_notices_a_replacement(scenes, t
     subset.save(tmp_path / "a/splits/train.json")
     expected = by_key(subset), subset.class_names, subset.identity()
     file = (tmp_path / "a").rename(tmp_path / "b") / "splits/train.json"
+    file.write_text(json.dumps(json.loads(file.read_bytes()), indent=4, sort_keys=True))
     assert_same(
         (by_key(file), ocl_ops.open(file).class_names, ocl_ops.open(file).identity()), expected
     )

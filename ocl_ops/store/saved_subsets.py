@@ -5,6 +5,7 @@ import posixpath
 from base64 import b64decode, b64encode
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -29,7 +30,7 @@ def is_saved_subset(file: Folder) -> bool:
     with suppress(OSError):
         if file.is_file():
             with file.open("") as opened:
-                return f'"{_FORMAT}"'.encode() in opened.read(64)
+                return f'"{_FORMAT}"'.encode() in opened.read(128)
     return False
 
 
@@ -47,18 +48,19 @@ def save_subset(subset: RowGroupReader, file: Folder) -> None:
         "members": b64encode(np.packbits(members).tobytes()).decode(),
         "id_maps": {field: list(ids.items()) for field, ids in subset.id_maps.items()},
         "manifest": replace(subset.manifest, parts=[], key_index=None).to_json(),
+        "order": list(subset.kinds),
     }
     with writing_to(file):
         if file.exists() and not is_saved_subset(file):
             raise StoreError(f"{file} exists, and is not a saved subset. Name another file.")
-        file.save("", encode_checked(saved))
+        file.save("", encode_checked(_sorted(saved)))
 
 
 def load_subset(file: Folder) -> tuple[Manifest, Array | None, IdMaps]:
     """The store as it was when the subset was saved; the subset's rows; and its class ids."""
     with naming_bad_json(file):
         saved = json.loads(file.read(""))
-        check_checksum(saved)
+        check_checksum(_sorted(saved))
         # The relative path comes first, so that a store and its subsets can be moved together.
         folder = replace(file, path=posixpath.normpath(file.join(saved["relative_path"] or "")))
         if not folder.is_file(MANIFEST):
@@ -71,7 +73,13 @@ def load_subset(file: Folder) -> tuple[Manifest, Array | None, IdMaps]:
                 "replaced. Make the subset again."
             )
         then = Manifest.from_json(folder, saved["manifest"])
+        then = replace(then, kinds={name: then.kinds[name] for name in saved["order"]})
         manifest = replace(then, parts=parts, key_index=now.key_index, has_checksum=True)
         members = np.unpackbits(np.frombuffer(b64decode(saved["members"]), np.uint8))
         chosen = None if saved["samples"] == manifest.rows else np.flatnonzero(members)
         return manifest, chosen, {field: dict(ids) for field, ids in saved["id_maps"].items()}
+
+
+def _sorted(saved: Any) -> Any:
+    """People commit these files, and their formatters sort the keys."""
+    return json.loads(json.dumps(saved, sort_keys=True))
