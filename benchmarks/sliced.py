@@ -12,6 +12,7 @@ import json
 import tempfile
 import time
 from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
 
 import cv2
@@ -181,14 +182,14 @@ def compare(name, factory, scenes, whole_image, target):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--images", type=int, default=40, help="for the light detector")
+    parser.add_argument("--images", type=int, default=120, help="for the light detector")
     parser.add_argument(
         "--coco", type=Path, help="a folder with annotations/ and the images' folder"
     )
     parser.add_argument("--collages", type=int, default=4, help="for DETR")
     args = parser.parse_args()
     print("| detector | tool | images/s | ratio | AP | AP50 |\n|---|---|---|---|---|---|")
-    met = compare("blobs", Blobs, blob_scenes(args.images), False, 2)
+    met = compare("blobs", Blobs, islice(cycle(blob_scenes(8)), args.images), False, 2)
     if args.coco:
         met &= compare("DETR", Detr, coco_collages(args.coco, args.collages), True, 1)
     print(
