@@ -388,3 +388,23 @@ def test_grey_images_keep_their_band(tmp_path):
     steps = [alb.HorizontalFlip(p=1), v2.RandomVerticalFlip(1), A.CenterCrop((16, 24))]
     [batch] = stream(tmp_path, steps)
     assert np.array_equal(batch["image"][0, 0], grey[::-1, ::-1, 0])
+
+
+def test_transforms_that_look_at_labels_get_them_also_where_there_are_none(tmp_path, scenes):
+    bare = {"__key__": "bare", "image": photo(48, 64)}
+    write_store([scene(0), scene(3), bare], tmp_path, kinds=KINDS)
+
+    class Count(torch.nn.Module):
+        def forward(self, image, target):
+            assert len(target["boxes"]) in (0, 3)
+            return image, target
+
+    steps = [alb.RandomSizedBBoxSafeCrop(40, 40), v2.Compose([Count(), v2.RandomRotation(5)])]
+    [batch] = stream(tmp_path, steps)
+    assert batch["instance_valid"].sum() == 3
+    assert batch["instance_bbox_present"].tolist() == [key != "bare" for key in batch["__key__"]]
+    on_objects = [alb.CropNonEmptyMaskIfExists(4, 4)]
+    each = stream(
+        ocl_ops.open(scenes).select(["s1"]), on_objects, fields=["image", "instance_mask"]
+    )
+    assert all(batch["instance_mask"].any() for _ in range(8) for batch in each)

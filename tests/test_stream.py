@@ -250,7 +250,7 @@ def test_a_damaged_file_is_named(store, tmp_path, damage):
     [
         ({"batch_size": 0}, "batch_size"),
         ({"fields": ["mask"]}, "no field 'mask'.*instance_mask"),
-        ({"augment": [v2.Resize(8)]}, "ocl_ops.augment"),
+        ({"augment": [abs]}, "ocl_ops.augment"),
         ({"normalize": True}, "IMAGENET"),
         ({"normalize": ((124, 116, 104), (58, 57, 57))}, "divide .* by 255"),
     ],

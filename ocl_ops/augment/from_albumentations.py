@@ -11,7 +11,7 @@ import albumentations
 import numpy as np
 
 from ocl_ops.arrays import Array, is_tensor
-from ocl_ops.augment.library import LibraryStep, Targets
+from ocl_ops.augment.library import COVERAGE, LibraryStep, Targets
 from ocl_ops.errors import FieldError, SettingError
 from ocl_ops.transforms.image import interleaved
 
@@ -72,7 +72,7 @@ class AlbumentationsStep(LibraryStep):
 
         def put(name: str, type_: str, value: Array) -> None:
             """The first of each type goes under the type's own name, where transforms look."""
-            key = keys[name] = f"{type_}:{name}" if type_ in data else type_
+            key = keys[name] = f"{type_}:{name}" if type_ in data or name == COVERAGE else type_
             if key != type_ and key not in self._pipeline.additional_targets:
                 self._pipeline.add_targets({key: type_})
             data[key] = value
@@ -85,7 +85,8 @@ class AlbumentationsStep(LibraryStep):
             )
         for name, planes in targets.maps.items():
             is_one = len(planes) == 1 and name not in targets.per_object
-            put(name, *(("mask", planes[0]) if is_one else ("masks", planes)))
+            if len(planes):
+                put(name, *(("mask", planes[0]) if is_one else ("masks", planes)))
         for name, boxes in targets.boxes.items():
             boxes = boxes.clip(0, np.tile(targets.size[::-1], 2))
             put(name, "bboxes", _numbered(boxes)[(boxes[:, 2:] > boxes[:, :2]).all(axis=1)])
@@ -96,7 +97,7 @@ class AlbumentationsStep(LibraryStep):
         moved = Targets({n: _pixels(results[keys[n]]) for n in targets.images})
         moved.per_object, rows = targets.per_object, targets.objects
         for number, (name, boxes) in enumerate(targets.boxes.items()):
-            found = results[keys[name]].reshape(-1, 5)
+            found = np.reshape(results[keys[name]], (-1, 5))
             if number == 0 and name in targets.per_object:
                 rows, moved.boxes[name] = _survivors(found, data[keys[name]], targets)
             else:
@@ -105,7 +106,7 @@ class AlbumentationsStep(LibraryStep):
             absent = np.full((points.size // 2, 2), np.nan, np.float32)
             moved.points[name] = _in_place(name, results[keys[name]], absent).reshape(points.shape)
         for name in targets.maps:
-            planes = np.asarray(results[keys[name]])
+            planes = np.asarray(results[keys[name]]) if name in keys else np.zeros((0, *moved.size))
             moved.maps[name] = planes.reshape(-1, *planes.shape[-2:])
         if not np.array_equal(rows, targets.objects):
             deciding = next(iter(targets.boxes))

@@ -4,6 +4,7 @@ import re
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,10 @@ from ocl_ops.fields.clips import select
 from ocl_ops.transforms import Effect
 
 # A map of this value moves with the others. Where it has another, the library has padded.
-_COVERAGE, _COVERED = "__coverage__", 173
+COVERAGE, _COVERED = "__coverage__", 173
 # Each keypoint moves with two more at these steps from it, which show whether it was mirrored.
 _TRIANGLE = np.array([[0, 0], [8, 0], [0, 8]], np.float32)
+_FIRST = "instance_bbox", "instance_mask", "class_map"
 # Results in these types come back exact, and all of both libraries' kernels take them.
 _MAP_TYPES = {"b": np.uint8, "u": np.int32, "i": np.int32, "f": np.float32}
 
@@ -101,14 +103,20 @@ class LibraryStep(CustomStep):
         """
         if not self.moves:
             return sample | self.transform(Targets({"image": sample["image"]})).images, np.eye(3)
+        has_objects = any(len(sample.get(n, ())) for n, kind in kinds.items() if kind.per_instance)
+        if "instance_bbox" in kinds.keys() - sample.keys() and not has_objects:
+            # Transforms that look at boxes expect them, if only none.
+            result, matrix = self.apply(sample | {"instance_bbox": np.zeros((0, 4), "f4")}, kinds)
+            return {name: result[name] for name in sample}, matrix
         kinds = {name: kind for name, kind in kinds.items() if name in sample}
         given = _as_targets(sample, kinds)
-        if self.pads and (given.maps or given.points or self.only_fits) and not self.images_only:
-            given.maps[_COVERAGE] = np.full((1, *given.size), _COVERED, np.uint8)
+        has_maps = any(each.size for each in (given.maps | given.points).values())
+        if self.pads and (has_maps or self.only_fits) and not self.images_only:
+            given.maps[COVERAGE] = np.full((1, *given.size), _COVERED, np.uint8)
         moved = self.transform(given)
         for name, value in (moved.maps | moved.boxes | moved.points).items():
             _check_result(name, value, moved)
-        padded = moved.maps.pop(_COVERAGE)[0] != _COVERED if _COVERAGE in moved.maps else None
+        padded = moved.maps.pop(COVERAGE)[0] != _COVERED if COVERAGE in moved.maps else None
         result = _as_sample(sample, kinds, moved, padded)
         return result, _fitting_matrix(given.size, moved.size, padded) if self.only_fits else None
 
@@ -123,23 +131,25 @@ def _can_move(name: str, kind: Kind) -> bool:
 
 def _as_targets(sample: Sample, kinds: Mapping[str, Kind]) -> Targets:
     targets = Targets({"image": sample["image"]}, categories=sample.get("instance_category"))
-    for name in sorted(kinds, key=lambda name: name not in ("instance_bbox", "instance_mask")):
+    for name in sorted(kinds, key=lambda name: name not in _FIRST):
         kind, value = kinds[name], sample[name]
         if kind.per_instance:
             targets.objects = np.arange(len(value))
-        if name == "image" or not kind.moves or 0 in value.shape:
+        if name == "image" or not kind.moves:
             continue
         if isinstance(kind, ImageKind):
             targets.images[name] = value
         elif kind.on_pixels:
             planes = np.moveaxis(np.asarray(value), -1, -3)
             dtype = planes.dtype if planes.dtype == np.uint8 else _MAP_TYPES[planes.dtype.kind]
-            targets.maps[name] = np.array(planes.reshape(-1, *planes.shape[-2:]), dtype)
+            targets.maps[name] = np.array(
+                planes.reshape(prod(planes.shape[:-2]), *planes.shape[-2:]), dtype
+            )
         elif isinstance(kind, Boxes):
             targets.boxes[name] = np.array(value)
         else:
             points = value[..., None, :2] + (_TRIANGLE if isinstance(kind, Keypoints) else 0)
-            targets.points[name] = points.reshape(len(value), -1, 2)
+            targets.points[name] = points.reshape(len(value), prod(points.shape[1:-1]), 2)
         if kind.per_instance and len(targets.maps[name] if kind.on_pixels else value) == len(value):
             targets.per_object |= {name}
     return targets
@@ -147,7 +157,7 @@ def _as_targets(sample: Sample, kinds: Mapping[str, Kind]) -> Targets:
 
 def _check_result(name: str, value: Array, moved: Targets) -> None:
     if name in moved.maps and value.shape[-2:] != moved.size:
-        what = "the masks and maps" if name == _COVERAGE else repr(name)
+        what = "the masks and maps" if name == COVERAGE else repr(name)
         raise FieldError(f"it made the image {moved.size}, but {what} {value.shape[-2:]}.")
     if name in moved.per_object and len(value) != len(moved.objects):
         raise FieldError(
@@ -168,7 +178,7 @@ def _as_sample(
         value = select(sample[name], rows) if kind.per_instance else sample[name]
         like = value if name in moved.per_object else sample[name]
         if kind.on_pixels:
-            planes = moved.maps.get(name, np.zeros(0)).astype(kind.batch_dtype, copy=False)
+            planes = moved.maps[name].astype(kind.batch_dtype, copy=False)
             planes = planes.reshape(*like.shape[:-3], like.shape[-1], *moved.size)
             if padded is not None:
                 planes = np.where(padded, kind.batch_dtype.type(kind.padding), planes)

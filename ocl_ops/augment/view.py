@@ -95,6 +95,9 @@ class View:
     @property
     def sources(self) -> list[int]:
         """The positions of the rows that it shows, its own first."""
+        source = self.layers[0].source
+        if len(self.layers) == 1 and not (self.groups or self.deferred or isinstance(source, View)):
+            return [source]
         inner = [view for group in (self.groups or {}).values() for view in group]
         inner += [view for step in self.deferred for view in step.partners]
         found: list[int] = []
@@ -105,7 +108,7 @@ class View:
     @property
     def transform(self) -> Transform:
         """From the row's own stored image to the view."""
-        source, transform, *_ = self.layers[0]
+        source, transform = self.layers[0][:2]
         if not isinstance(source, View) or source.transform.is_identity:
             return transform
         inner = source.transform

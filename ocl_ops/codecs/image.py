@@ -201,7 +201,7 @@ def raw_codec(pixels: Array) -> str:
 
 
 def _decode_jpeg(data: bytes | memoryview, size: Size, bands: int, reduction: int) -> Array:
-    height, width = (-(-side // reduction) if reduction > 1 else 0 for side in size)
+    height, width = (-(-side // reduction) for side in size) if reduction > 1 else (0, 0)
     colours = "RGB" if bands == 3 else "GRAY"
     pixels: Array = simplejpeg.decode_jpeg(data, colours, min_height=height, min_width=width)
     return pixels

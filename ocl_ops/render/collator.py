@@ -29,6 +29,8 @@ Task = Callable[[], object]
 
 INDEX_MAP_STRIDE = 4
 _BYTES_PER_TASK = 4 << 20  # Of masks, which take far less time than decoding does.
+_SMALL_BYTES = 64 << 10  # For less than this of a sample, Python takes longer than the copying.
+_TASKS_FOR_SMALL_IMAGES = 16
 
 
 @dataclass(slots=True)
@@ -58,6 +60,12 @@ class BatchCollator:
         if not kind.ndim:
             return np.array([kind.padding if v is None else v for v in values], kind.batch_dtype)
         batch = np.full(self._shape(kind, values), kind.padding, kind.batch_dtype)
+        lengths = np.array([0 if value is None else len(value) for value in values])
+        given = [value for value in values if value is not None and len(value)]
+        if given and batch[0].nbytes < _SMALL_BYTES and len({v.shape[1:] for v in given}) == 1:
+            rows = batch[tuple(map(slice, (*batch.shape[:2], *given[0].shape[1:])))]
+            rows[np.arange(batch.shape[1]) < lengths[:, None]] = np.concatenate(given)
+            return batch
         for b, value in enumerate(values):
             if value is not None and value.size:
                 batch[b][tuple(map(slice, value.shape))] = value
@@ -84,13 +92,17 @@ class BatchCollator:
             return self._staged_images(values, shape)
         batch = self.buffers.empty(shape, kind.batch_dtype if self.levels is None else np.float32)
 
-        def render(b: int) -> None:
-            if (image := values[b]) is None or image.shape[:-3] != shape[1:-3]:
-                batch[b] = kind.padding  # Some of its frames or objects will not be rendered.
-            if image is not None:
-                self._render(b, image, batch[b], self.levels)
+        def render(rows: range) -> None:
+            for b in rows:
+                if (image := values[b]) is None or image.shape[:-3] != shape[1:-3]:
+                    batch[b] = kind.padding  # Some of its frames or objects will not be rendered.
+                if image is not None:
+                    self._render(b, image, batch[b], self.levels)
 
-        self.tasks += [(b, partial(render, b)) for b in range(len(batch))]
+        rows, first = range(len(batch)), values[0]
+        are_small = first is not None and prod(first.transform.source_size) * 3 < _SMALL_BYTES
+        step = max(len(rows) // _TASKS_FOR_SMALL_IMAGES, 1) if are_small else 1
+        self.tasks += [(b, partial(render, rows[b : b + step])) for b in rows[::step]]
         return batch
 
     def masks(self, kind: Kind, values: Sequence[MaskSpans | None]) -> Any:
@@ -108,6 +120,12 @@ class BatchCollator:
         is_sparse = isinstance(kind, Masks) and not kind.padding
 
         def paint(rows: range) -> None:
+            own, canvas = moved[rows.start : rows.stop], batch[edges[rows.start] : edges[rows.stop]]
+            if 0 < canvas.nbytes < _SMALL_BYTES * len(rows) and None not in own:
+                planes = prod(shape[1:-2])
+                firsts = [planes * (edges[b] - edges[rows.start]) for b in rows]
+                MaskSpans.at_planes(own, firsts, canvas.shape).paint(canvas, is_sparse=is_sparse)
+                return
             for b in rows:
                 if (spans := moved[b]) is None:
                     batch[edges[b] : edges[b + 1]] = kind.padding

@@ -1,5 +1,6 @@
 """An epoch of stores: where its batches begin and end, and the plans of any of them."""
 
+from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import cached_property
@@ -110,13 +111,13 @@ class StoredEpochs:
         try:
             following = next(waiting, None)
             while following:
-                plans, following = following.result(), None
+                plans, following = deque(following.result()), None
                 # From a disk, the next window waits for this one's last third, to save memory.
                 due = 0 if self.tables.is_remote else len(plans) * 2 // 3
-                yield from plans[:due]
-                following = next(waiting, None)
-                yield from plans[due:]
-                del plans
+                for number in range(len(plans)):
+                    if number == due:
+                        following = next(waiting, None)
+                    yield plans.popleft()  # Views that were kept would keep the collector busy.
         finally:
             readers.shutdown(cancel_futures=True)
             planner.shutdown(cancel_futures=True)

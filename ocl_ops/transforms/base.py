@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from enum import Flag, auto
-from functools import cached_property
-from typing import NamedTuple
+from functools import cache, cached_property
+from importlib import import_module
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -173,10 +174,9 @@ class Transform(ABC):
 
         A box of which nothing shows has no area.
         """
-        from ocl_ops.transforms import polygon_kernels
-
         flat = np.array(boxes, np.float64, order="C").reshape(-1, 4)
-        return polygon_kernels.move_boxes(flat, self.matrix, self.frame).reshape(boxes.shape)
+        moved: Array = _loops("polygon").move_boxes(flat, self.matrix, self.frame)
+        return moved.reshape(boxes.shape)
 
     def restore_boxes(self, boxes: Array) -> Array:
         """(...,4) in the result -> float32 bounds of their corners in the source, unclipped."""
@@ -192,9 +192,8 @@ class Transform(ABC):
 
     def move_mask(self, mask: RunLengthMask, background: int = 0) -> MaskSpans:
         """(...,H,W,1) -> (...,h,w,1), by the nearest pixel. What shows no source is background."""
-        from ocl_ops.transforms import span_kernels
-
         self.check_source(mask.shape)
+        span_kernels = _loops("span")
         lengths, values, window = mask.lengths, mask.values, (0, 0, *self.source_size)
         if mask.area > _HUGE_PIXELS and 2 * _area(self.source_window[0]) < mask.area:
             window = self.source_window[0]
@@ -251,6 +250,12 @@ def border_lines(size: Size) -> Array:
 
 def _area(region: Region) -> int:
     return (region[2] - region[0]) * (region[3] - region[1])
+
+
+@cache
+def _loops(name: str) -> Any:
+    """A module of kernels. An import statement would take a microsecond for each sample."""
+    return import_module(f"ocl_ops.transforms.{name}_kernels")
 
 
 def _project(matrix: Array, points: Array) -> Array:

@@ -137,7 +137,7 @@ class Geometry(Transform):
         reduction = first.reduction(min(row_shrink, column_shrink)) if first else 1
         return (top, left, bottom, right), reduction
 
-    @property
+    @cached_property
     def pixel_edges(self) -> tuple[Array, Array]:
         return _pixel_edges(self.rows), _pixel_edges(self.columns)
 

@@ -127,7 +127,8 @@ class PendingImage:
                 f"An image shaped {pixels.shape} is recorded as {self.transform.source_size}. "
                 "Write the store again."
             )
-        pixels = pixels.astype(self.dtype, casting="safe", copy=False).view()
+        is_cast = pixels.dtype != self.dtype
+        pixels = pixels.astype(self.dtype, casting="safe") if is_cast else pixels.view()
         pixels.setflags(write=False)  # As raw pixels are, so that one compilation serves all.
         return Decoded(pixels, origin, reduction)
 

@@ -36,14 +36,19 @@ class MaskSpans:
     @classmethod
     def join(cls, parts: Sequence["MaskSpans"], *, stacked: bool) -> "MaskSpans":
         """One after another along the first axis if `stacked`; otherwise side by side."""
-        first, spans = parts[0], np.concatenate([part.spans for part in parts])
-        counts = [len(part.spans) for part in parts]
+        if not stacked:
+            return cls.at_planes(parts, [0] * len(parts), parts[0].shape[:-1])
+        firsts = edges_of([prod(part.shape[:-3]) for part in parts])[:-1]
+        return cls.at_planes(parts, firsts, (sum(map(len, parts)), *parts[0].shape[1:-1]))
+
+    @classmethod
+    def at_planes(cls, parts: Sequence[Any], firsts: Any, shape: tuple[int, ...]) -> "MaskSpans":
+        """One (...,H,W) in which each part's planes begin at its number in `firsts`."""
+        spans, counts = np.concatenate([p.spans for p in parts]), [len(p.spans) for p in parts]
         spans[:, 4] += edges_of([len(part.values) for part in parts])[:-1].repeat(counts)
-        shape = first.shape
-        if stacked:
-            spans[:, 0] += edges_of([prod(part.shape[:-3]) for part in parts])[:-1].repeat(counts)
-            shape = (sum(map(len, parts)), *shape[1:])
-        return cls(shape, spans, np.concatenate([part.values for part in parts]), first.background)
+        spans[:, 0] += np.repeat(firsts, counts)
+        values = np.concatenate([part.values for part in parts])
+        return cls((*shape, 1), spans, values, parts[0].background)
 
     def padded(self, leading: tuple[int, ...]) -> "MaskSpans":
         """The same planes, at the start of longer leading axes."""
