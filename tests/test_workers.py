@@ -195,6 +195,6 @@ def test_workers_run_beside_ray_and_equal_its_tasks(cluster, photos):
     kept = ray.put("kept")
     forked = list(ocl_ops.Stream(photos, **options))
     assert_same(list(ocl_ops.Stream(photos, decode_on="cluster", **options)), forked)
-    live = ocl_ops.Stream(ocl_ops.load(photos), **options)
+    live = ocl_ops.Stream(ocl_ops.read(photos), **options)
     assert sorted(int(key) for batch in live for key in batch["__key__"]) == list(range(24))
     assert ray.get(kept) == "kept"

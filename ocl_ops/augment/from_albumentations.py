@@ -110,8 +110,8 @@ class AlbumentationsStep(LibraryStep):
             moved.maps[name] = planes.reshape(-1, *planes.shape[-2:])
         if not np.array_equal(rows, targets.objects):
             deciding = next(iter(targets.boxes))
-            for found in (moved.maps, moved.boxes, moved.points):
-                found |= {n: found[n][rows] for n in found.keys() & moved.per_object - {deciding}}
+            for own in (moved.maps, moved.boxes, moved.points):
+                own |= {n: own[n][rows] for n in own.keys() & moved.per_object - {deciding}}
         moved.objects = rows
         return moved
 
