@@ -19,7 +19,7 @@ from ocl_ops.sources.images.renaming import NameIndex, Renaming
 from ocl_ops.sources.listing import key_of, list_files, with_suffix
 
 _MOST_PROBES, _NAMES_SEEN, _PARTNERS_SEEN, _PAIRS_SEEN, _MOST_SERIES = 24, 5000, 8, 5, 64
-_LARGE_FILE = 1 << 20
+_LARGE_FILE, _FEW_NAMES = 1 << 20, 200
 # Pixels say whether a file is a map. Where they leave open which sort, these words do.
 _HINTS = {
     "depth": re.compile(r"depth|disp", re.I),
@@ -143,7 +143,8 @@ class _Search:
     def _next_series(self, rest: list[str]) -> Series | None:
         guesses = {}
         for name in _probes(rest):
-            if self.sizes[name] > _LARGE_FILE and not self.index.likeness(name).keys() - {name}:
+            names_are_quicker = self.sizes[name] > _LARGE_FILE or len(self.names) <= _FEW_NAMES
+            if names_are_quicker and not self.index.likeness(name).keys() - {name}:
                 continue
             if images := self._images_of(name):
                 guesses[Renaming.between(name, images[0])] = name, images
