@@ -87,7 +87,7 @@ class Report:
                 f"Mend them{remedy}."
             )
 
-    def check_and_print(self, max_bad: float | None) -> None:
+    def check_and_log(self, max_bad: float | None) -> None:
         """For a run with no manifest to name the files, so they are all logged."""
         self.check(max_bad)
         for line in (*map(str, self.set_aside), *self.summary()):

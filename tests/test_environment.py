@@ -45,7 +45,7 @@ def test_a_name_that_is_not_utf8_is_named(tmp_path):
 def test_control_characters_reach_no_log_error_or_output(tmp_path, caplog, capsys, monkeypatch):
     report = Report(1, set_aside=[BadSample("corrupt image", HOSTILE, HOSTILE)])
     with caplog.at_level(logging.INFO):
-        report.check_and_print(None)
+        report.check_and_log(None)
     with pytest.raises(OclOpsError) as refusal:
         report.check(0)
     kinds = {"label": ocl_ops.Kind(class_names={0: HOSTILE})}

@@ -110,7 +110,7 @@ class Reader(Generic[Item]):
             for table in task(found):
                 yield from decode_samples(table)
         if report is None:
-            found.check_and_print(None)
+            found.check_and_log(None)
 
     def tasks(self) -> list["Chunk[Item]"]:
         """The items, in groups that one task reads."""

@@ -76,12 +76,12 @@ def _dataset_tables(dataset: "Dataset", max_bad: float | None) -> Iterator[pa.Ta
         report = Report()
         for task in lineage.tasks.values():
             yield from (normalize_table(table, lineage.kinds) for table in task(report, id))
-        report.check_and_print(max_bad)
+        report.check_and_log(max_bad)
         return
     run = Run(dataset)
     known = run.origin.kinds
     yield from run.tables(lambda table: normalize_table(table, known))
-    run.report().check_and_print(max_bad)
+    run.report().check_and_log(max_bad)
 
 
 def _if_quicker_here(dataset: "Dataset") -> "Lineage | None":

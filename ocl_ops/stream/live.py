@@ -174,7 +174,7 @@ class LiveEpochs:
         known = Origin.of(self._source).kinds
         run = run_with(self._source, lambda table: normalize_table(table, known))
         yield from filter(len, run.tables())
-        check = Report.check_and_print if report else Report.check
+        check = Report.check_and_log if report else Report.check
         check(run.report(), None)
 
 
