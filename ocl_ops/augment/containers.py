@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ocl_ops.arrays import Array
 from ocl_ops.augment.settings import check_probability
 from ocl_ops.augment.step import Context, SizeDraws, Step, effects_of, extents_after, steps_in
@@ -73,7 +75,11 @@ class RandomChoice(Step):
 
     @property
     def children(self) -> Sequence[Step]:
-        return [step for steps in self.transforms for step in steps]
+        return [step for steps in self.branches for step in steps]
+
+    @property
+    def branches(self) -> Sequence[Sequence[Step]]:
+        return self.transforms
 
     def plan(self, view: View, context: Context) -> None:
         context.run(context.rng.choices(self.transforms, self.p)[0], view)
@@ -144,7 +150,11 @@ class Views(Step):
 
     @property
     def children(self) -> Sequence[Step]:
-        return [step for group in self.groups.values() for steps in group for step in steps]
+        return [step for steps in self.branches for step in steps]
+
+    @property
+    def branches(self) -> Sequence[Sequence[Step]]:
+        return [steps for group in self.groups.values() for steps in group]
 
     def plan(self, view: View, context: Context) -> None:
         groups: dict[str, list[View]] = {}
@@ -156,4 +166,12 @@ class Views(Step):
         view.groups = groups
 
     def extents(self, extents: Array, draws: SizeDraws) -> Array | None:
-        return _common_extents(next(iter(self.groups.values()))[:1], extents, draws)
+        each = [_common_extents([steps], extents, draws) for steps in self.branches]
+        known = [own for own in each if own is not None]
+        return joint_extents(np.array(known)) if len(known) == len(each) else None
+
+
+def joint_extents(extents: Array) -> Array:
+    """(V,...,3) of a sample's views -> (...,3): the largest size, with frames for all pixels."""
+    sizes, pixels = extents[..., 1:].max(axis=0), extents.prod(axis=-1).sum(axis=0)
+    return np.concatenate([-(-pixels // sizes.prod(axis=-1))[..., None], sizes], axis=-1)

@@ -198,14 +198,12 @@ class FilterBoxes(Step):
             )
 
     def plan(self, view: View, context: Context) -> None:
-        _filter(view, ObjectFilter(self.min_size, self.min_visibility, self.max_aspect_ratio))
-
-
-def _filter(view: View, rule: ObjectFilter) -> None:
-    view.object_filter = rule
-    for layer in view.layers:
-        if isinstance(layer.source, View):  # Its crops count too, but its sizes are not the last.
-            _filter(layer.source, ObjectFilter(0, rule.min_visibility, math.inf))
+        size, visibility, aspect_ratio = view.object_filter or (0, 0, math.inf)
+        view.object_filter = ObjectFilter(
+            max(size, self.min_size),
+            max(visibility, self.min_visibility),
+            min(aspect_ratio, self.max_aspect_ratio),
+        )
 
 
 def _scaled(geometry: Geometry, scale: float, step: Any) -> Geometry:

@@ -6,7 +6,14 @@ from dataclasses import KW_ONLY, dataclass
 import numpy as np
 
 from ocl_ops.arrays import Array
-from ocl_ops.augment.settings import Fill, as_colour, check_probability, check_range, whole_numbers
+from ocl_ops.augment.settings import (
+    GREY,
+    Fill,
+    as_colour,
+    check_probability,
+    check_range,
+    whole_numbers,
+)
 from ocl_ops.augment.spatial import Sides, fitted_size, with_sizes
 from ocl_ops.augment.step import Context, SizeDraws, Step
 from ocl_ops.augment.view import Layer, View
@@ -29,7 +36,7 @@ class Mosaic(Step):
     size: Sides
     _: KW_ONLY
     center_range: tuple[float, float] = (0.5, 1.5)
-    fill: Fill = 114
+    fill: Fill = GREY
     num_classes: int | None = None
 
     effects = Effect.MOVE | Effect.CROP | Effect.WARP | Effect.MIX
@@ -39,6 +46,7 @@ class Mosaic(Step):
         object.__setattr__(self, "size", (sides[0], sides[-1]))
         check_range("center_range", self.center_range, highest=2)
         as_colour(self.fill)
+        _check_classes(self.num_classes)
 
     def plan(self, view: View, context: Context) -> None:
         assert isinstance(self.size, tuple)
@@ -77,8 +85,7 @@ class PairStep(Step):
         check_probability(self.p)
         if not self.alpha > 0:
             raise SettingError(f"alpha must be above 0, not {self.alpha!r}.")
-        if self.num_classes is not None:
-            whole_number("num_classes", self.num_classes)
+        _check_classes(self.num_classes)
 
     def plan(self, view: View, context: Context) -> None:
         if context.rng.random() < self.p:
@@ -129,12 +136,15 @@ class CopyPaste(Step):
     """
 
     p: float = 0.5
+    _: KW_ONLY
+    num_classes: int | None = None
 
     effects = Effect.MOVE | Effect.CROP | Effect.MIX
     needs_masks = True
 
     def __post_init__(self) -> None:
         check_probability(self.p)
+        _check_classes(self.num_classes)
 
     def plan(self, view: View, context: Context) -> None:
         [partner] = context.partners(view, 1)
@@ -144,3 +154,8 @@ class CopyPaste(Step):
 
     def extents(self, extents: Array, draws: SizeDraws) -> Array:
         return extents
+
+
+def _check_classes(count: int | None) -> None:
+    if count is not None:
+        whole_number("num_classes", count)

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from ocl_ops.arrays import Array, Size
+from ocl_ops.augment.containers import joint_extents
 from ocl_ops.augment.step import (
     Context,
     SizeDraws,
@@ -76,8 +77,7 @@ class WindowViews:
         if extents is not None:
             return extents
         self._planned = [self[position] for position in range(len(self))]
-        shown = (next(iter(v.groups.values()))[0] if v.groups else v for v in self._planned)
-        return np.array([(len(view.frames or [0]), *view.size) for view in shown]).reshape(-1, 3)
+        return np.array(list(map(_extents_of, self._planned))).reshape(-1, 3)
 
     def _start(self, position: int, seed: int) -> View:
         frames, height, width = self._rows.shapes[position].tolist()
@@ -113,6 +113,12 @@ def plan_view(
 def plan_transform(steps: Sequence[Step], size: Size, seed: int | str, epoch: int = 0) -> Transform:
     """Where these steps take the pixels of an image of this size."""
     return plan_view(steps, (*size, 3), seed, epoch=epoch).transform
+
+
+def _extents_of(view: View) -> Sequence[int] | Array:
+    if not view.groups:
+        return len(view.frames or [0]), *view.size
+    return joint_extents(np.array([_extents_of(v) for own in view.groups.values() for v in own]))
 
 
 def _seeds(rows: RowInfo, seed: int, epoch: int) -> Array:

@@ -13,6 +13,13 @@ from ocl_ops.transforms.base import INTERPOLATIONS, Interpolation
 Fill = float | Sequence[float] | None
 
 
+class _DefaultLevel(int):
+    """Unlike a level that was asked for, it is not put in an image of floats."""
+
+
+GREY = _DefaultLevel(114)
+
+
 def whole_numbers(
     name: str, given: Any, *, counts: Sequence[int] = (), minimum: int = 1
 ) -> tuple[int, ...]:
@@ -47,14 +54,14 @@ def as_interpolation(interpolation: Any, antialias: bool) -> Interpolation:
 
 
 def as_colour(fill: Fill, name: str = "fill") -> Array | None:
-    """(3,) float32 from one level or three, or None."""
+    """(3,) float32 from one level or three; uint8 for GREY; or None."""
     if fill is None:
         return None
     levels = np.asarray(fill)
     is_numbers = levels.dtype.kind in "iuf" and levels.shape in ((), (1,), (3,))
     if not (is_numbers and ((levels >= 0) & (levels <= 255)).all()):
         raise SettingError(f"{name} must be one level from 0 to 255, or three, not {fill!r}.")
-    return np.broadcast_to(levels, 3).round().astype(np.float32)
+    return np.full(3, levels, np.uint8 if isinstance(fill, _DefaultLevel) else np.float32)
 
 
 def symmetric_range(name: str, given: Any) -> tuple[float, float]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from ocl_ops.arrays import Array, Size
 from ocl_ops.augment.settings import (
+    GREY,
     Fill,
     as_colour,
     as_interpolation,
@@ -239,7 +240,7 @@ class Letterbox(FixedSize):
     """Fit the image in `size`, in its own proportions, and pad it on both sides with `fill`."""
 
     _: KW_ONLY
-    fill: Fill = 114
+    fill: Fill = GREY
     scale_up: bool = True
     interpolation: Any = "bilinear"
     antialias: bool = True

@@ -157,6 +157,15 @@ class Step(ABC):
         """The steps that this one holds."""
         return ()
 
+    @property
+    def branches(self) -> Sequence[Sequence["Step"]]:
+        """Its `children`, as lists of which no view takes more than one."""
+        return [self.children]
+
+    @property
+    def crops_by_boxes(self) -> bool:
+        return self.needs_boxes and Effect.CROP in self.effects
+
     def epoch_changes(self) -> set[int]:
         """The epochs in which it starts to do something else."""
         return {epoch for child in self.children for epoch in child.epoch_changes()}

@@ -13,6 +13,7 @@ from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.errors import FieldError, SettingError
 from ocl_ops.fields import storage
 from ocl_ops.fields.storage import TEXT_DTYPES
+from ocl_ops.ragged.stacking import pad_stack
 from ocl_ops.transforms import Effect, Transform
 
 BOX_FORMATS = ("xyxy", "xywh", "cxcywh", "yxyx")
@@ -233,7 +234,13 @@ class Kind(metaclass=_ByRole):
             return values[0]
         if self.dtype in TEXT_DTYPES:
             return [row for value in values for row in value]
-        return np.concatenate([value for value in values if len(value)] or values[:1])
+        filled = [value for value in values if len(value)] or values[:1]
+        if len({value.shape[1:] for value in filled}) == 1:
+            return np.concatenate(filled)
+        rows: Array = pad_stack(
+            [row.astype(self.batch_dtype) for v in filled for row in v], self.padding
+        )
+        return rows
 
     # Collating
 
@@ -248,8 +255,8 @@ class Kind(metaclass=_ByRole):
     @cached_property
     def batch_dtype(self) -> np.dtype[Any]:
         """The field's, widened if its padding does not fit."""
-        dtype = np.dtype(self.dtype)
-        return np.promote_types(dtype, np.min_scalar_type(self.fill)) if self.fill else dtype
+        dtype, fill = np.dtype(self.dtype), self.padding
+        return np.promote_types(dtype, np.min_scalar_type(fill)) if fill else dtype
 
     @property
     def empty_shape(self) -> tuple[int, ...]:

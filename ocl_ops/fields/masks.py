@@ -102,6 +102,12 @@ class LabelMap(RunLengthKind):
             kind = kind.updated(fill=-1) if max(runs.values.max(), named) > IGNORE else kind
         return runs, kind
 
+    @property
+    def padding(self) -> int:
+        if self.fill is None and self.class_names:  # 0 would be a class.
+            return IGNORE if max(self.class_names)[0] < IGNORE else -1
+        return super().padding
+
     def merge(self, name: str, other: Kind) -> Kind:
         if {self.fill, other.fill} == {IGNORE, -1}:
             return self.updated(fill=-1).merge(name, other.updated(fill=-1))

@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from ocl_ops.stream.stream import Stream
 
 _OBJECTS = ("instance_bbox", "instance_category", "instance_obb", "instance_keypoints")
-_GREY = 114
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,8 @@ class StreamRecipe(Recipe):
         return super().settings | self.options
 
     def stream(self, store: Any, **settings: Any) -> "Stream":
-        stores = [ocl_ops.open(each) for each in (store if isinstance(store, list) else [store])]
+        given = store if isinstance(store, list | tuple) else [store]
+        stores = [ocl_ops.open(each) for each in given]
         fields = [name for name in self.fields if any(name in each.kinds for each in stores)]
         return super().stream(store, **{"fields": fields} | settings)
 
@@ -43,11 +43,11 @@ def yolo(size: int = 640, *, mosaic_epochs: Sequence[int] | None = None) -> Reci
     Args:
         mosaic_epochs: Such as `range(90)`, to train the last epochs on single images.
     """
-    mosaic = A.Mosaic(size, fill=_GREY)
+    mosaic = A.Mosaic(size)
     steps = [
         mosaic if mosaic_epochs is None else A.During([mosaic], mosaic_epochs),
-        A.Letterbox(size, fill=_GREY),
-        A.RandomAffine(translate=(0.1, 0.1), scale=(0.5, 1.5), fill=_GREY),
+        A.Letterbox(size),
+        A.RandomAffine(translate=(0.1, 0.1), scale=(0.5, 1.5)),
         A.FilterBoxes(min_size=2, min_visibility=0.1, max_aspect_ratio=100),
         A.RandomFlip(),
         A.RandomHSV(),
@@ -57,7 +57,7 @@ def yolo(size: int = 640, *, mosaic_epochs: Sequence[int] | None = None) -> Reci
 
 
 def yolo_eval(size: int = 640) -> Recipe:
-    return replace(yolo(size), augment=[A.Letterbox(size, fill=_GREY)], shuffle=False)
+    return replace(yolo(size), augment=[A.Letterbox(size)], shuffle=False)
 
 
 def dino(global_size: int = 224, local_size: int = 96, local_views: int = 8) -> Recipe:

@@ -15,7 +15,13 @@ from ocl_ops.fields import ImageKind, Masks, Overlay, SoftLabel
 from ocl_ops.fields.clips import select_frames
 from ocl_ops.fields.kinds import KEY, Kinds
 from ocl_ops.render.decode_cache import DecodeCache
-from ocl_ops.render.objects import Locators, count_objects, select_objects
+from ocl_ops.render.objects import (
+    VISIBILITY,
+    VISIBILITY_KIND,
+    Locators,
+    count_objects,
+    select_objects,
+)
 from ocl_ops.transforms import Transform
 from ocl_ops.transforms.image import PendingImage
 from ocl_ops.transforms.spans import MaskSpans
@@ -47,7 +53,7 @@ class Composer:
         self._images = [name for name, kind in self._moving.items() if isinstance(kind, ImageKind)]
         self._soft = [name for name, kind in kinds.items() if isinstance(kind, SoftLabel)]
         self._locators, self._cache = Locators.among(kinds, self._moving), cache
-        self._classes = classes
+        self._classes, self._with_visibility = classes, kinds | {VISIBILITY: VISIBILITY_KIND}
         self.own_frames = [name for name in self._field_steps if kinds[name].moves]
 
     def __call__(self, view: View, samples: Samples) -> Sample:
@@ -77,21 +83,26 @@ class Composer:
                 sample[name] = value.to_runs(self._kinds[name].batch_dtype)
         return sample
 
-    def _compose(self, view: View, samples: Samples, frames: range | None) -> Sample:
-        parts = []
+    def _compose(
+        self, view: View, samples: Samples, frames: range | None, outer: ObjectFilter | None = None
+    ) -> Sample:
+        parts, rule = [], outer or view.object_filter
         for source, transform, objects, *_ in view.layers:
             if isinstance(source, View):
-                part = self._compose(source, samples, frames)
+                # Its crops count too, but its sizes are not the last.
+                inner = rule and ObjectFilter(0, rule.min_visibility, np.inf)
+                part = self._compose(source, samples, frames, inner)
             else:
                 part = self._stored(samples[source], (view.window, source), frames)
             if objects is not None:
                 part = select_objects(part, self._kinds, objects)
-            part = self._move(part, self._moving, self._locators, transform, view.object_filter)
-            parts.append(part)
-        sample = parts[0] if len(parts) == 1 else self._join(parts, view.layers)
+            parts.append(self._move(part, self._moving, self._locators, transform, rule))
+        sample = parts[0] if len(parts) == 1 else self._join(parts, view.layers, rule)
+        if not outer:
+            sample.pop(VISIBILITY, None)
         if view.fill is not None:
             for name in filter(sample.__contains__, self._images):
-                sample[name].fill = view.fill
+                sample[name].set_fill(view.fill)
         if view.edits and "image" in sample:
             sample["image"].edits += view.edits
         return sample
@@ -130,10 +141,12 @@ class Composer:
             if name in sample:
                 moved[name] = kind.move(sample[name], transform)
         if any(locators) and (rule or transform.hides_pixels):
-            return locators.after_moving(self._kinds, sample, moved, transform, rule)
+            return locators.after_moving(self._with_visibility, sample, moved, transform, rule)
         return moved
 
-    def _join(self, parts: list[Sample], layers: Sequence[Layer]) -> Sample:
+    def _join(
+        self, parts: list[Sample], layers: Sequence[Layer], rule: ObjectFilter | None
+    ) -> Sample:
         overlays: list[Overlay] = []
         for number, layer in enumerate(layers):
             cover = None
@@ -142,7 +155,7 @@ class Composer:
             elif layer.covers:
                 cover = layer.transform.coverage()
             if cover is not None:
-                parts[:number] = [self._covered(part, cover) for part in parts[:number]]
+                parts[:number] = [self._covered(part, cover, rule) for part in parts[:number]]
             share = _share(layer, cover) if self._soft else 1
             if cover is not None or layer.opacity < 1:
                 overlays = [each._replace(share=each.share * (1 - share)) for each in overlays]
@@ -151,7 +164,7 @@ class Composer:
         overlays = [each._replace(share=each.share / total) for each in overlays]
 
         joined, counts = {}, [count_objects(part, self._kinds) for part in parts]
-        for name, kind in self._kinds.items():
+        for name, kind in self._with_visibility.items():
             having = [number for number, part in enumerate(parts) if name in part]
             if not having or not (kind.per_instance or kind.moves or having[0] == 0):
                 continue
@@ -172,13 +185,13 @@ class Composer:
             allowed = (masks.areas() > 0) & ~part.get("instance_crowd", np.False_)
             chosen = np.array([k for k in allowed.nonzero()[0] if rng.random() < p], int)
             cover = masks[chosen].union()
-        part = select_objects(part, self._kinds, chosen)
+        part = select_objects(part, self._with_visibility, chosen)
         whole = (n for n, k in self._moving.items() if n in part and not k.per_instance)
         return part | {n: self._kinds[n].hide(part[n], ~cover) for n in whole}, cover
 
-    def _covered(self, part: Sample, cover: Array) -> Sample:
+    def _covered(self, part: Sample, cover: Array, rule: ObjectFilter | None) -> Sample:
         left = {n: kind.hide(part[n], cover) for n, kind in self._moving.items() if n in part}
-        return self._locators.after_covering(self._kinds, part, part | left, cover)
+        return self._locators.after_covering(self._with_visibility, part, part | left, cover, rule)
 
 
 def _share(layer: Layer, cover: Array | None) -> float:

@@ -13,6 +13,9 @@ from ocl_ops.render.object_kernels import large_enough
 from ocl_ops.transforms import Transform
 
 _LEAST_SIDE = 1e-3  # In pixels. Less is what rounding leaves of a box that was cut away.
+# While a view is composed: the share of each box that its crops have left so far.
+VISIBILITY = "__visibility__"
+VISIBILITY_KIND = Kind(per_instance=True, fill=1, dtype="float64", ndim=1)
 
 
 class Locators(NamedTuple):
@@ -62,7 +65,9 @@ class Locators(NamedTuple):
             keep = _large_enough(bounds[self.boxes], rule.min_size, rule.max_aspect_ratio)
             if rule.min_visibility:
                 shares = transform.visible_shares(before[self.boxes])
-                keep &= (shares if shares.ndim == 1 else shares.max(axis=1)) >= rule.min_visibility
+                shares = shares if shares.ndim == 1 else shares.max(axis=1, initial=0)
+                after[VISIBILITY] = shares * before[VISIBILITY] if VISIBILITY in before else shares
+                keep &= after[VISIBILITY] >= rule.min_visibility
         for name, boxes in bounds.items():
             if np.count_nonzero(gone := keep > _large_enough(boxes)):
                 # What had no area was not cut away.
@@ -70,12 +75,19 @@ class Locators(NamedTuple):
         return _only(after, kinds, keep)
 
     def after_covering(
-        self, kinds: Mapping[str, Kind], before: Sample, after: Sample, hidden: Array
+        self,
+        kinds: Mapping[str, Kind],
+        before: Sample,
+        after: Sample,
+        hidden: Array,
+        rule: ObjectFilter | None,
     ) -> Sample:
         """`after`, with boxes around what an (h,w) bool leaves of them, and less any it hides."""
         count = count_objects(after, kinds)
         had_mask, keep = np.zeros(count, bool), np.ones(count, bool)
         boxes = after[self.boxes].copy() if self.boxes in after else None
+        if boxes is None and self.oriented in after:
+            boxes = kinds[self.oriented].bounds(after[self.oriented]).clip(0)
         if self.masks in after:
             kind = kinds[self.masks]
             assert isinstance(kind, Masks)
@@ -87,7 +99,10 @@ class Locators(NamedTuple):
             for k in (~had_mask & _large_enough(boxes)).nonzero()[0]:
                 boxes[k] = _uncovered(boxes[k], hidden)
                 keep[k] = boxes[k].any()
+        if boxes is not None and self.boxes in after:
             after[self.boxes] = boxes
+            if rule:
+                keep &= _large_enough(boxes, rule.min_size, rule.max_aspect_ratio)
         return _only(after, kinds, keep)
 
 

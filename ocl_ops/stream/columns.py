@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ocl_ops.augment.custom import CustomStep
 from ocl_ops.augment.step import Step, all_steps, effects_of
 from ocl_ops.errors import SettingError
-from ocl_ops.fields import ImageKind, Masks, SoftLabel
+from ocl_ops.fields import ImageKind, Kind, Masks, SoftLabel
 from ocl_ops.fields.arrow import shape_columns
 from ocl_ops.fields.kinds import CANONICAL, KEY, Kinds
 from ocl_ops.render.composer import Composer
@@ -89,9 +89,9 @@ class Columns(NamedTuple):
         own_steps = {name: steps for name, steps in own_steps.items() if name in read}
         if not settings.operators:
             _check_steps(settings.augment, read, own_steps)
-            for kind in map(kinds.get, wanted):
-                if settings.normalize and isinstance(kind, ImageKind):
-                    settings.normalize.levels_for(kind)  # Refuses numbers that do not suit it.
+            _check_order(settings.augment, read.get(boxes))
+            for name in wanted:
+                _check_output(name, kinds, settings)
         return cls(read, wanted, sizing, boxes, masks, own_steps)
 
     @property
@@ -178,7 +178,7 @@ def _check_steps(
     augment: Sequence[Step], kinds: Kinds, own_steps: Mapping[str, Sequence[Step]]
 ) -> None:
     """Refuse a combination of steps and fields that has no meaning."""
-    effects, earlier = effects_of(augment), Effect.NONE
+    effects = effects_of(augment)
     for name, kind in kinds.items():
         kind.check_effects(name, effects_of(own_steps[name]) if name in own_steps else effects)
         if name in own_steps and kind.moves and effects & (Effect.MIX | Effect.REPEAT):
@@ -187,12 +187,46 @@ def _check_steps(
                 "repeat samples. Leave it out of `fields`."
             )
     for step in all_steps(augment):
-        if step.needs_boxes and Effect.CROP in step.effects and Effect.MIX in earlier:
-            raise SettingError(f"{type(step).__name__} must come before samples are mixed.")
         if isinstance(step, CustomStep):
             step.check({name: kind for name, kind in kinds.items() if name not in own_steps})
-        earlier |= step.effects
     _class_count(augment, kinds if Effect.MIX in effects else {})
+
+
+def _check_order(steps: Sequence[Step], boxes: Kind | None, earlier: Effect = Effect.NONE) -> None:
+    """A crop that is chosen by its boxes needs those of one picture."""
+    for step in steps:
+        if step.crops_by_boxes and Effect.MIX in earlier:
+            raise SettingError(f"{type(step).__name__} must come before samples are mixed.")
+        if step.crops_by_boxes and boxes and boxes.ndim > 2:
+            raise SettingError(
+                f"{type(step).__name__} needs one box for each object, and these have one in each "
+                "frame. Use RandomResizedCrop."
+            )
+        for branch in step.branches:
+            _check_order(branch, boxes, earlier)
+        earlier |= effects_of([step])
+
+
+def _check_output(name: str, kinds: Kinds, settings: Settings) -> None:
+    """Refuse settings that cannot be applied to this field of a batch."""
+    kind = kinds[name]
+    if (
+        settings.masks == "index"
+        and isinstance(kind, Masks)
+        and kind.per_instance
+        and kind.ndim > 4
+    ):
+        raise SettingError(f'{name!r} has frames, so masks="index" cannot hold it. Use "packed".')
+    if not isinstance(kind, ImageKind):
+        return
+    if settings.normalize:
+        settings.normalize.levels_for(kind)  # Refuses numbers that do not suit it.
+    may_have_image = "image" in kinds or settings.applies_functions
+    if not may_have_image and Effect.RECOLOUR in effects_of(settings.augment):
+        raise SettingError(
+            f"Steps that change colours act on 'image' alone, and there is only {name!r}. Rename "
+            "it with ops.RenameFields."
+        )
 
 
 def _own_steps(

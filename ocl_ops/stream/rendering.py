@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ocl_ops.arrays import Sample
+from ocl_ops.augment.step import all_steps
 from ocl_ops.augment.view import View
 from ocl_ops.codecs.image import EncodedImage
 from ocl_ops.errors import SettingError
@@ -24,6 +25,7 @@ from ocl_ops.stream.custom_steps import CustomStepRunner
 from ocl_ops.stream.generators import SeedHeldGenerators, find_generators, states_kept
 from ocl_ops.stream.plans import BatchPlan, SourceFields
 from ocl_ops.stream.settings import Settings
+from ocl_ops.transforms import Effect
 
 
 class DeclareKinds(Operator):
@@ -93,7 +95,8 @@ class PlanRenderer:
         settings, before = self._settings, plan.fields.kinds
         if not settings.operators:
             return plan.fields, None
-        sizing = Columns.choose(settings, *plan.fields).sizing
+        columns = Columns.choose(settings, *plan.fields)
+        sizing, cropping = columns.sizing, _first_crop_by_boxes(settings)
         samples = {position: fetched(plan.samples[position]) for position in plan.sources}
         results: dict[int, tuple[Sample, Kinds]] = {}
         with _undisturbed(self._generators):
@@ -108,9 +111,29 @@ class PlanRenderer:
                         "Filter, split and resize in ocl_ops.apply or `augment`."
                     )
                 [results[position]] = made
+                if cropping and _has_other_rows(sample, made[0][0], columns.boxes):
+                    raise SettingError(
+                        f"Sample {sample[KEY]!r}: {cropping} is drawn from the stored boxes, and "
+                        "`operators` change which objects there are. Run them in ocl_ops.apply, "
+                        f"or in an augment.Apply before {cropping}."
+                    )
         kinds = reduce(merge_kinds, (own for _, own in results.values()))
         after = {position: sample for position, (sample, _) in results.items()}
         return _fields_after(plan.fields, samples.values(), list(after.values()), kinds), after
+
+
+def _first_crop_by_boxes(settings: Settings) -> str:
+    """The name of a step that picks objects by their stored rows, or ""."""
+    for step in all_steps(settings.augment):
+        if step.crops_by_boxes or Effect.CUSTOM in step.effects:  # Later ones see the results.
+            return type(step).__name__ if step.crops_by_boxes else ""
+    return ""
+
+
+def _has_other_rows(before: Sample, after: Sample, boxes: str) -> bool:
+    old, new = (np.reshape(each.get(boxes, ()), (-1, 4)).tolist() for each in (before, after))
+    is_reordered = old != new and sorted(old) == sorted(new)
+    return boxes in after and (len(old) != len(new) or is_reordered)
 
 
 def _fields_after(

@@ -50,6 +50,17 @@ class PendingImage:
     def __getitem__(self, rows: Any) -> "PendingImage":
         return PendingImage(self.source[rows], self.transform, self.dtype)
 
+    def set_fill(self, colour: Array) -> None:
+        """From a step's three levels. Those in uint8 are a default, which does not suit floats."""
+        bands = self.shape[-1]
+        if bands != 3 and np.ptp(colour):
+            raise SettingError(f"An image of {bands} bands takes one level as its fill, not three.")
+        if self.dtype.kind == "f" and colour.dtype == np.uint8:
+            self.fill = None
+            return
+        levels = colour.astype(np.float32) if bands == 3 else np.full(bands, colour[0], np.float32)
+        self.fill = levels if self.dtype.kind == "f" else levels.round()
+
     def add_beside(self, other: "PendingImage") -> None:
         """Also show another, on the pixels where that shows its source."""
         self.edits += (other._paint_on,)
@@ -63,16 +74,15 @@ class PendingImage:
         bands = self.shape[-1]
         unchanged = unchanged_levels(bands)
         levels = unchanged if levels is None else levels
-        fill = self.fill if self.fill is None or bands == 3 else _grey_fill(self.fill, bands)
         for place, decoded in self._decode():
             target = canvas[place] if place else canvas
             if not self.edits:
-                self.transform.render(target, decoded, levels, fill)
+                self.transform.render(target, decoded, levels, self.fill)
                 continue
             shape = (bands, *self.transform.size)
             in_place = target.shape == shape and target.dtype == self.dtype and levels is unchanged
             planes = target if in_place else np.empty(shape, self.dtype)
-            self.transform.render(planes, decoded, unchanged, fill)
+            self.transform.render(planes, decoded, unchanged, self.fill)
             for edit in self.edits:
                 edit(planes)
             if not in_place:
@@ -141,9 +151,3 @@ def interleaved(pixels: Array) -> Array:
         return np.ascontiguousarray(pixels)
     made: Array = pixel_kernels(pixels.dtype, 3).interleave(planes)
     return made
-
-
-def _grey_fill(colour: Array, bands: int) -> Array:
-    if np.ptp(colour):
-        raise SettingError(f"An image of {bands} bands takes one level as its fill, not a colour.")
-    return colour[:1].repeat(bands)

@@ -47,12 +47,16 @@ def warp(
     width: int,
     matrix: Array,
     ranges: Array,
-    smooth: bool,
+    radius: int,
     levels: Array,
 ) -> None:
-    pixels = _as_floats(lines.reshape(height, width, -1))
+    pixels = _as_floats(lines[:height, : width * len(canvas)].reshape(height, width, -1))
     planes = np.zeros((pixels.shape[2], len(ranges), canvas.shape[2]), pixels.dtype)
-    _sample(planes, pixels, np.linalg.inv(matrix), ranges, smooth)
+    if radius > 1:
+        _sample_cubic(planes, pixels, np.linalg.inv(matrix), ranges)
+        planes = _rounded_for(lines, planes)  # It can overshoot.
+    else:
+        _sample(planes, pixels, np.linalg.inv(matrix), ranges, radius > 0)
     columns = np.arange(canvas.shape[2])
     shows = (ranges[:, :1] <= columns) & (columns < ranges[:, 1:])
     np.copyto(canvas[:, : len(ranges)], _levelled(planes, levels, canvas), "unsafe", shows)
@@ -136,6 +140,33 @@ def _sample(planes: Array, pixels: Array, inverse: Array, ranges: Array, smooth:
                 above = _mix(pixels[top, left, band], pixels[top, right, band], across)
                 below = _mix(pixels[bottom, left, band], pixels[bottom, right, band], across)
                 planes[band, y, x] = _mix(above, below, down)
+
+
+@kernel
+def _sample_cubic(planes: Array, pixels: Array, inverse: Array, ranges: Array) -> None:
+    """As `_sample`, from sixteen pixels. Those at the border are repeated."""
+    height, width, bands = pixels.shape
+    (a, b, c), (d, e, f), (g, h, i) = inverse[0], inverse[1], inverse[2]
+    for y in range(len(ranges)):
+        for x in range(ranges[y, 0], ranges[y, 1]):
+            far = g * (x + 0.5) + h * (y + 0.5) + i
+            left, across = _between((a * (x + 0.5) + b * (y + 0.5) + c) / far, width, True)
+            top, down = _between((d * (x + 0.5) + e * (y + 0.5) + f) / far, height, True)
+            for row in range(-1, 3):
+                line = pixels[min(max(top + row, 0), height - 1)]
+                for column in range(-1, 3):
+                    weight = _cubic(abs(row - down)) * _cubic(abs(column - across))
+                    at = min(max(left + column, 0), width - 1)
+                    for band in range(bands if weight else 0):
+                        planes[band, y, x] += weight * line[at, band]
+
+
+@kernel
+def _cubic(distance: float) -> float:
+    """Keys' weights, with torch's and OpenCV's slope of -0.75."""
+    if distance <= 1:
+        return (1.25 * distance - 2.25) * distance * distance + 1
+    return -0.75 * (distance - 1) * (distance - 2) ** 2
 
 
 @kernel

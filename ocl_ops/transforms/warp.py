@@ -122,8 +122,9 @@ class Warp(Transform):
             pixels.setflags(write=False)
             matrix = matrix @ _scaling(1 / x_scale, 1 / y_scale, x, y)
         lines = pixels.reshape(len(pixels), -1)
-        smooth = bool(radius)
-        kernels.warp(canvas, lines, height, width, matrix, self.row_ranges, smooth, levels)
+        if radius > 1:
+            from ocl_ops.transforms import native_pixels as kernels  # Only it has a cubic loop.
+        kernels.warp(canvas, lines, height, width, matrix, self.row_ranges, radius, levels)
 
     @cached_property
     def _keeps_rows(self) -> bool:

@@ -18,7 +18,7 @@ def warp(
     width: int,
     matrix: Array,
     ranges: Array,
-    smooth: bool,
+    radius: int,
     levels: Array,
 ) -> None:
     """Sample `height` x `width` RGB pixels, from uint8 `lines`, onto each row's range of a canvas.
@@ -32,7 +32,7 @@ def warp(
     for y in range(len(ranges)):
         start, count = ranges[y, 0], ranges[y, 1] - ranges[y, 0]
         if count > 0:
-            _locate(places[:count], shares, inverse, start, y, height, width, stride, smooth)
+            _locate(places[:count], shares, inverse, start, y, height, width, stride, radius > 0)
             for x in range(count):
                 words[0, x] = _two_pixels(flat, places[x])
                 words[1, x] = _two_pixels(flat, places[x] + below)
