@@ -26,7 +26,7 @@ from ocl_ops import augment as A
 from ocl_ops.errors import OperatorError
 from ocl_ops.transforms import Geometry
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:This DataLoader will create")]
 
 
 @pytest.fixture(scope="module")
@@ -146,7 +146,6 @@ def test_a_lock_that_another_streams_thread_holds_stops_no_worker(photos):
         done.set()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("end", [lambda: os.kill(os.getpid(), signal.SIGKILL), lambda: os._exit(0)])
 def test_a_worker_that_dies_is_an_error_and_the_next_loop_has_new_ones(photos, tmp_path, end):
     def operator(sample):
@@ -172,7 +171,6 @@ list(ocl_ops.Stream(sys.argv[1], batch_size=8, operators=stuck, workers=2))
 """
 
 
-@pytest.mark.slow
 def test_a_script_needs_no_guard_and_busy_workers_end_with_it(photos, tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     command = [sys.executable, tmp_path / "train.py", photos]
