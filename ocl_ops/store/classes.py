@@ -57,7 +57,7 @@ def rename_classes(
             maps[field] = ids
             if kinds[field].on_pixels and None in ids.values():  # Its padding marks those pixels.
                 kinds[field] = replace(kinds[field], dtype=kinds[field].batch_dtype.name)
-    return kinds, _without_unchanged(maps)
+    return kinds, _for_ids_only(kinds, maps)
 
 
 def number_like(first: Kinds, second: Kinds) -> tuple[Kinds, IdMaps]:
@@ -101,7 +101,7 @@ def number_like(first: Kinds, second: Kinds) -> tuple[Kinds, IdMaps]:
                     maps[field][0] = background
                     own |= {background: _BACKGROUND} if own else {}
             kinds[field] = _with_names(kind, own, max(maps[field].values()))
-    return kinds, _without_unchanged(maps)  # type: ignore[arg-type]
+    return kinds, _for_ids_only(kinds, maps)  # type: ignore[arg-type]
 
 
 def _check_paintable(field: str, kind: Kind, renumbered: Names) -> None:
@@ -191,6 +191,17 @@ def _with_names(kind: Kind, names: Mapping[int, Any], highest: int = 0) -> Kind:
     fits = np.dtype(kind.dtype).kind not in "iu" or highest <= np.iinfo(kind.dtype).max
     dtype = kind.dtype if fits else np.promote_types(kind.dtype, np.min_scalar_type(highest)).name
     return replace(kind, class_names=tuple(sorted(names.items())), dtype=dtype)
+
+
+def _for_ids_only(kinds: Kinds, maps: IdMaps) -> IdMaps:
+    for field in (maps := _without_unchanged(maps)):
+        kind = kinds[field]
+        if kind.ndim == 1 and not kind.per_instance and np.dtype(kind.dtype).kind in "bf":
+            raise FieldError(
+                f"{field!r} is {kind.dtype}, so it holds a value for each class rather than ids, "
+                "and its classes cannot change. Turn it into ids with ocl_ops.apply."
+            )
+    return maps
 
 
 def _without_unchanged(maps: IdMaps) -> IdMaps:

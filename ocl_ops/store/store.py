@@ -17,7 +17,14 @@ from ocl_ops.io.folder import Folder, PathLike
 from ocl_ops.preview.notebook import ViewableSample, picture_of_samples
 from ocl_ops.store.classes import number_like, rename_classes, with_names_of
 from ocl_ops.store.keys import KeyFinder
-from ocl_ops.store.labels import count_objects, count_present, label_table, rows_where, values_by
+from ocl_ops.store.labels import (
+    count_objects,
+    count_present,
+    label_table,
+    rows_where,
+    unnamed_ids_taken,
+    values_by,
+)
 from ocl_ops.store.manifest import MANIFEST, Manifest
 from ocl_ops.store.row_groups import RowGroup as RowGroup
 from ocl_ops.store.row_groups import RowGroupReader
@@ -193,6 +200,8 @@ class Store(RowGroupReader):
             renumber: Close the gaps between the ids that are left. By default no id moves.
         """
         kinds, id_maps = rename_classes(self.kinds, changes, renumber=renumber)
+        if clash := unnamed_ids_taken(self, kinds):
+            raise SettingError(clash)
         kept = np.ones(len(self), bool)
         for name, ids in id_maps.items():
             if not kinds[name].ndim and (dropped := [old for old in ids if ids[old] is None]):

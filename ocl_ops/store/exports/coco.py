@@ -10,7 +10,7 @@ from pycocotools import mask as coco_masks
 from ocl_ops.arrays import Sample
 from ocl_ops.io.folder import Folder
 from ocl_ops.store.exports.images import write_images
-from ocl_ops.store.exports.objects import class_ids, class_names, count_points, masks_of
+from ocl_ops.store.exports.objects import class_ids, class_names, count_points, masks_of, points_of
 from ocl_ops.store.store import Store
 
 _HELD = [
@@ -24,11 +24,11 @@ def write_coco(splits: Mapping[str, Store], target: Folder) -> list[str]:
     """Returns the fields that the format holds."""
     names, files = class_names(list(splits.values())), {}
     for split, store in splits.items():
+        categories = {"instances": _categories(store, names)}
         described = list(write_images(store, target / split, _describe))
         images = [image for image, _ in described]
         if len({image["id"] for image in images} - {None}) < len(images):
             images = [image | {"id": number} for number, image in enumerate(images, start=1)]
-        categories = {"instances": _categories(store, names)}
         if "stuff_category" in store.kinds:
             stuff = store.kinds["stuff_category"].class_names
             categories["stuff"] = [{"id": id_, "name": name} for id_, name in stuff]
@@ -86,7 +86,7 @@ def _objects(sample: Sample) -> Iterator[Json]:
         if "instance_area" in sample:
             found["area"] = float(sample["instance_area"][k])
         if "instance_keypoints" in sample:
-            points = sample["instance_keypoints"][k].tolist()
+            points = points_of(sample, k).tolist()
             found["keypoints"] = [value for x, y, seen in points for value in (x, y, _whole(seen))]
             found["num_keypoints"] = sum(seen > 0 for _, _, seen in points)
         yield found

@@ -35,7 +35,9 @@ def export(
     if not given or not all(re.fullmatch(r"\w[\w-]*", name) for name in given):
         raise SettingError(f"Name each split with letters and digits, not {list(given)}.")
     splits = dict(zip(given, join_classes([Store.open(s) for s in given.values()]), strict=True))
-    for store in splits.values():
+    for split, store in splits.items():
+        if not len(store):
+            raise StoreError(f"The split {split!r} has no samples. Leave it out of the export.")
         has_stills = "image" in store.kinds and store.kinds["image"].ndim == 3
         if (
             not has_stills

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from ocl_ops.arrays import Array, Sample
+from ocl_ops.errors import FieldError
 from ocl_ops.store.store import Store
 
 
@@ -34,10 +35,27 @@ def class_ids(sample: Sample) -> list[int]:
     return ids
 
 
-def count_points(store: Store) -> int:
-    """The number of keypoints that each object has."""
-    shapes = store.read_columns(["instance_keypoints.shape"]).flatten()[0]
-    return pc.max(pc.list_element(shapes, 1)).as_py() or 0
+def count_points(*stores: Store) -> int:
+    """The number of keypoints that each object has. They must be the same points throughout."""
+    counts, names = set[int](), set[object]()
+    for store in stores:
+        shapes = store.read_columns(["instance_keypoints.shape"]).flatten()[0]
+        shapes = shapes.filter(pc.greater(pc.list_element(shapes, 0), 0))
+        counts.update(pc.list_element(shapes, 1).unique().to_pylist())
+        names.add(store.kinds["instance_keypoints"].point_names)
+    for found in (counts, names):
+        if len(found) > 1:
+            raise FieldError(
+                f"An export holds one set of keypoints, but some objects have {found.pop()} and "
+                f"others {found.pop()}. Export them apart, or make them agree with ocl_ops.apply."
+            )
+    return max(counts, default=0)
+
+
+def points_of(sample: Sample, k: int) -> Array:
+    """An object's (N,3) keypoints. Both formats write one that has no place as zeros."""
+    points = sample["instance_keypoints"][k]
+    return np.where(np.isfinite(points).all(axis=1, keepdims=True), points, 0)
 
 
 def masks_of(sample: Sample, prefix: str = "instance") -> Iterator[Array | None]:

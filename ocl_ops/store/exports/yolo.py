@@ -15,7 +15,7 @@ from ocl_ops.fields.keypoints import Keypoints
 from ocl_ops.io.folder import Folder
 from ocl_ops.logs import logger
 from ocl_ops.store.exports.images import write_images
-from ocl_ops.store.exports.objects import class_ids, class_names, count_points, masks_of
+from ocl_ops.store.exports.objects import class_ids, class_names, count_points, masks_of, points_of
 from ocl_ops.store.exports.polygons import outline
 from ocl_ops.store.store import Store
 
@@ -25,6 +25,7 @@ TASK_FIELDS = {
     "pose": "instance_keypoints",
     "obb": "instance_obb",
 }
+_SETTINGS = {"path", "task", "nc", "names", "kpt_shape", "kpt_names", "flip_idx", "download"}
 
 
 def write_yolo(splits: Mapping[str, Store], target: Folder, task: str | None) -> list[str]:
@@ -34,6 +35,11 @@ def write_yolo(splits: Mapping[str, Store], target: Folder, task: str | None) ->
     task = one_of("task", task, *TASK_FIELDS) if task else _fullest_task(stores, len(names))
     if not _all_have(stores, TASK_FIELDS[task]):
         raise SettingError(f"task={task!r} needs {TASK_FIELDS[task]!r} wherever there are boxes.")
+    if taken := splits.keys() & _SETTINGS:
+        raise SettingError(
+            f"{min(taken)!r} is a setting in data.yaml. Give that split another name."
+        )
+    points = count_points(*stores) if task == "pose" else 0
     numbers, crowds = {id_: number for number, id_ in enumerate(names)}, 0
     settings: dict[str, Any] = {"task": task}
     for split, store in splits.items():
@@ -43,7 +49,7 @@ def write_yolo(splits: Mapping[str, Store], target: Folder, task: str | None) ->
     settings |= {"nc": len(names), "names": dict(enumerate(names.values()))}
     if task == "pose":
         kind = stores[0].kinds["instance_keypoints"]
-        settings["kpt_shape"] = [points := max(map(count_points, stores)), 3]
+        settings["kpt_shape"] = [points, 3]
         if isinstance(kind, Keypoints) and (pairs := kind.mirror_pairs) is not None:
             mirrored = dict(pairs) | {second: first for first, second in pairs}
             settings["flip_idx"] = [mirrored.get(point, point) for point in range(points)]
@@ -105,7 +111,7 @@ def _rows(sample: Sample, task: str) -> Iterator[Array]:
         if task == "obb":
             row = sample["instance_obb"][k] / size
         elif task == "pose":
-            row = np.append(row, sample["instance_keypoints"][k] / [*size, 1])
+            row = np.append(row, points_of(sample, k) / [*size, 1])
         elif task == "segment" and (mask := next(masks)) is not None and mask.any():
             row = outline(mask) / size
         yield row.ravel()
