@@ -258,3 +258,19 @@ def test_a_store_with_a_transparent_or_dark_file_decodes_as_it_was_written():
     np.testing.assert_array_equal(EncodedImage(ink, "file", 40, 56).decode(), PIXELS)
     dark = EncodedImage(file_bytes(noise(4096), "PNG"), "file", 40, 56).decode()
     assert (dark == noise(4096)[..., None] >> 8).all()
+
+
+def test_a_white_logo_with_a_coloured_dot_goes_on_black_and_one_with_an_outline_on_white():
+    dotted, outlined = np.zeros((2, 40, 56, 4), np.uint8)
+    outlined[7:25, 7:41, 3] = 255
+    dotted[8:24, 8:40] = outlined[8:24, 8:40] = 255
+    dotted[30:33, 30:33] = 255, 0, 0, 255
+    for drawing, canvas in ((dotted, 0), (outlined, 255)):
+        decoded = EncodedImage.from_file(file_bytes(drawing, "PNG")).decode()
+        np.testing.assert_array_equal(decoded, np.where(drawing[..., 3:], drawing[..., :3], canvas))
+
+
+def test_a_border_without_data_does_not_make_a_fourth_band_alpha():
+    values = noise(256, 4, dtype=np.uint8)
+    values[: len(values) // 2] = 0
+    assert_refused_but_kept_native(tiff(values, photometric="rgb"), values, "called alpha")

@@ -32,6 +32,8 @@ def to_display(values: Array, repairs: Counter[str], *, may_hold_bands: bool = F
         return colour
     if np.ptp(alpha) > 0:
         is_cut_out = np.mean((alpha == 0) | (alpha == 255)) >= _LEAST_CUT_OUT
+        if may_hold_bands:  # Infrared is 0 too, where a scene has no data.
+            is_cut_out &= np.mean(alpha[alpha > 0] == 255) >= _LEAST_CUT_OUT
         if is_cut_out or _contrast(colour) < _LEAST_CONTRAST:
             return _composited(colour, alpha, repairs)
         if may_hold_bands:
@@ -64,8 +66,14 @@ def _high_bytes(values: Array) -> Array:
 
 
 def _composited(colour: Array, alpha: Array, repairs: Counter[str]) -> Array:
-    """On white, as a viewer shows it, unless the drawing is itself white."""
-    is_white = colour[alpha[..., 0] > alpha.max() // 2].min() > 255 - _LEAST_CONTRAST
+    """On white, as a viewer shows it, unless most of the drawing and of its rim is itself white."""
+    drawn = alpha[..., 0] > alpha.max() // 2
+    around = np.pad(drawn, 1, "edge")
+    rim = drawn & ~(around[:-2, 1:-1] & around[2:, 1:-1] & around[1:-1, :-2] & around[1:-1, 2:])
+    is_white = all(
+        2 * (colour[part].min(axis=1) > 255 - _LEAST_CONTRAST).sum() >= part.sum()
+        for part in (rim, drawn)
+    )
     repairs[f"transparent image, put on {'black' if is_white else 'white'}"] += 1
     weight = alpha.astype(np.uint16)
     shown: Array = (colour * weight + (0 if is_white else 255) * (255 - weight) + 127) // 255
