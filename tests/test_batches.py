@@ -338,3 +338,10 @@ def test_the_device_never_applies_a_turn_that_the_store_ignores():
     )
     [batch] = deliver([to_tensors(render(scenes, [], "jpeg"), cpu)], cpu)
     assert_same(batch["image"].numpy(), render(scenes, [])["image"])
+
+
+def test_a_colour_edit_of_unknown_name_changes_nothing():
+    planes = np.full((3, 2, 2), 100, np.uint8)
+    with pytest.raises(AttributeError, match="brightnes"):
+        ColourEdit("brightnes", (2.0,))(planes)
+    assert (planes == 100).all()
