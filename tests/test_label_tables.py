@@ -147,6 +147,11 @@ def test_text_that_labels_nothing_is_passed_over(tmp_path):
         ({"labels/a.txt": "0 0.5 0.5 0.1 0.1"}, r"labels/a.txt.*read_yolo.*labels=None"),
         ({"a.xml": "<annotation/>"}, r"a.xml.*read_voc"),
         ({"via.json": '{"filename": "a.jpg"}'}, r"via.json.*labels=None"),
+        ({"images/a.pts": "1 2", "images/d.pts": "3 4"}, r"images/a.pts.*labels=None"),
+        ({"x/a.jpg.json": "{}", "x/d.jpg.json": "{}"}, r"x/a.jpg.json.*labels=None"),
+        ({"x/a.npz": b"PK", "x/d.npz": b"PK"}, r"x/a.npz.*labels=None"),
+        ({"imagelabels.mat": b"MATLAB"}, r"imagelabels.mat.*labels=None"),
+        ({"gt/gt_a.txt": "1,2,3,4"}, r"gt/gt_a.txt.*labels=None"),
         ({"x.csv": "a.jpg,cat", "y.csv": "a.jpg,dog"}, r"x.csv and .*y.csv give images/a.jpg diff"),
         ({"x.csv": "a.jpg,café".encode("cp1252")}, r"x.csv: text that is not UTF-8"),
         ({"x.csv": "a.jpg,cat", "more/a.jpg": JPEG}, r"could be images/a.jpg or more/a.jpg"),
@@ -155,6 +160,31 @@ def test_text_that_labels_nothing_is_passed_over(tmp_path):
 def test_labels_are_never_dropped_in_silence(tmp_path, tables, message):
     with pytest.raises(SourceError, match=message):
         ImageReader(dataset(tmp_path, tables))
+
+
+PETS = ["cat/a.jpg", "cat/b.jpg", "dog/c.jpg", "dog/d.jpg"]
+
+
+@pytest.mark.parametrize(
+    "beside",
+    [
+        {"README.txt": "Photos of pets.\nSee cat/a.jpg for an example."},
+        {"md5.txt": "".join(f"{n:032x}  {name}\n" for n, name in enumerate(PETS, 1 << 127))},
+        {"LICENSE.txt": "".join(f"{p} CC-BY by Ann - https://example.org/{p[4]}/\n" for p in PETS)},
+        {"labels.txt": "cat\ndog"},
+        {name.replace("jpg", "XMP"): "<x/>" for name in PETS},
+    ],
+)
+def test_what_lies_beside_class_folders_leaves_their_classes(tmp_path, beside):
+    reader = ImageReader(dataset(tmp_path, beside, PETS))
+    assert named(reader, "label") == ["cat", "cat", "dog", "dog"]
+    assert "Photos" not in reader.kinds
+
+
+def test_files_in_a_format_that_is_not_read_are_counted(tmp_path):
+    others = {f"fox/{n}.jxl": b"\xff\x0a" for n in range(3)} | {"LICENSE": "MIT"}
+    _, report = read_all(ImageReader(dataset(tmp_path, others, PETS)))
+    assert report.repairs == {"file ending in .jxl, not read": 3}
 
 
 def test_a_real_table_of_boxes(shared, tmp_path):

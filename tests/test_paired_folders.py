@@ -367,3 +367,48 @@ def test_both_spellings_of_an_accent_are_one_class_and_one_pair(tmp_path):
     assert dict(reader.kinds["label"].class_names) == {0: composed, 1: "tea"}
     root = pairs(tmp_path / "b", f"x/{composed}{{}}.jpg", (f"y/{decomposed}{{}}.png", ids))
     assert by_key(ImageReader(root))[f"{composed}0"]["class_map"].max() == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [
+        ("y/{}.png", lambda n: np.dstack([ids(n) * 0] * 3 + [disc(n) * np.uint8(255)])),
+        ("y/{}.png", lambda n: np.dstack([ids(n) | 255, disc(n) * np.uint8(255)])),
+        ("y/{}.tif", lambda n: disc(n).astype(np.float32)),
+        ("y/{}.npy", lambda n: disc(n).astype(np.float64)),
+    ],
+)
+def test_a_mask_may_lie_in_alpha_or_in_floats(tmp_path, name, make):
+    samples = by_key(ImageReader(pairs(tmp_path, "x/{}.jpg", (name, make))))
+    for n in range(4):
+        np.testing.assert_array_equal(samples[str(n)]["class_map"][..., 0], disc(n))
+
+
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [
+        ("display", lambda n: photo(H, W, n)[..., 0]),
+        ("instrument", drawing),
+        ("segway", drawing),
+    ],
+)
+def test_a_class_whose_name_only_begins_like_a_maps_is_a_class(tmp_path, name, make):
+    pictures = {f"{c}/{n}.png": make(n + len(c)) for c in (name, "cup") for n in range(4)}
+    reader = ImageReader(save(tmp_path, pictures))
+    assert reader.kinds["label"].class_names == ((0, "cup"), (1, name))
+
+
+def test_shrunk_maps_of_ids_are_no_class_under_any_name(tmp_path):
+    reader = ImageReader(pairs(tmp_path, "x/{}.jpg", ("y/{}.png", lambda n: ids(n)[::2, ::2])))
+    assert "class_map" in reader.kinds
+    assert "label" not in reader.kinds
+
+
+@pytest.mark.parametrize("folder", ["masks", "kerne"])
+def test_masks_that_only_a_folder_ties_to_their_image_are_no_samples(tmp_path, folder):
+    pictures = {f"{id_}/images/{id_}.png": photo(H, W) for id_ in ("abc", "def", "ghi")}
+    for n, name in enumerate(["qw", "er", "ty", "ui", "op", "as"]):
+        pictures[f"{('abc', 'def', 'ghi')[n % 3]}/{folder}/{name}.png"] = disc(n) * np.uint8(255)
+    with pytest.raises(SourceError, match=rf"{folder}/\w+.png looks like a mask.*label_maps=False"):
+        ImageReader(save(tmp_path, pictures))
+    assert len(by_key(ImageReader(tmp_path, label_maps=False))) == 9

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
+import numpy as np
 from PIL import Image
 
 from ocl_ops.arrays import Size
@@ -70,7 +71,20 @@ def open_mask(data: bytes) -> Image.Image:
     picture = open_picture(data, "corrupt mask", load=True)
     if picture.format == "JPEG":
         raise BadSample("lossy mask", "JPEG has blurred its ids; export it as PNG")
-    return picture
+    if picture.mode == "F":
+        if (np.asarray(picture) % 1).any():
+            raise BadSample("corrupt mask", "its ids are not whole numbers")
+        return picture.convert("I")
+    return shape_in_alpha(picture) or picture
+
+
+def shape_in_alpha(picture: Image.Image) -> Image.Image | None:
+    """The alpha band, if it holds all that the picture shows: one colour, partly clear."""
+    if picture.mode not in ("LA", "RGBA"):
+        return None
+    *colours, alpha = picture.split()
+    is_one_colour = all(low == high for low, high in (band.getextrema() for band in colours))
+    return alpha if is_one_colour and alpha.getextrema()[0] == 0 else None
 
 
 def check_mask_size(mask: tuple[int, ...], image: tuple[int, ...], file: str) -> None:

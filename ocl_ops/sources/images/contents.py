@@ -8,6 +8,7 @@ import numpy as np
 from ocl_ops.arrays import Array
 from ocl_ops.codecs.image_files import decode_values, open_picture
 from ocl_ops.errors import BadSample
+from ocl_ops.sources.files import shape_in_alpha
 from ocl_ops.sources.voc.classes import pack_colours
 
 ARRAY_SUFFIXES = (".npy", ".pfm")  # These hold maps, and are never images.
@@ -65,7 +66,8 @@ def look_at(data: bytes) -> Contents:
     picture.draft(None, (_ROWS_SEEN, _ROWS_SEEN))
     try:
         one_channel = len(picture.getbands()) == 1
-        values = np.asarray(picture if one_channel else picture.convert("RGB"))
+        alpha = shape_in_alpha(picture)
+        values = np.asarray(alpha or (picture if one_channel else picture.convert("RGB")))
     except (OSError, ValueError, SyntaxError) as error:
         raise BadSample("corrupt image", str(error)) from error
     return _judge(values, sides, lossy=lossy, indexed=picture.mode == "P")
@@ -96,7 +98,7 @@ def _judge(
 
     holds: Holds = "depth" if deep else "photo"
     if values.dtype.kind == "f":
-        holds = "depth"
+        holds = "ids" if few and np.isin(distinct, np.arange(256)).all() else "depth"
     elif not (coloured or deep or indexed) and _is_two_toned(seen):
         holds = "drawing" if _is_ink(seen > 127) else "ids" if few else "soft mask"
     elif lossy:

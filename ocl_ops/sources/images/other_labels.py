@@ -1,8 +1,10 @@
 """Find the files beside a folder's images that hold their labels, so that none is left out."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from posixpath import splitext
 
 from ocl_ops.errors import BadSample, SourceError
 from ocl_ops.io.folder import Folder
@@ -11,7 +13,15 @@ from ocl_ops.sources.images.tables import TABLE_SUFFIXES, names_images
 from ocl_ops.sources.listing import FileFinder, stem_of, with_suffix
 from ocl_ops.sources.text import as_text
 
-_FILES_TRIED, _GLIMPSE = 20, 1 << 16
+_FILES_TRIED, _GLIMPSE, _SUFFIXES_COUNTED = 20, 1 << 16, 8
+_LABEL_WORD = re.compile(r"label(?!l?ed)|annotat(?!ed)|truth|(?<![a-z])(gt|anno?s?)(?![a-z])", re.I)
+# What cameras, editors and maps keep beside a picture.
+_COMPANIONS = (
+    *(".xmp", ".aae", ".thm", ".pp3", ".dop", ".psd", ".xcf", ".svg", ".ai", ".eps", ".pdf"),
+    *(".cr2", ".cr3", ".nef", ".arw", ".dng", ".orf", ".raf", ".rw2", ".raw", ".dcm"),
+    *(".mov", ".mp4", ".tfw", ".jgw", ".pgw", ".prj", ".ovr", ".aux.xml", ".md5", ".bak"),
+)
+_NO_LABELS = "pass labels=None (--labels none) to leave them out"
 _READERS = {
     ".txt": "read_yolo if they are YOLO's",
     ".xml": "read_voc if they are VOC's",
@@ -41,7 +51,7 @@ def find_tables(
         reader = _READERS["." + unread[0].lower().rpartition(".")[2]]
         raise SourceError(
             f"{root} has labels in files such as {unread[0]}, which would be lost. Use {reader}, "
-            "or pass labels=None (--labels none) to leave them out."
+            f"or {_NO_LABELS}."
         )
 
     find, tables, misses = FileFinder(images), [], 0
@@ -51,6 +61,43 @@ def find_tables(
         elif (misses := misses + 1) > _FILES_TRIED:
             break
     return tables
+
+
+def check_unread(
+    root: Folder, unread: Collection[str], images: Collection[str], *, has_labels: bool
+) -> None:
+    """Refuse files in a form that is not read, where they appear to hold the images' labels.
+
+    They do if most images have one of their own, or if their name says so and nothing else does.
+    """
+    unread = sorted(set(unread).difference(with_suffix(unread, *_COMPANIONS)))
+    if not unread:
+        return
+    stems = set(map(stem_of, images))
+    own = [name for name in unread if stems & {stem_of(name), stem_of(stem_of(name))}]
+    own = own if len(own) > len(images) / 2 else []
+    if found := own or [name for name in unread if not has_labels and _LABEL_WORD.search(name)]:
+        is_flow = with_suffix(found[:1], ".flo")
+        remedy = (
+            "Name their folder with flow=" if is_flow else "Write them as a table or as PNG maps"
+        )
+        raise SourceError(
+            f"{root} seems to have labels in files such as {found[0]}, in a form that is not read. "
+            f"{remedy}, or {_NO_LABELS}."
+        )
+
+
+def count_unread(unread: Collection[str]) -> Counter[str]:
+    """By suffix, since they may be images in another format. Text and lone files are not."""
+    texts = with_suffix(unread, *TABLE_SUFFIXES, *_READERS, ".md")
+    suffixes = Counter(splitext(name)[1].lower() for name in set(unread).difference(texts))
+    return Counter(
+        {
+            f"file {f'ending in {suffix}' if suffix else 'without a suffix'}, not read": count
+            for suffix, count in suffixes.most_common(_SUFFIXES_COUNTED)
+            if count > 2
+        }
+    )
 
 
 def _head(root: Folder, name: str) -> str:

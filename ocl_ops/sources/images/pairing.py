@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cache, partial
+from itertools import islice
 from posixpath import basename, dirname, splitext
 from random import Random
 
@@ -21,10 +22,13 @@ from ocl_ops.sources.listing import key_of, list_files, with_suffix
 _MOST_PROBES, _NAMES_SEEN, _PARTNERS_SEEN, _PAIRS_SEEN, _MOST_SERIES = 24, 5000, 8, 5, 64
 _LARGE_FILE, _FEW_NAMES = 1 << 20, 200
 # Pixels say whether a file is a map. Where they leave open which sort, these words do.
+_ENDS = r"s?(?-i:(?![a-z]))"  # "display", "instrument" and "segway" are no hints.
 _HINTS = {
-    "depth": re.compile(r"depth|disp", re.I),
-    "instance_maps": re.compile(r"inst|panoptic|segmentationobject", re.I),
-    "label_maps": re.compile(r"mask|label|annot|\bgt|seg|trimap|truth", re.I),
+    "depth": re.compile(rf"depth|disparit|disp(map)?{_ENDS}", re.I),
+    "instance_maps": re.compile(
+        rf"instance|inst(id|map|mask|seg)?{_ENDS}|panoptic|segmentationobject", re.I
+    ),
+    "label_maps": re.compile(rf"mask|label|annot|\bgt|segm|seg{_ENDS}|trimap|truth", re.I),
 }
 _NO_MAPS = "or pass label_maps=False (--label-maps none) if they are all images"
 
@@ -134,11 +138,32 @@ class _Search:
             stems = set(map(key_of, series.images.values()))
             done = self.maps.union(series.images.values())
             rest = [name for name in rest if name not in done and dirname(name) not in stems]
+        if not found and not self.class_folders:
+            self._check_no_masks_by_folder()
         if not any(each.role == "label_maps" for each in found):
             for each in found:  # Alone, and with no word to say so, 1000 may well be a class.
                 if each.role == "instance_maps" and _hint(*each.renaming.own) != each.role:
                     each.role = "label_maps"
         return found
+
+    def _check_no_masks_by_folder(self) -> None:
+        """As in ID/images/ID.png and ID/masks/ANY.png, where only a folder ties them together."""
+        by_folder = defaultdict(list)
+        for name in self.names:
+            by_folder[name.rpartition("/")[0] + "/"].append(name)
+        for name in _probes([name for name in self.names if name.count("/") > 1]):
+            own, home = dirname(name), dirname(dirname(name)) + "/"
+            beside = (each for each in by_folder if each.startswith(home) and each != f"{own}/")
+            others = [n for each in islice(beside, 2) for n in by_folder[each][:2]]
+            if not others or (len(others) > 1 and not _hint(basename(own))):
+                continue
+            mask = self.look(name)
+            is_mask = mask and mask.holds in ("ids", "soft mask") and not mask.blank
+            if is_mask and self._fits(name, others[0], _hint(basename(own))):
+                raise SourceError(
+                    f"{self.root / name} looks like a mask of {others[0]}, but does not share its "
+                    f"name. Join each image's masks into one map of ids with its name, {_NO_MAPS}."
+                )
 
     def _next_series(self, rest: list[str]) -> Series | None:
         guesses = {}
@@ -180,7 +205,9 @@ class _Search:
             return False
         if own.sides != theirs.sides:  # Maps that were resized are reported when they are read.
             (a, b), (c, d) = own.sides, theirs.sides
-            return bool(hint) and own.holds != "photo" and abs(a * d - b * c) <= max(b, d)
+            looks_black = own.holds == "ids" and theirs.holds == "photo" and own.values.max() < 32
+            is_map = (looks_black and d >= 2 * b) or (bool(hint) and own.holds != "photo")
+            return is_map and abs(a * d - b * c) <= max(b, d)
         if own.holds == "ids":
             return bool(hint) or theirs.holds not in ("ids", "soft mask", "drawing")
         if own.holds == "soft mask":  # So is a handwritten digit, beside bolder ones.

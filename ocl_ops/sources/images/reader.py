@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Literal, NamedTuple
@@ -15,9 +15,10 @@ from ocl_ops.io.folder import Folder, PathLike
 from ocl_ops.sources.base import Reader
 from ocl_ops.sources.box_guessing import image_size
 from ocl_ops.sources.files import naming, parse_file, parse_only_file
+from ocl_ops.sources.folders import IMAGE_SUFFIXES
 from ocl_ops.sources.functions import dataset_function
 from ocl_ops.sources.images.maps import MapLoader
-from ocl_ops.sources.images.other_labels import find_tables
+from ocl_ops.sources.images.other_labels import check_unread, count_unread, find_tables
 from ocl_ops.sources.images.pairing import Pairing, pair_maps
 from ocl_ops.sources.images.table_labels import RowLoader, TableLabels, TableRow
 from ocl_ops.sources.images.tables import TABLE_SUFFIXES, read_table
@@ -86,6 +87,12 @@ class ImageReader(Reader[ImageEntry]):
 
         tables, rule = self._find_tables(labels, files, pairing)
         classes = find_classes(images, None if pairing.maps and rule == "auto" else rule)
+        unread = _unread(files, pairing, tables)
+        if labels == "auto" and not pairing.maps:
+            written = [name for name in unread if files[name]]
+            check_unread(
+                self.root, written, pairing.images, has_labels=bool(tables or classes.names)
+            )
         self.rows, listed = None, TableLabels()
         if tables:
             folders = {images[key][0]: own[0] for key, own in classes.found.items() if own}
@@ -118,7 +125,8 @@ class ImageReader(Reader[ImageEntry]):
             {name: CANONICAL[name] for name in (KEY, "image")}
             | (self.rows.kinds if self.rows else classes.kinds)
             | self.maps.kinds,
-            repairs=+Counter({"second map of an image, such as one in colours, left out": unused}),
+            repairs=+Counter({"second map of an image, such as one in colours, left out": unused})
+            + count_unread(unread),
         )
 
     def load(self, item: ImageEntry, repairs: Counter[str]) -> Sample:
@@ -155,6 +163,13 @@ class ImageReader(Reader[ImageEntry]):
         with suppress(BadSample):
             return parse_file(self.root, name, image_size)
         return None
+
+
+def _unread(files: Iterable[str], pairing: Pairing, tables: Iterable[str]) -> list[str]:
+    """The files that are neither pictures, nor maps, nor tables."""
+    maps = (s.images for series in (*pairing.maps.values(), pairing.unused) for s in series)
+    read = set(tables).union(*maps)
+    return [n for n in files if not n.lower().endswith(IMAGE_SUFFIXES) and n not in read]
 
 
 def _maps_by_key(pairing: Pairing) -> dict[str, dict[str, list[str]]]:

@@ -128,7 +128,8 @@ class TableLabels:
             [(heading, cells)] = columns.items()
             is_measure = _are_numbers(cells) and not all(map(_is_whole, filter(None, cells)))
             is_prose = sum(cell.count(" ") for cell in cells) > 4 * len(cells)
-            is_unique = len(set(cells)) == len(cells) > 20
+            is_long = min(map(len, cells)) >= 32  # As checksums and credits are.
+            is_unique = len(set(cells)) == len(cells) > (1 if is_long else 20)
             if not (is_measure or is_unique or (is_prose and table.has_header)):
                 named = [heading]
         if not (heading := asked or next(iter(named), "")):

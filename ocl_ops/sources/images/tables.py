@@ -39,7 +39,10 @@ def names_images(head: str, find: FileFinder) -> bool:
     if not (layout := _find_layout(head, find, "")):
         return False
     delimiter, place = layout
-    rows = (r for r in islice(_rows(head, delimiter), _LINES_SEEN) if find(_cell(r, place)))
+    seen = list(islice(_rows(head, delimiter), _LINES_SEEN))
+    rows = [row for row in seen if find(_cell(row, place))]
+    if len(rows) == 1 < len(seen) and (delimiter == " " or len(seen[0]) != len(rows[0])):
+        return False  # A README that mentions an image.
     others = (cell for row in rows for cell in row[:place] + row[place + 1 :])
     return any(cell and not cell.lower().endswith(IMAGE_SUFFIXES) for cell in others)
 
