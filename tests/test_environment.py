@@ -12,6 +12,7 @@ import ocl_ops
 from ocl_ops import BadSample, Folder, OclOpsError, Report
 from ocl_ops.cli.main import main
 
+LOOP = "from ocl_ops.jit import kernel\n@kernel\ndef add(a, b): return a + b\nprint(add(1, 2))"
 HOSTILE = "a\x1b[2J\x9b\r\u202e.jpg"
 
 
@@ -60,10 +61,16 @@ def test_control_characters_reach_no_log_error_or_output(tmp_path, caplog, capsy
 
 
 @pytest.mark.slow
+def test_a_second_process_finds_a_loop_compiled(tmp_path):
+    program = f"{LOOP}\nprint(len(add.stats.cache_hits))"
+    command = [sys.executable, write_files(tmp_path, {"loop.py": program.encode()}) / "loop.py"]
+    assert [subprocess.check_output(command) for _ in "12"] == [b"3\n0\n", b"3\n1\n"]
+
+
+@pytest.mark.slow
 def test_loops_compile_where_no_cache_can_be_written(tmp_path):
     """Files stand where the cache's folders would go, which stops even root."""
-    loop = "from ocl_ops.jit import kernel\n@kernel\ndef add(a, b): return a + b\nprint(add(1, 2))"
-    write_files(tmp_path, {"loop.py": loop.encode(), "__pycache__": b"", "home": b""})
+    write_files(tmp_path, {"loop.py": LOOP.encode(), "__pycache__": b"", "home": b""})
     env = {k: v for k, v in os.environ.items() if not k.startswith(("NUMBA", "XDG"))}
     env["HOME"] = str(tmp_path / "home")
     assert subprocess.check_output([sys.executable, tmp_path / "loop.py"], env=env) == b"3\n"

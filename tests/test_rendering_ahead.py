@@ -1,6 +1,5 @@
 """Threads that share the tasks of a batch."""
 
-import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -66,15 +65,3 @@ def test_a_buffer_comes_back_with_its_last_view_and_runs_no_python():
     decoy = np.empty(1024, np.uint8)  # Takes the memory, if that was merely freed.
     assert buffers.empty((3, 50), np.int32).ctypes.data == address != decoy.ctypes.data
     assert calls == []
-
-
-def test_cached_kernels_run_without_numbas_compiler(store):
-    program = (
-        "import sys; from ocl_ops import Stream, augment\n"
-        "stream = Stream(sys.argv[1], batch_size=4, augment=augment.Resize(30))\n"
-        "print(sum(int(b['image'].sum() + b['instance_mask'].sum()) for b in stream))\n"
-        "print('numba.np.arraymath' in sys.modules)"
-    )
-    command = [sys.executable, "-c", program, store]
-    first, second = (subprocess.check_output(command, text=True).split() for _ in range(2))
-    assert second == [first[0], "False"]
