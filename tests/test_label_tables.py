@@ -172,6 +172,7 @@ PETS = ["cat/a.jpg", "cat/b.jpg", "dog/c.jpg", "dog/d.jpg"]
         {"md5.txt": "".join(f"{n:032x}  {name}\n" for n, name in enumerate(PETS, 1 << 127))},
         {"LICENSE.txt": "".join(f"{p} CC-BY by Ann - https://example.org/{p[4]}/\n" for p in PETS)},
         {"labels.txt": "cat\ndog"},
+        {f"{name}.json": '{"views": 3}' for name in PETS},
         {name.replace("jpg", "XMP"): "<x/>" for name in PETS},
     ],
 )

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tifffile
 from helpers import by_key, file_bytes, photo, read_all, write_files
+from imagecodecs import png_encode
 from PIL import Image, ImageDraw, ImageFilter
 
 from ocl_ops import Folder
@@ -412,3 +413,35 @@ def test_masks_that_only_a_folder_ties_to_their_image_are_no_samples(tmp_path, f
     with pytest.raises(SourceError, match=rf"{folder}/\w+.png looks like a mask.*label_maps=False"):
         ImageReader(save(tmp_path, pictures))
     assert len(by_key(ImageReader(tmp_path, label_maps=False))) == 9
+
+
+def test_a_mask_loses_neither_its_low_bytes_nor_its_pages(tmp_path):
+    def tiff(values, photometric):
+        tifffile.imwrite(file := io.BytesIO(), values, photometric=photometric)
+        return file.getvalue()
+
+    deep = np.dstack([ids().astype(np.uint16)] * 3)
+    masks = {
+        "masks/0.png": png_encode(deep),
+        "masks/1.tif": tiff(deep, "rgb"),
+        "masks/2.tif": tiff(np.stack([ids(), ids(9)]), "minisblack"),
+        "masks/3.png": png_encode(deep * np.uint16([1, 2, 3])),
+    }
+    root = write_files(pairs(tmp_path, "x/{}.jpg"), masks)
+    samples, report = read_all(ImageReader(root, label_maps=root / "masks"))
+    for key in "01":
+        np.testing.assert_array_equal(samples[key]["class_map"][..., 0], ids())
+    assert [bad.cause for bad in report.set_aside] == ["map with several channels"] * 2
+
+
+def test_sketches_on_a_clear_canvas_are_a_class_beside_photographs(tmp_path):
+    def sketch(n):
+        return np.dstack([ids() * 0, 255 - np.asarray(drawing(n))])
+
+    reader = ImageReader(pairs(tmp_path, "photo/{}.jpg", ("sketch/{}.png", sketch)))
+    assert reader.kinds["label"].class_names == ((0, "photo"), (1, "sketch"))
+
+
+def test_depth_in_colours_is_no_class(tmp_path):
+    with pytest.raises(SourceError, match="'depth' looks like labels for 'rgb'"):
+        ImageReader(pairs(tmp_path, "rgb/{}.jpg", ("depth/{}.png", lambda n: photo(H, W, n + 9))))

@@ -10,7 +10,8 @@ from PIL import Image
 
 from ocl_ops.arrays import Size
 from ocl_ops.codecs.image import EncodedImage
-from ocl_ops.codecs.image_files import open_picture
+from ocl_ops.codecs.image_files import decode_values, open_picture
+from ocl_ops.codecs.png import is_deep_png
 from ocl_ops.errors import BadSample
 from ocl_ops.io.folder import Folder
 
@@ -71,6 +72,15 @@ def open_mask(data: bytes) -> Image.Image:
     picture = open_picture(data, "corrupt mask", load=True)
     if picture.format == "JPEG":
         raise BadSample("lossy mask", "JPEG has blurred its ids; export it as PNG")
+    has_pages = picture.format == "TIFF" and getattr(picture, "n_frames", 1) > 1
+    is_deep_colour = picture.mode == "RGB" and (picture.format == "TIFF" or is_deep_png(data))
+    if has_pages or is_deep_colour:  # Pillow shows one page, and the high byte of each band.
+        values = decode_values(data)
+        if (values == values[..., :1]).all() and values.dtype == np.uint16:
+            return Image.fromarray(values[..., 0])
+        if values.shape[2] > len(picture.getbands()) or (is_deep_colour and values.itemsize > 1):
+            detail = f"it is {values.dtype} {values.shape}; save one grey page of ids"
+            raise BadSample("map with several channels", detail)
     if picture.mode == "F":
         if (np.asarray(picture) % 1).any():
             raise BadSample("corrupt mask", "its ids are not whole numbers")

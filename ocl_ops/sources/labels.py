@@ -17,7 +17,7 @@ IMAGE_FOLDER = re.compile(
     r"(.*[_ -]|jpeg)?(im(a?ge?)?|frame|photo|picture|rgb|input|original)s?", re.I
 )
 LABEL_FOLDER = re.compile(
-    r"(.*[_ -])?(mask|label|annotation|gt|seg\w*|trimap|ground_?truth)s?", re.I
+    r"(.*[_ -])?(mask|label|annotation|gt|seg\w*|trimap|ground_?truth|depth)s?", re.I
 )
 
 

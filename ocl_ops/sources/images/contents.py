@@ -70,7 +70,9 @@ def look_at(data: bytes) -> Contents:
         values = np.asarray(alpha or (picture if one_channel else picture.convert("RGB")))
     except (OSError, ValueError, SyntaxError) as error:
         raise BadSample("corrupt image", str(error)) from error
-    return _judge(values, sides, lossy=lossy, indexed=picture.mode == "P")
+    seen = _judge(values, sides, lossy=lossy, indexed=picture.mode == "P")
+    # Strokes on a clear canvas are a drawing, as they are on white paper.
+    return seen._replace(holds="drawing") if alpha and _is_ink(values < 128) else seen
 
 
 def _judge(

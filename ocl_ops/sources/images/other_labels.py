@@ -15,11 +15,12 @@ from ocl_ops.sources.text import as_text
 
 _FILES_TRIED, _GLIMPSE, _SUFFIXES_COUNTED = 20, 1 << 16, 8
 _LABEL_WORD = re.compile(r"label(?!l?ed)|annotat(?!ed)|truth|(?<![a-z])(gt|anno?s?)(?![a-z])", re.I)
-# What cameras, editors and maps keep beside a picture.
+# What cameras, editors, maps and programmers keep beside a picture.
 _COMPANIONS = (
     *(".xmp", ".aae", ".thm", ".pp3", ".dop", ".psd", ".xcf", ".svg", ".ai", ".eps", ".pdf"),
     *(".cr2", ".cr3", ".nef", ".arw", ".dng", ".orf", ".raf", ".rw2", ".raw", ".dcm"),
     *(".mov", ".mp4", ".tfw", ".jgw", ".pgw", ".prj", ".ovr", ".aux.xml", ".md5", ".bak"),
+    *(".py", ".ipynb", ".sh", ".md", ".html"),
 )
 _NO_LABELS = "pass labels=None (--labels none) to leave them out"
 _READERS = {
@@ -73,6 +74,8 @@ def check_unread(
     unread = sorted(set(unread).difference(with_suffix(unread, *_COMPANIONS)))
     if not unread:
         return
+    metadata = {f"{image}.json" for image in images}  # As photo services and downloaders write it.
+    unread = [name for name in unread if name not in metadata]
     stems = set(map(stem_of, images))
     own = [name for name in unread if stems & {stem_of(name), stem_of(stem_of(name))}]
     own = own if len(own) > len(images) / 2 else []

@@ -18,6 +18,7 @@ from ocl_ops.sources.images.contents import ARRAY_SUFFIXES, Contents, look_at
 from ocl_ops.sources.images.flow import FLOW_SUFFIXES
 from ocl_ops.sources.images.renaming import NameIndex, Renaming
 from ocl_ops.sources.listing import key_of, list_files, with_suffix
+from ocl_ops.sources.splits import is_split
 
 _MOST_PROBES, _NAMES_SEEN, _PARTNERS_SEEN, _PAIRS_SEEN, _MOST_SERIES = 24, 5000, 8, 5, 64
 _LARGE_FILE, _FEW_NAMES = 1 << 20, 200
@@ -155,7 +156,8 @@ class _Search:
             own, home = dirname(name), dirname(dirname(name)) + "/"
             beside = (each for each in by_folder if each.startswith(home) and each != f"{own}/")
             others = [n for each in islice(beside, 2) for n in by_folder[each][:2]]
-            if not others or (len(others) > 1 and not _hint(basename(own))):
+            is_tied = len(others) == 1 and not is_split(basename(home[:-1]))
+            if not (is_tied or (others and _hint(basename(own)))):
                 continue
             mask = self.look(name)
             is_mask = mask and mask.holds in ("ids", "soft mask") and not mask.blank
