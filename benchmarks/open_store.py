@@ -18,7 +18,7 @@ import ocl_ops
 from ocl_ops import augment
 from ocl_ops.codecs.image import EncodedImage
 from ocl_ops.fields.arrow import to_table
-from ocl_ops.fields.layout import validate_and_encode
+from ocl_ops.fields.validation import validate_and_encode
 from ocl_ops.store.commit import Transaction
 from ocl_ops.store.results import publish, write_tables
 

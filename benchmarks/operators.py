@@ -12,7 +12,7 @@ from ocl_ops import ops
 from ocl_ops.codecs.image import EncodedImage
 from ocl_ops.fields.arrow import Rows, kinds_of, to_table
 from ocl_ops.fields.kinds import parse_kinds
-from ocl_ops.fields.layout import expand, validate_and_encode
+from ocl_ops.fields.validation import expand, validate_and_encode
 from ocl_ops.ops.chain import Chain
 
 SCENES = {

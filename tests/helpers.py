@@ -11,7 +11,7 @@ from PIL import Image
 import ocl_ops
 from ocl_ops.fields.arrow import Rows, kinds_of, to_table
 from ocl_ops.fields.kinds import parse_kinds
-from ocl_ops.fields.layout import present, validate_and_encode
+from ocl_ops.fields.validation import present, validate_and_encode
 from ocl_ops.ops.chain import Chain
 from ocl_ops.store.appending import CannotAppendError
 from ocl_ops.store.commit import Transaction

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from ocl_ops.augment.planning import RowInfo, plan_views
 from ocl_ops.fields.kinds import merge_kinds, parse_kinds
-from ocl_ops.fields.layout import validate_and_encode
+from ocl_ops.fields.validation import validate_and_encode
 from ocl_ops.render.renderer import Renderer
 
 

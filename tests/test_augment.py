@@ -16,7 +16,7 @@ from ocl_ops import OclOpsError, augment
 from ocl_ops.augment import Geometry, View
 from ocl_ops.augment.planning import plan_transform
 from ocl_ops.fields.kinds import NAMED
-from ocl_ops.fields.layout import validate_and_encode
+from ocl_ops.fields.validation import validate_and_encode
 from ocl_ops.render.renderer import Renderer
 from ocl_ops.transforms import Interpolation
 from ocl_ops.transforms.base import INTERPOLATIONS

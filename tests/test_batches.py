@@ -20,7 +20,7 @@ from ocl_ops.augment.planning import plan_view
 from ocl_ops.codecs.image import EncodedImage
 from ocl_ops.errors import SettingError
 from ocl_ops.fields.kinds import merge_kinds
-from ocl_ops.fields.layout import validate_and_encode
+from ocl_ops.fields.validation import validate_and_encode
 from ocl_ops.render.device import deliver, to_tensors
 from ocl_ops.render.renderer import Renderer
 from ocl_ops.sampling.budget import Padding

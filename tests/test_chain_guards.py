@@ -8,7 +8,7 @@ from torchvision.transforms import v2
 
 from ocl_ops import Kind, OclOpsError, ops, recipes
 from ocl_ops.fields.kinds import parse_kinds
-from ocl_ops.fields.layout import expand, validate_and_encode
+from ocl_ops.fields.validation import expand, validate_and_encode
 from ocl_ops.ops.chain import Chain
 
 MOVES = [

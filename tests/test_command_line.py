@@ -121,6 +121,8 @@ def test_prepare_with_a_recipe_or_resized(command, store, tmp_path):
         {b["__key__"][0]: b for b in s}
         for s in (resized, ocl_ops.Stream(tmp_path / "small", batch_size=1))
     )
+    for batch in (*expected.values(), *found.values()):  # A resized store is its own original.
+        del batch["original_size"], batch["image_transform"]
     assert_same(found, expected)
 
 

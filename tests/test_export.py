@@ -10,7 +10,7 @@ from PIL import Image
 
 from ocl_ops import Kind, OclOpsError, export_coco, export_masks
 from ocl_ops.fields.arrow import Rows, kinds_of, to_table
-from ocl_ops.fields.layout import validate_and_encode
+from ocl_ops.fields.validation import validate_and_encode
 from ocl_ops.inference.predictor import Predictor
 from ocl_ops.inference.settings import PredictSettings
 

@@ -1,5 +1,6 @@
 """A kind, a step, a sampler and a reader, each added from outside with public names only."""
 
+import sys
 from dataclasses import dataclass
 
 import numpy as np
@@ -75,6 +76,6 @@ def test_they_work_together(reader, tmp_path):
 def test_they_work_on_ray(cluster, reader, tmp_path):
     import ray.cloudpickle
 
-    ray.cloudpickle.register_pickle_by_value(__import__(__name__))  # As a script's classes go.
-    ocl_ops.write(ocl_ops.apply(reader.to_dataset(), [dict]), tmp_path / "store")
+    ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])  # As a script's classes go.
+    ocl_ops.write(ocl_ops.apply(reader.to_dataset(), [lambda sample: sample]), tmp_path / "store")
     assert_streams(tmp_path / "store")

@@ -12,7 +12,7 @@ import ocl_ops
 from ocl_ops import Kind, OclOpsError, Stream
 from ocl_ops import augment as A
 from ocl_ops.fields.arrow import Rows, kinds_of, to_table
-from ocl_ops.fields.layout import validate_and_encode
+from ocl_ops.fields.validation import validate_and_encode
 from ocl_ops.inference.predictor import Predictor
 from ocl_ops.inference.settings import PredictSettings
 

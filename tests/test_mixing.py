@@ -261,3 +261,18 @@ def test_preview_draws_each_recipe(photos, name, tmp_path):
     options = ["--recipe", name, "--batch-size=2", "-o", f"{tmp_path}/a.png"]
     preview.run(build_parser().parse_args(["preview", photos.path, *options]))
     assert len(Image.open(tmp_path / "a.png").getcolors(1 << 24)) > 1000
+
+
+def test_masks_of_classes_keep_one_plane_for_each_class_when_mixed():
+    samples = [flat(n) | {"classes": flat(n)["instance_mask"] * (n % 2 + 5)} for n in range(4)]
+    steps = [A.Mosaic((32, 40), center_range=(1, 1)), A.RandomAffine(scale=(0.5, 0.5))]
+    batch = render_all(samples, steps, {"classes": "class_masks"})
+    odd = batch["instance_category"][0] % 2 == 1
+    expected = [batch["instance_mask"][0, odd == n].max(axis=0) * (n + 5) for n in (0, 1)]
+    assert_same(batch["classes"][0], np.stack(expected))
+
+
+def test_a_soft_label_is_whole_when_a_partner_has_none(tmp_path):
+    store = write_store([flat(1), flat(2) | {"label": None}], tmp_path)
+    [batch] = Stream(store, batch_size=2, augment=A.MixUp(num_classes=2), fields=["image", "label"])
+    assert batch["label"][batch["label_present"]].tolist() == [[0, 1]]

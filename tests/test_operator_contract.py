@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import ocl_ops
 from ocl_ops import ops
-from ocl_ops.fields.layout import expand
+from ocl_ops.fields.validation import expand
 from ocl_ops.ops.base import as_samples
 from ocl_ops.ops.chain import seed_generators
 

@@ -15,7 +15,7 @@ from ocl_ops import IMAGENET, augment
 from ocl_ops.cli.preview import save_preview
 from ocl_ops.errors import OclOpsError
 from ocl_ops.fields.arrow import Rows, kinds_of, to_table
-from ocl_ops.fields.layout import expand, present, validate_and_encode
+from ocl_ops.fields.validation import expand, present, validate_and_encode
 from ocl_ops.inference import outputs, running
 from ocl_ops.inference.loading import as_factory
 from ocl_ops.inference.predictor import Predictor

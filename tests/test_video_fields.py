@@ -14,7 +14,7 @@ from ocl_ops.codecs.image_files import decode_values
 from ocl_ops.codecs.video import EncodedVideo
 from ocl_ops.errors import BadSample
 from ocl_ops.fields.arrow import Rows, to_table
-from ocl_ops.fields.layout import validate_and_encode
+from ocl_ops.fields.validation import validate_and_encode
 
 FILES = {
     "closed groups": video_bytes(40),

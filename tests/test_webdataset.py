@@ -25,7 +25,7 @@ import ocl_ops
 from ocl_ops import augment, limits, ops, recipes
 from ocl_ops.errors import BadSample, OperatorError, SettingError, SourceError
 from ocl_ops.fields.kinds import parse_kinds
-from ocl_ops.fields.layout import present
+from ocl_ops.fields.validation import present
 from ocl_ops.io.folder import Folder
 from ocl_ops.ops.chain import Chain
 from ocl_ops.sources.containers.finding import containers_in

@@ -12,7 +12,7 @@ from ocl_ops.augment.spatial import Resize, Sides
 from ocl_ops.engine.apply import apply
 from ocl_ops.errors import FieldError
 from ocl_ops.fields.kinds import Kind
-from ocl_ops.fields.layout import present, validate_and_encode
+from ocl_ops.fields.validation import present, validate_and_encode
 from ocl_ops.ops.base import Operator
 
 

@@ -11,8 +11,8 @@ from ocl_ops.errors import FieldError
 from ocl_ops.fields import storage
 from ocl_ops.fields.image import ImageKind
 from ocl_ops.fields.kinds import CANONICAL, Kind, Kinds, merge_kinds
-from ocl_ops.fields.layout import present, validate_and_encode
 from ocl_ops.fields.storage import RowReader
+from ocl_ops.fields.validation import present, validate_and_encode
 
 _PIECE_BYTES = 80 << 20  # A little more than a read task takes in, so that most give one piece.
 _KIND_METADATA = b"ocl_ops.kind"

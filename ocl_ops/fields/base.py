@@ -119,6 +119,10 @@ class Kind(metaclass=_ByRole):
         object.__setattr__(self, "class_names", pairs)
         object.__setattr__(self, "point_names", tuple(self.point_names))
 
+    def __hash__(self) -> int:
+        """Quicker than one of all settings. Kinds are looked up for every field of every sample."""
+        return hash((self.role, self.dtype, self.ndim, len(self.class_names)))
+
     # Validating
 
     def validate(self, name: str, value: Any, image_size: Size | None) -> tuple[Any, Self]:

@@ -12,5 +12,7 @@ class SoftLabel(Kind):
     role = "soft_label"
 
     def join(self, values: Sequence[Array], overlays: Sequence[Overlay]) -> Array:
-        weighted = [value * each.share for value, each in zip(values, overlays, strict=True)]
+        total = sum(each.share for each in overlays)  # Of the samples that have a label.
+        shares = [each.share / total if total else 1 / len(values) for each in overlays]
+        weighted = [value * share for value, share in zip(values, shares, strict=True)]
         return sum(weighted[1:], weighted[0])

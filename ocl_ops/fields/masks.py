@@ -77,11 +77,23 @@ class Masks(RunLengthKind):
     role, layout, _still_ndim = "masks", "(K,H,W,1)", 4
 
     def check_effects(self, name: str, effects: Effect) -> None:
-        if Effect.MIX in effects and not self.per_instance:
+        if Effect.MIX in effects and not (self.per_instance or self.class_valued):
             raise SettingError(
                 f"The planes of {name!r} are not objects, so those of several samples cannot be "
                 "joined. Leave it out of `fields`, or leave out the step that mixes samples."
             )
+        super().check_effects(name, effects)
+
+    def join(self, values: Sequence[Any], overlays: Sequence[Overlay]) -> MaskSpans:
+        """Objects add up. Planes of classes become one for each class that shows, ascending."""
+        joined = MaskSpans.join(list(map(self.spans, values)), stacked=True)
+        if self.per_instance:
+            return joined
+        classes, joined.spans[:, 0] = np.unique(
+            joined.values[joined.spans[:, 4]], return_inverse=True
+        )
+        joined.shape = (max(len(classes), 1), *joined.shape[1:])
+        return joined
 
     def frame_axis(self, name: str) -> int | None:
         return int(self.per_instance) if self.ndim > 4 else None

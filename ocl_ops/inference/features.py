@@ -5,7 +5,7 @@ from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.errors import ModelError
 from ocl_ops.fields import Features
 from ocl_ops.fields.kinds import MASKS, Kinds
-from ocl_ops.fields.layout import present, validate_and_encode
+from ocl_ops.fields.validation import present, validate_and_encode
 from ocl_ops.inference.outputs import PREDICTION
 from ocl_ops.inference.running import ModelInput
 from ocl_ops.render.composer import Composer

@@ -18,7 +18,7 @@ from ocl_ops.codecs.image import FAST_FORMS, EncodedImage, parse_codec, raw_code
 from ocl_ops.errors import ModelError
 from ocl_ops.fields.arrow import Rows, recover_kinds, to_tables
 from ocl_ops.fields.kinds import KEY, Kinds
-from ocl_ops.fields.layout import present, validate_and_encode
+from ocl_ops.fields.validation import present, validate_and_encode
 from ocl_ops.inference.classes import with_source_classes
 from ocl_ops.inference.detections import above_threshold, detection_fields, with_masks_on
 from ocl_ops.inference.features import with_features

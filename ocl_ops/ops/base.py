@@ -11,7 +11,7 @@ import numpy as np
 from ocl_ops.arrays import Sample, is_tensor
 from ocl_ops.fields import Boxes
 from ocl_ops.fields.kinds import DETACHED, Kind, Kinds
-from ocl_ops.fields.layout import COMPACT
+from ocl_ops.fields.validation import COMPACT
 
 _MUTABLE = (np.ndarray, list, dict, set, bytearray)
 

@@ -27,7 +27,7 @@ from ocl_ops.fields.kinds import (
     Kinds,
     is_per_instance,
 )
-from ocl_ops.fields.layout import present, validate_and_encode
+from ocl_ops.fields.validation import present, validate_and_encode
 from ocl_ops.ops.base import FieldOperator, Operator, as_samples, call_on_arrays, steps_of
 from ocl_ops.ops.guards import MovementGuard, check_class_ids, left_by_resizing
 from ocl_ops.ops.wrappers import Map

@@ -11,7 +11,7 @@ import numpy as np
 from ocl_ops.arrays import Sample, as_array, as_tensor, is_tensor
 from ocl_ops.fields.clips import length_of, select
 from ocl_ops.fields.kinds import KEY, Kind
-from ocl_ops.fields.layout import COMPACT
+from ocl_ops.fields.validation import COMPACT
 from ocl_ops.ops.base import FieldOperator, Operator, names_of, with_other_first_axis
 
 

@@ -10,7 +10,7 @@ from ocl_ops.arrays import as_array, as_tensor
 from ocl_ops.errors import FieldError, SettingError
 from ocl_ops.fields import Dense, Flow
 from ocl_ops.fields.kinds import DENSE, DETACHED, Kind
-from ocl_ops.fields.layout import COMPACT
+from ocl_ops.fields.validation import COMPACT
 from ocl_ops.ops.base import FieldOperator, with_other_first_axis
 
 PLANAR = replace(DENSE, planar=True)

@@ -11,7 +11,7 @@ import numpy as np
 
 from ocl_ops.arrays import Sample
 from ocl_ops.fields.kinds import CANONICAL, Kind, Kinds
-from ocl_ops.fields.layout import COMPACT
+from ocl_ops.fields.validation import COMPACT
 from ocl_ops.ops.base import (
     FieldOperator,
     Operator,

@@ -160,8 +160,6 @@ class Composer:
             if cover is not None or layer.opacity < 1:
                 overlays = [each._replace(share=each.share * (1 - share)) for each in overlays]
             overlays.append(Overlay(share, layer.opacity, cover))
-        total = sum(overlay.share for overlay in overlays) or 1
-        overlays = [each._replace(share=each.share / total) for each in overlays]
 
         joined, counts = {}, [count_objects(part, self._kinds) for part in parts]
         for name, kind in self._with_visibility.items():

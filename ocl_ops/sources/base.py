@@ -15,7 +15,7 @@ from ocl_ops.arrays import Sample
 from ocl_ops.errors import BadSample
 from ocl_ops.fields.arrow import to_tables
 from ocl_ops.fields.kinds import Kind, Kinds, parse_kinds
-from ocl_ops.fields.layout import validate_and_encode
+from ocl_ops.fields.validation import validate_and_encode
 from ocl_ops.io.folder import Folder
 from ocl_ops.report import Report
 from ocl_ops.store.store import decode_samples

@@ -26,7 +26,7 @@ from ocl_ops.errors import (
     SourceError,
 )
 from ocl_ops.fields.kinds import CANONICAL, KEY, Kind, parse_kinds
-from ocl_ops.fields.layout import validate_and_encode
+from ocl_ops.fields.validation import validate_and_encode
 from ocl_ops.ops.boxes import convert_boxes
 from ocl_ops.ops.chain import generators_restored, seed_generators
 from ocl_ops.sources.base import Reader

@@ -12,7 +12,7 @@ from ocl_ops.arrays import Array, Sample
 from ocl_ops.errors import SettingError, StoreError
 from ocl_ops.fields.arrow import Rows, kinds_of
 from ocl_ops.fields.kinds import KEY, Kinds, class_names_in
-from ocl_ops.fields.layout import expand, present
+from ocl_ops.fields.validation import expand, present
 from ocl_ops.io.folder import Folder, PathLike
 from ocl_ops.preview.notebook import ViewableSample, picture_of_samples
 from ocl_ops.store.classes import number_like, rename_classes, with_names_of

@@ -14,8 +14,8 @@ from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.errors import BadSample, FieldError, NoKindError, SourceError
 from ocl_ops.fields.boxes import Boxes
 from ocl_ops.fields.kinds import Kind, Kinds, is_per_instance
-from ocl_ops.fields.layout import present, validate_and_encode
 from ocl_ops.fields.masks import Masks
+from ocl_ops.fields.validation import present, validate_and_encode
 from ocl_ops.limits import check_bytes
 from ocl_ops.ops.boxes import convert_boxes
 from ocl_ops.ragged.stacking import pad_stack

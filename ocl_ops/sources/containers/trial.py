@@ -12,8 +12,8 @@ from ocl_ops.errors import BadSample, FieldError, SourceError
 from ocl_ops.fields.boxes import Boxes
 from ocl_ops.fields.image import ImageKind
 from ocl_ops.fields.kinds import CANONICAL, KEY, PLAIN, Kind, Kinds, is_per_instance, merge_kinds
-from ocl_ops.fields.layout import validate_and_encode
 from ocl_ops.fields.masks import LabelMap
+from ocl_ops.fields.validation import validate_and_encode
 from ocl_ops.sources.boxes import BoxFormat, box_kind
 from ocl_ops.sources.containers.guessing import (
     as_keypoints,

@@ -71,6 +71,7 @@ def _picture_ndim(sample: Sample, kinds: Mapping[str, Kind]) -> int:
     return 3 + any(getattr(sample.get(name), "ndim", 0) == 4 for name in ("image", *names))
 
 
+@lru_cache(maxsize=1024)
 def kind_for(name: str, given: Kind | None) -> Kind:
     """A field's kind, from what is declared and what its name says. Raises FieldError."""
     canonical = CANONICAL.get(name)
