@@ -1,6 +1,6 @@
 """Time the planning of an epoch under `max_pixels`, and the rate of weighted and mixed epochs.
 
-    python benchmarks/planning.py --samples 1000000 --folder /tmp/planning
+    python benchmarks/planning.py --samples 1000000
 
 The store is written once, by whichever release runs first. Release 0.2.0 can run `plan` too.
 """
