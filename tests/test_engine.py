@@ -35,12 +35,13 @@ def counting(*numbers):
 def private_uses(tree):
     """Imports of Ray's private modules, and private attributes of anything but our own objects."""
     text = ast.unparse(tree)
+    uses_ray = re.search(r"\bray\b", text)
     own = set(re.findall(r"(?:self\.|def |^ *)(_\w+)", text, re.MULTILINE))
     for node in ast.walk(tree):
         if isinstance(node, ast.Import | ast.ImportFrom):
             names = (f"{getattr(node, 'module', '')}.{each.name}" for each in node.names)
             yield from (name for name in names if re.match(r"\.?ray\b.*\._", name))
-        elif isinstance(node, ast.Attribute | ast.keyword) and re.search(r"\bray\b", text):
+        elif isinstance(node, ast.Attribute | ast.keyword) and uses_ray:
             name = getattr(node, "attr", None) or node.arg or ""
             if re.fullmatch(r"_[a-z]\w*", name) and name not in own and name in ray_names():
                 yield name

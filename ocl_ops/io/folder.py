@@ -214,6 +214,8 @@ class Folder:
         skipped = len(self.path.rstrip("/")) + 1
         try:
             return [(info.path[skipped:], info) for info in self.fs.get_file_info(selector)]
+        except NotADirectoryError:  # A file holds none, as on an object store.
+            return []
         except UnicodeDecodeError as error:
             raise SourceError(f"The name {error.object!r} is not UTF-8. Rename the file.") from None
 
