@@ -3,23 +3,20 @@ import struct
 import cv2
 import numpy as np
 import pytest
-import torch
 from helpers import assert_same, by_key, exif, file_bytes, photo, write_files, write_store
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from torchvision import datasets, tv_tensors
-from torchvision.transforms import v2
+from torchvision import datasets
 
 import ocl_ops
 from ocl_ops import augment, read_images
 from ocl_ops.codecs.image import EncodedImage
 from ocl_ops.engine.execution import Run
-from ocl_ops.errors import BadSample, FieldError, OperatorError, SettingError, SourceError
+from ocl_ops.errors import BadSample, SettingError, SourceError
 from ocl_ops.sources.images.flow import read_flow
 from ocl_ops.sources.images.reader import ImageReader
 from ocl_ops.sources.labels import find_classes
-from ocl_ops.sources.torch_dataset import TorchReader
 from ocl_ops.store import reading
 
 JPEG = file_bytes(photo(12, 16), "JPEG")
@@ -216,72 +213,6 @@ def test_a_wrong_option_gets_one_line(tmp_path, monkeypatch, options, message):
     monkeypatch.chdir(write_files(tmp_path, {"a/x.jpg": JPEG, "b/y.png": JPEG}))
     with pytest.raises((SourceError, SettingError), match=message):
         ImageReader(".", **options)
-
-
-def test_an_image_folder_dataset_comes_over_with_its_classes(cluster, tmp_path):
-    root = write_files(tmp_path / "in", {"cat/a.jpg": JPEG, "cat/0.jpg": b"", "dog/b.jpg": JPEG})
-    floats = v2.Compose([v2.ToImage(), v2.ToDtype(torch.float32, scale=True)])
-    state = torch.get_rng_state()
-    store = ocl_ops.write(
-        ocl_ops.from_torch(datasets.ImageFolder(root, floats)), tmp_path / "store"
-    )
-    assert len(by_key(ocl_ops.from_torch([photo(4, 4)]))) == 1
-    assert torch.equal(state, torch.get_rng_state())
-    assert (store.class_names, causes(store)) == (
-        {0: "cat", 1: "dog"},
-        {"dataset[0]": "corrupt image"},
-    )
-    for key, sample in by_key(store).items():
-        picture, label = datasets.ImageFolder(root)[int(key)]
-        np.testing.assert_array_equal(sample["image"], picture)
-        assert sample["label"] == label
-
-
-def test_detection_and_segmentation_items():
-    image, masks = torch.from_numpy(photo(6, 9)).permute(2, 0, 1), torch.rand(1, 6, 9) < 0.5
-    boxes = tv_tensors.BoundingBoxes([[1, 2, 3, 4]], format="XYWH", canvas_size=(6, 9))
-    items = [
-        (
-            image,
-            {
-                "boxes": boxes,
-                "labels": torch.tensor([7]),
-                "masks": masks,
-                "keypoints": torch.ones(1, 5, 2),
-            },
-        ),
-        (image, {"boxes": torch.tensor([[20, 1, 30, 2]]), "labels": torch.ones(1), "masks": masks}),
-        (Image.new("L", (9, 6), 5), masks.long()),
-        {"__key__": "own", "image": photo(6, 9), "note": "text"},
-    ]
-    samples = by_key(TorchReader(items))
-    assert samples["0"]["instance_bbox"].tolist() == [[1, 2, 4, 6]]
-    np.testing.assert_array_equal(samples["0"]["instance_mask"][..., 0], masks)
-    np.testing.assert_array_equal(samples["0"]["image"], samples["own"]["image"])
-    assert samples["0"]["instance_keypoints"].tolist() == [[[1, 1, 2]] * 5]
-    assert samples["1"]["instance_mask"].shape == (0, 6, 9, 1)
-    np.testing.assert_array_equal(samples["2"]["class_map"][..., 0], masks[0])
-    assert (samples["2"]["image"] == 5).all()
-
-
-def test_a_dropped_box_takes_its_row_of_a_declared_field():
-    item = {"image": photo(6, 9), "instance_bbox": [[1, 1, 1, 2], [1, 1, 3, 2]], "mass": [5, 7]}
-    [sample] = TorchReader([item], kinds={"mass": "per_instance"}).samples()
-    assert (sample["instance_bbox"].tolist(), sample["mass"].tolist()) == ([[1, 1, 3, 2]], [7])
-
-
-@pytest.mark.parametrize(
-    ("dataset", "error", "message"),
-    [
-        ([torch.full((3, 4, 4), -1.0)], FieldError, r"dataset\[0\].*Take Normalize out"),
-        ([(photo(4, 4), [{"bbox": 1}])], FieldError, "convert="),
-        ({"a": 1}, OperatorError, r"dataset\[0\] failed: KeyError"),
-        (iter([1]), SettingError, "has a length"),
-    ],
-)
-def test_a_dataset_that_does_not_fit_fails_at_once(dataset, error, message):
-    with pytest.raises(error, match=message):
-        TorchReader(dataset)
 
 
 def test_a_few_files_are_read_here_as_ray_would_read_them(cluster, tmp_path, monkeypatch):

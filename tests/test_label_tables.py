@@ -171,6 +171,9 @@ PETS = ["cat/a.jpg", "cat/b.jpg", "dog/c.jpg", "dog/d.jpg"]
         {"README.txt": "Photos of pets.\nSee cat/a.jpg for an example."},
         {"md5.txt": "".join(f"{n:032x}  {name}\n" for n, name in enumerate(PETS, 1 << 127))},
         {"LICENSE.txt": "".join(f"{p} CC-BY by Ann - https://example.org/{p[4]}/\n" for p in PETS)},
+        {"LICENSE.txt": "".join(f"{name} CC-BY\n" for name in PETS)},
+        {"files.txt": "".join(f"{n:040x}  {name}\n" for n, name in enumerate(PETS, 1 << 159))},
+        {"images.txt": "".join(f"{n} {name}\n" for n, name in enumerate(PETS, 1))},
         {"labels.txt": "cat\ndog"},
         {f"{name}.json": '{"views": 3}' for name in PETS},
         {name.replace("jpg", "XMP"): "<x/>" for name in PETS},
@@ -179,7 +182,7 @@ PETS = ["cat/a.jpg", "cat/b.jpg", "dog/c.jpg", "dog/d.jpg"]
 def test_what_lies_beside_class_folders_leaves_their_classes(tmp_path, beside):
     reader = ImageReader(dataset(tmp_path, beside, PETS))
     assert named(reader, "label") == ["cat", "cat", "dog", "dog"]
-    assert "Photos" not in reader.kinds
+    assert list(reader.kinds) == ["__key__", "image", "label"]
 
 
 def test_files_in_a_format_that_is_not_read_are_counted(tmp_path):

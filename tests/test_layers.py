@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import Counter
 from pathlib import Path
 
 CHECKOUT = Path(__file__).parents[1]
@@ -30,3 +31,10 @@ def test_each_package_imports_only_those_above_it():
 def test_nothing_above_the_engine_imports_ray():
     users = {layer for layer, module, _ in imports_by_layer() if module[0] == "ray"}
     assert min(users, key=TABLE.index) == "engine"
+
+
+def test_no_two_classes_share_a_name():
+    trees = (ast.parse(path.read_text()) for path in (CHECKOUT / "ocl_ops").rglob("*.py"))
+    nodes = (node for tree in trees for node in ast.walk(tree))
+    names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []

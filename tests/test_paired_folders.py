@@ -442,6 +442,35 @@ def test_sketches_on_a_clear_canvas_are_a_class_beside_photographs(tmp_path):
     assert reader.kinds["label"].class_names == ((0, "photo"), (1, "sketch"))
 
 
-def test_depth_in_colours_is_no_class(tmp_path):
-    with pytest.raises(SourceError, match="'depth' looks like labels for 'rgb'"):
-        ImageReader(pairs(tmp_path, "rgb/{}.jpg", ("depth/{}.png", lambda n: photo(H, W, n + 9))))
+def normals(n):
+    vectors = np.dstack([X - 30.0 - n, Y - 20.0, X * 0 + 25.0])
+    return np.uint8((vectors / np.linalg.norm(vectors, axis=2, keepdims=True) + 1) * 127.5)
+
+
+def coloured_depth(n):
+    depth = np.uint8(2 * X + 2 * Y + n)
+    return np.dstack([depth, 255 - depth, depth // 2])
+
+
+@pytest.mark.parametrize(
+    ("images", "maps", "make"),
+    [
+        ("rgb", "depth", lambda n: photo(H, W, n + 9)),
+        ("rgb", "normals", normals),
+        ("kamera", "flaechen", normals),
+        ("kamera", "tiefe", coloured_depth),
+    ],
+)
+def test_maps_in_colours_are_no_class(tmp_path, images, maps, make):
+    root = pairs(tmp_path, images + "/{}.jpg", (maps + "/{}.png", make))
+    with pytest.raises(SourceError, match=rf"{maps}/\d.png has the size and name of {images}/"):
+        ImageReader(root)
+    assert "label" in ImageReader(root, labels="folders").kinds
+
+
+def test_shapes_in_a_folder_called_mask_may_be_a_class(tmp_path):
+    shapes = {f"{c}/{n}.png": disc(n + len(c)) for c in ("mask", "cup") for n in range(4)}
+    with pytest.raises(SourceError, match=r"could be the mask of cup/.*labels='folders'"):
+        ImageReader(save(tmp_path, shapes))
+    assert len(ImageReader(tmp_path, labels="folders").items) == 8
+    assert "class_map" in ImageReader(tmp_path, label_maps=tmp_path / "mask").kinds

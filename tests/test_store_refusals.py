@@ -9,6 +9,7 @@ from helpers import by_key, photo, write_store
 import ocl_ops
 from ocl_ops import Kind, OclOpsError
 from ocl_ops.sources.yolo import YoloReader
+from ocl_ops.store.store import join_classes
 
 KINDS = {"instance_category": Kind(class_names={1: "cat", 2: "dog", 5: "fox"})}
 
@@ -61,3 +62,40 @@ def test_an_export_that_could_not_be_read_is_not_begun(tmp_path):
         with pytest.raises(OclOpsError, match=message):
             ocl_ops.export(source, tmp_path / "out", format=format)
         assert not list(tmp_path.glob("out/**/*.*"))
+
+
+def test_a_multi_hot_vector_is_not_taken_for_ids(tmp_path):
+    kinds = {"tags": Kind(class_names={0: "day", 1: "rain", 2: "fog"})}
+    store = write_store([sample("a", tags=np.uint8([1, 0, 1]))], tmp_path, kinds=kinds)
+    with pytest.raises(OclOpsError, match="'tags' holds a 0 or 1 for each class"):
+        store.map_classes({"rain": None})
+    kinds = {"tags": Kind(class_names={0: "rain", 1: "day", 2: "fog"})}
+    with pytest.raises(OclOpsError, match="'tags' holds a 0 or 1 for each class"):
+        write_store([sample("b", tags=np.uint8([1, 0, 0]))], tmp_path, kinds=kinds, append=True)
+    other = write_store([sample("b", tags=np.uint8([1, 0, 0]))], tmp_path / "b", kinds=kinds)
+    with pytest.raises(OclOpsError, match="'tags' holds a 0 or 1 for each class"):
+        join_classes([store, other])
+
+
+def test_ids_without_a_name_are_found_in_maps_and_in_new_rows(tmp_path):
+    class_map = np.full((20, 30, 1), 3, np.uint8)
+    store = write_store([sample("a", class_map=class_map)], tmp_path, kinds=KINDS)
+    with pytest.raises(OclOpsError, match=r"'class_map' holds the id 3, .* become 'fox'"):
+        store.map_classes({}, renumber=True)
+    kinds = {"instance_category": Kind(class_names={1: "cat"})}
+    with pytest.raises(OclOpsError, match=r"new samples' .* the id 2, .* become 'dog'"):
+        write_store([sample("b", (1, 2))], tmp_path, kinds=kinds, append=True)
+
+
+def test_merged_classes_are_one_label(tmp_path):
+    kinds = {"labels": Kind(class_names={0: "day", 1: "rain", 2: "fog"})}
+    store = write_store([sample("a", labels=np.int64([2, 0, 1]))], tmp_path, kinds=kinds)
+    assert store.map_classes({"fog": "rain"})[0]["labels"].tolist() == [1, 0]
+
+
+def test_a_yolo_export_of_one_store_names_a_val(tmp_path, caplog):
+    store = write_store([sample("a")], tmp_path / "store", kinds=KINDS)
+    ocl_ops.export(store, tmp_path / "out", format="yolo")
+    assert "\nval: images/train\n" in (tmp_path / "out/data.yaml").read_text()
+    assert "names images/train again" in caplog.text
+    assert len(YoloReader(tmp_path / "out").items) == 1

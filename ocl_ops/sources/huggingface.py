@@ -36,7 +36,7 @@ from ocl_ops.sources.functions import dataset_function
 from ocl_ops.sources.images.contents import look_at, read_values
 from ocl_ops.sources.images.tables import read_table
 from ocl_ops.sources.listing import FileFinder, key_of, list_files, stem_of, with_suffix
-from ocl_ops.sources.splits import in_split, is_split
+from ocl_ops.sources.splits import each_file_once, in_split, is_split
 from ocl_ops.sources.text import nfc, read_text
 from ocl_ops.sources.voc.masks import read_class_map
 
@@ -51,7 +51,7 @@ _CLASSES = re.compile(r"(categor(y|ies)|labels?|class(es)?)(_(id|name)s?)?", re.
 _MOST_BYTES_SENT, _BYTES_PER_ITEM, _ROWS_AT_A_TIME = 256 << 20, 4 << 20, 32
 
 
-class RowGroup(NamedTuple):
+class RowsToRead(NamedTuple):
     """Rows that are read together: part `number` of a file, a range of a Dataset, or `rows`."""
 
     keys: list[str]
@@ -60,7 +60,7 @@ class RowGroup(NamedTuple):
     rows: list[Row] | None = None
 
 
-class HuggingFaceReader(Reader[RowGroup]):
+class HuggingFaceReader(Reader[RowsToRead]):
     """Images with their classes, objects, label maps and other columns.
 
     Args:
@@ -92,7 +92,7 @@ class HuggingFaceReader(Reader[RowGroup]):
         self.find: FileFinder | None = None
         self.mapped: dict[str, Any] = {}
         if isinstance(source, str | OsPathLike):
-            tables = self._tables_at(Folder.at(source, reading=True))
+            tables = self._tables_at(Folder.at(source, reading=True), split)
         else:
             tables = _tables_of(source)
         self.place = str(self.root or "the dataset")
@@ -147,7 +147,7 @@ class HuggingFaceReader(Reader[RowGroup]):
                 return any(leaf.is_picture for leaf in _Table.of_file(location, name).leaves())
         return False
 
-    def scan(self, item: RowGroup) -> Iterable[Loader]:
+    def scan(self, item: RowsToRead) -> Iterable[Loader]:
         rows: Iterable[Row]
         if item.rows is not None:
             rows = item.rows
@@ -158,12 +158,13 @@ class HuggingFaceReader(Reader[RowGroup]):
             rows = _rows_in(self.root, item.source, item.number)
         return (partial(self._load, *pair) for pair in zip(item.keys, rows, strict=True))
 
-    def _tables_at(self, place: Folder) -> list["_Table"]:
+    def _tables_at(self, place: Folder, split: str | None) -> list["_Table"]:
         self.root = parent(place) if place.is_file() else place
         files = list_files(self.root, "dataset")
-        images = with_suffix(files, *IMAGE_SUFFIXES)
-        names = [base_name(place)] if place.is_file() else list(files)
+        once = each_file_once(self.root, files, split)
+        names = [base_name(place)] if place.is_file() else list(once)
         if metadata := list(filter(_METADATA.search, names)):
+            images = with_suffix(once, *IMAGE_SUFFIXES)
             return _tables_of_metadata(self.root, metadata, files, images)
         shards = [n for n in with_suffix(names, ".parquet", ".arrow") if "cache-" not in n]
         if not shards:
@@ -171,7 +172,7 @@ class HuggingFaceReader(Reader[RowGroup]):
                 f"{place} holds no Parquet file and no metadata.jsonl or metadata.csv. For images "
                 "alone, or in class folders, use read_images."
             )
-        self.find = FileFinder(images)
+        self.find = FileFinder(with_suffix(files, *IMAGE_SUFFIXES))
         tables = [_Table.of_file(self.root, name) for name in shards]
         homes = {dirname(t.name).removesuffix(t.split).strip("/") for t in tables}
         if len(homes) > 1:
@@ -533,7 +534,7 @@ class _Table:
         cells = self.column(path)
         return (each for cell in cells for each in (cell if isinstance(cell, list) else [cell]))
 
-    def items(self, keys: list[str]) -> Iterator[tuple[RowGroup, int]]:
+    def items(self, keys: list[str]) -> Iterator[tuple[RowsToRead, int]]:
         if self.dataset is not None:
             size = self.dataset.data.nbytes // max(self.dataset.data.num_rows, 1) + 1
             size = size if size > 2000 else 100_000  # Its images are files.
@@ -541,14 +542,14 @@ class _Table:
             rows = [] if self.is_mapped else self.dataset[:].to_pylist()
             for at in range(0, len(keys), step):
                 own = keys[at : at + step]
-                yield RowGroup(own, self.name, at, rows[at : at + 1] or None), size * len(own)
+                yield RowsToRead(own, self.name, at, rows[at : at + 1] or None), size * len(own)
         elif self.rows is not None:
             for key, row, (_, size) in zip(keys, self.rows, self.groups, strict=True):
-                yield RowGroup([key], rows=[row]), size
+                yield RowsToRead([key], rows=[row]), size
         else:
             rest = iter(keys)
             for number, (count, size) in enumerate(self.groups):
-                yield RowGroup(list(islice(rest, count)), self.name, number), size
+                yield RowsToRead(list(islice(rest, count)), self.name, number), size
 
 
 def _members(table: Any, path: Path) -> list[Any]:

@@ -30,7 +30,7 @@ from ocl_ops.sources.files import in_frame_of, naming, parse_file
 from ocl_ops.sources.folders import IMAGE_SUFFIXES, base_name, is_system_file, parent
 from ocl_ops.sources.functions import dataset_function
 from ocl_ops.sources.listing import FileFinder, key_of, list_files, stem_of, with_suffix
-from ocl_ops.sources.splits import keys_in_split
+from ocl_ops.sources.splits import each_file_once, keys_in_split
 from ocl_ops.sources.survey import survey
 from ocl_ops.sources.text import as_text, nfc, read_lines
 
@@ -62,7 +62,7 @@ class LabelMeReader(Reader[LabelMeFiles]):
         place, self.pixels = Folder.at(source, reading=True), one_of("pixels", pixels, *PIXELS)
         is_file = place.is_file()
         self.root = parent(place) if is_file else place
-        files = list_files(self.root, "LabelMe files")
+        files = each_file_once(self.root, list_files(self.root, "LabelMe files"), split)
         names = [base_name(place)] if is_file else with_suffix(files, ".json")
         images = with_suffix(files, *IMAGE_SUFFIXES)
         starts = range(0, len(names), _FILES_PER_TASK)

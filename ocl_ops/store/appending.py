@@ -11,7 +11,7 @@ from ocl_ops.fields.arrow import Rows, kinds_of, to_table
 from ocl_ops.fields.image import ImageKind
 from ocl_ops.fields.kinds import KEY, Kind, Kinds, merge_kinds
 from ocl_ops.report import Report
-from ocl_ops.store.classes import map_ids, number_like, with_names_of
+from ocl_ops.store.classes import map_ids, number_like, why_ids_cannot_change, with_names_of
 from ocl_ops.store.manifest import Manifest
 from ocl_ops.store.row_groups import RowGroupReader
 
@@ -31,6 +31,8 @@ def as_appended(table: pa.Table, existing: Kinds) -> pa.Table:
         kinds = merge_kinds(old, new)
     except FieldError as error:
         raise CannotAppendError(f"Nothing was appended. {error}") from None
+    if clash := why_ids_cannot_change(lambda names: [table.select(names)], own, kinds, id_maps):
+        raise CannotAppendError(f"Nothing was appended. The new samples' {clash}")
     if not id_maps and list(own.items()) == list(kinds.items()):
         return table
     return to_table(((map_ids(sample, kinds, id_maps), kinds) for sample in Rows(table)), kinds)

@@ -1,15 +1,17 @@
 """Rename, merge, drop and join classes, in every field that holds their ids."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import count
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from ocl_ops.arrays import Sample
+from ocl_ops.arrays import Array, Sample
 from ocl_ops.codecs.run_length import IGNORE, RunLengthMask
 from ocl_ops.errors import FieldError, SettingError
+from ocl_ops.fields.arrow import Rows
 from ocl_ops.fields.clips import select
 from ocl_ops.fields.kinds import Kind, Kinds
 
@@ -163,8 +165,55 @@ def map_ids(sample: Sample, kinds: Kinds, maps: IdMaps) -> Sample:
         # On class-valued masks 0 means "not this object", whatever class has that id.
         table = [i if kind.class_valued and not i else ids.get(i, i) for i in distinct.tolist()]
         new = np.array([kind.padding if id_ is None else id_ for id_ in table], kind.dtype)[places]
+        if field == "labels" and kind.ndim == 1 and not kind.per_instance:  # A set of classes.
+            new = new[np.sort(np.unique(new, return_index=True)[1])]
         sample[field] = value.relabel(new) if isinstance(value, RunLengthMask) else new
     return sample
+
+
+def why_ids_cannot_change(
+    tables: Callable[[list[str]], Iterable[pa.Table]], old: Kinds, new: Kinds, maps: IdMaps
+) -> str:
+    """A sentence on values that `new` would give a wrong meaning, or "". `tables` reads columns."""
+    for fields, names in _numberings(old):
+        added = {i: n for field in fields for i, n in new[field].class_names if i not in names}
+        for field in fields:
+            kind = old[field]
+            is_vector = field in maps and kind.ndim == 1 and not kind.per_instance
+            if is_vector and _is_multi_hot(_values(tables([field]), field), kind):
+                return (
+                    f"{field!r} holds a 0 or 1 for each class rather than ids, so its classes "
+                    "cannot change. Turn it into ids with ocl_ops.apply."
+                )
+            free = added.keys() - maps.get(field, {}).keys()
+            free -= {0, IGNORE} if kind.on_pixels else set()
+            if not free or not kind.dtype.startswith(("int", "uint")):
+                continue
+            for ids in _values(tables([field]), field):
+                if taken := free.intersection(np.unique(ids).tolist()):
+                    return (
+                        f"{field!r} holds the id {min(taken)}, which has no name and would become "
+                        f"{added[min(taken)]!r}. Name it with apply(ds, [], kinds={{{field!r}: "
+                        "Kind(class_names=...)})."
+                    )
+    return ""
+
+
+def _values(tables: Iterable[pa.Table], field: str) -> Iterator[Array]:
+    """Each sample's ids, in any order."""
+    for table in tables:
+        for sample in Rows(table):
+            if (value := sample.get(field)) is not None:
+                yield value.values if isinstance(value, RunLengthMask) else np.asarray(value)
+
+
+def _is_multi_hot(vectors: Iterable[Array], kind: Kind) -> bool:
+    is_plain = False  # Of two classes, [0, 1] may well be their ids.
+    for vector in vectors:
+        if len(vector) != len(kind.class_names) or not np.isin(vector, (0, 1)).all():
+            return False
+        is_plain = is_plain or vector.itemsize == 1 or len(set(vector.tolist())) < len(vector)
+    return is_plain
 
 
 def _numberings(kinds: Kinds) -> list[tuple[list[str], Names]]:

@@ -8,7 +8,7 @@ import pyarrow as pa
 from ocl_ops.arrays import Array
 from ocl_ops.errors import SettingError
 from ocl_ops.fields.arrow import Rows, shape_columns
-from ocl_ops.fields.kinds import KEY, Kinds
+from ocl_ops.fields.kinds import KEY
 from ocl_ops.store.row_groups import RowGroupReader
 
 
@@ -62,25 +62,6 @@ def count_objects(store: RowGroupReader) -> Array:
     for name in names:
         counts = np.maximum(counts, first_axes(table[name]))
     return counts
-
-
-def unnamed_ids_taken(store: RowGroupReader, kinds: Kinds) -> str:
-    """A sentence on ids that have no name in the store, and would be a class's under `kinds`."""
-    import pyarrow.compute as pc
-
-    for name, kind in store.kinds.items():
-        named = dict(kind.class_names)
-        new = {id_: each for id_, each in kinds[name].class_names if id_ not in named}
-        if new and named and kind.ndim < 2 and not kind.on_pixels:
-            ids = store.read_columns([name])[name]
-            used = (pc.list_flatten(ids) if kind.ndim else ids).unique().to_pylist()
-            if taken := new.keys() & used:
-                return (
-                    f"{name!r} holds the id {min(taken)}, which has no name and would become "
-                    f"{new[min(taken)]!r}. Name it with apply(ds, [], kinds={{{name!r}: "
-                    "Kind(class_names=...)})."
-                )
-    return ""
 
 
 def first_axes(column: pa.ChunkedArray) -> Array:

@@ -13,9 +13,10 @@ from ocl_ops.fields.arrow import Rows, kinds_of, normalize_table, schema_of, to_
 from ocl_ops.fields.kinds import KEY, Kind, Kinds, merge_kinds
 from ocl_ops.report import DUPLICATE_KEYS, Report
 from ocl_ops.store.appending import CannotAppendError, as_appended, check_new_keys, joined
+from ocl_ops.store.classes import why_ids_cannot_change
 from ocl_ops.store.commit import Transaction, Workspace, writing_to
 from ocl_ops.store.keys import KeyFinder, hash_keys, write_index
-from ocl_ops.store.labels import first_axes, unnamed_ids_taken
+from ocl_ops.store.labels import first_axes
 from ocl_ops.store.manifest import Manifest
 from ocl_ops.store.parts import Part, PartWriter
 from ocl_ops.store.recoding import with_fast_codec
@@ -136,7 +137,7 @@ def publish(
     workspace = transaction.workspace
     manifest = Manifest(workspace.store, kinds, counts, instances, parts, report.to_json(), made_by)
     if old := transaction.appended_to:
-        if clash := unnamed_ids_taken(Store(old), kinds):
+        if clash := why_ids_cannot_change(Store(old).tables, old.kinds, kinds, {}):
             raise CannotAppendError(f"Nothing was appended. The store's {clash}")
         old_keys = KeyFinder(Store(old)).hashes()
         check_new_keys(Store(replace(manifest, folder=workspace.parts)), keys, old_keys)

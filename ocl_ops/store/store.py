@@ -9,20 +9,19 @@ import numpy as np
 import pyarrow as pa
 
 from ocl_ops.arrays import Array, Sample
-from ocl_ops.errors import SettingError, StoreError
+from ocl_ops.errors import FieldError, SettingError, StoreError
 from ocl_ops.fields.arrow import Rows, kinds_of
 from ocl_ops.fields.kinds import KEY, Kinds, class_names_in
 from ocl_ops.fields.validation import expand, present
 from ocl_ops.io.folder import Folder, PathLike
 from ocl_ops.preview.notebook import ViewableSample, picture_of_samples
-from ocl_ops.store.classes import number_like, rename_classes, with_names_of
+from ocl_ops.store.classes import number_like, rename_classes, why_ids_cannot_change, with_names_of
 from ocl_ops.store.keys import KeyFinder
 from ocl_ops.store.labels import (
     count_objects,
     count_present,
     label_table,
     rows_where,
-    unnamed_ids_taken,
     values_by,
 )
 from ocl_ops.store.manifest import MANIFEST, Manifest
@@ -200,7 +199,7 @@ class Store(RowGroupReader):
             renumber: Close the gaps between the ids that are left. By default no id moves.
         """
         kinds, id_maps = rename_classes(self.kinds, changes, renumber=renumber)
-        if clash := unnamed_ids_taken(self, kinds):
+        if clash := why_ids_cannot_change(self.tables, self.kinds, kinds, id_maps):
             raise SettingError(clash)
         kept = np.ones(len(self), bool)
         for name, ids in id_maps.items():
@@ -251,6 +250,8 @@ def join_classes(stores: Sequence[Store]) -> list[Store]:
     numbered = []
     for store in stores:
         kinds, id_maps = number_like(known, store.kinds)
+        if clash := why_ids_cannot_change(store.tables, store.kinds, store.kinds, id_maps):
+            raise FieldError(f"In {store.path}, {clash}")
         known = kinds | with_names_of(known, kinds)
         numbered.append((store, kinds, id_maps))
     return [

@@ -11,6 +11,7 @@ from wcmatch import glob
 
 from ocl_ops.errors import SettingError, SourceError
 from ocl_ops.io.folder import Folder, PathLike
+from ocl_ops.sources.aliases import without_aliases
 from ocl_ops.sources.containers.streams import Container
 from ocl_ops.sources.folders import base_name, is_system_file, parent
 from ocl_ops.sources.splits import in_split
@@ -51,10 +52,9 @@ def containers_in(location: Folder) -> list[Container]:
 
 
 def of_split(files: list[Container], split: str | None) -> list[Container]:
-    if split is None:
-        return files
     by_name = {file.name: file for file in files}
-    return [by_name[name] for name in in_split(split, by_name, files[0].root)]
+    names = by_name if split is None else in_split(split, by_name, files[0].root)
+    return [by_name[name] for name in without_aliases(files[0].root, names)]
 
 
 def place_of(files: Sequence[Container]) -> str:

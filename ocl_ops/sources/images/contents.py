@@ -30,6 +30,15 @@ class Contents(NamedTuple):
     values: Array
     blank: bool = False
 
+    @property
+    def is_rendered(self) -> bool:
+        """Whether the colours are a scale's, as for depth, or unit vectors, as normals are."""
+        if not self.coloured or len(self.values) <= _FEW_VALUES:
+            return False
+        vectors = ((self.values.astype(np.int64)[:, None] >> [16, 8, 0]) & 255) / 127.5 - 1
+        is_unit = np.abs(np.linalg.norm(vectors, axis=1) - 1) < 0.05
+        return len(self.values) <= _MOST_COLOURS or bool(is_unit.mean() > 0.9)
+
 
 def read_values(data: bytes) -> Array:
     """(H,W,1) numbers as they were saved, from a grey picture or a NumPy file."""

@@ -22,6 +22,9 @@ _COMPANIONS = (
     *(".mov", ".mp4", ".tfw", ".jgw", ".pgw", ".prj", ".ovr", ".aux.xml", ".md5", ".bak"),
     *(".py", ".ipynb", ".sh", ".md", ".html"),
 )
+_NO_TABLE = re.compile(
+    r"licen[cs]es?|copying|copyrights?|credits|attributions?|checksums?|(md5|sha\d+)(sums?)?", re.I
+)
 _NO_LABELS = "pass labels=None (--labels none) to leave them out"
 _READERS = {
     ".txt": "read_yolo if they are YOLO's",
@@ -57,6 +60,8 @@ def find_tables(
 
     find, tables, misses = FileFinder(images), [], 0
     for name in with_suffix(texts, *TABLE_SUFFIXES):
+        if _NO_TABLE.fullmatch(stem_of(name)):
+            continue
         if names_images(_head(root, name), find):
             tables.append(name)
         elif (misses := misses + 1) > _FILES_TRIED:

@@ -17,7 +17,8 @@ from ocl_ops.sources.folders import IMAGE_SUFFIXES
 from ocl_ops.sources.images.contents import ARRAY_SUFFIXES, Contents, look_at
 from ocl_ops.sources.images.flow import FLOW_SUFFIXES
 from ocl_ops.sources.images.renaming import NameIndex, Renaming
-from ocl_ops.sources.listing import key_of, list_files, with_suffix
+from ocl_ops.sources.labels import IMAGE_FOLDER
+from ocl_ops.sources.listing import key_of, list_files, stem_of, with_suffix
 from ocl_ops.sources.splits import is_split
 
 _MOST_PROBES, _NAMES_SEEN, _PARTNERS_SEEN, _PAIRS_SEEN, _MOST_SERIES = 24, 5000, 8, 5, 64
@@ -31,6 +32,7 @@ _HINTS = {
     ),
     "label_maps": re.compile(rf"mask|label|annot|\bgt|segm|seg{_ENDS}|trimap|truth", re.I),
 }
+_NO_CLASS = re.compile(r"rgb|im(a?ge?)s?", re.I)
 _NO_MAPS = "or pass label_maps=False (--label-maps none) if they are all images"
 
 
@@ -139,6 +141,8 @@ class _Search:
             stems = set(map(key_of, series.images.values()))
             done = self.maps.union(series.images.values())
             rest = [name for name in rest if name not in done and dirname(name) not in stems]
+        if not self.class_folders:
+            self._check_no_coloured_maps(rest)
         if not found and not self.class_folders:
             self._check_no_masks_by_folder()
         if not any(each.role == "label_maps" for each in found):
@@ -146,6 +150,28 @@ class _Search:
                 if each.role == "instance_maps" and _hint(*each.renaming.own) != each.role:
                     each.role = "label_maps"
         return found
+
+    def _check_no_coloured_maps(self, rest: list[str]) -> None:
+        """Normals, or depth in colours, pass for photographs and so would become a class."""
+        verdicts = defaultdict(list)
+        for name in _probes(rest):
+            for image in islice(self.index.likeness(name), _PARTNERS_SEEN):
+                folders = _differing_folders(name, image)
+                if not folders or image in self.maps or IMAGE_FOLDER.fullmatch(folders[0]):
+                    continue
+                own, is_named = self.look(name), bool(_NO_CLASS.fullmatch(folders[1]))
+                theirs = self.look(image) if own and (is_named or own.is_rendered) else None
+                is_map = bool(own and theirs and own.sides == theirs.sides) and (
+                    is_named or bool(theirs and len(theirs.values) > 256 and not theirs.is_rendered)
+                )
+                verdicts[folders].append((is_map, name, image))
+        for seen in verdicts.values():
+            if len(seen) > 1 and all(is_map for is_map, _, _ in seen):
+                raise SourceError(
+                    f"{self.root / seen[0][1]} has the size and name of {seen[0][2]}, and looks "
+                    "like its normals or its depth in colours, which are not read. Name the "
+                    "images' own folder, or pass labels='folders' if these are classes."
+                )
 
     def _check_no_masks_by_folder(self) -> None:
         """As in ID/images/ID.png and ID/masks/ANY.png, where only a folder ties them together."""
@@ -238,6 +264,14 @@ class _Search:
         is_chance = all(each.blank for each in seen) or (swapped and len(pairs) == 1)
         if len(fitting) <= len(tried) / 2 or (is_chance and not hint):
             return None
+        folders = _differing_folders(probe, pairs[probe])
+        may_be_classes = folders and not IMAGE_FOLDER.fullmatch(folders[1])
+        if may_be_classes and all(_are_alike(self.look(n), self.look(pairs[n])) for n in fitting):
+            raise SourceError(
+                f"{self.root / probe} could be the mask of {pairs[probe]}, or a picture of another "
+                "class: both are shapes of a few greys. Name the masks' folder with label_maps= "
+                "(--label-maps), or pass labels='folders' if these are classes."
+            )
         series = Series(self.root, renaming, pairs, seen, "")
         if not (role := _role(series)):
             raise SourceError(
@@ -254,6 +288,21 @@ def _look(folder: Folder, name: str) -> Contents | None:
         return parse_file(folder, name, look_at)
     except BadSample:  # The read will report it.
         return None
+
+
+def _differing_folders(name: str, image: str) -> tuple[str, ...]:
+    """Both names of the one folder in which two paths of a stem differ, unless it is a split."""
+    own, theirs = name.split("/")[:-1], image.split("/")[:-1]
+    if len(own) != len(theirs) or stem_of(name) != stem_of(image):
+        return ()
+    found = [pair for pair in zip(own, theirs, strict=True) if pair[0] != pair[1]]
+    return found[0] if len(found) == 1 and not any(map(is_split, found[0])) else ()
+
+
+def _are_alike(*pictures: Contents | None) -> bool:
+    """Whether all are grey shapes, or all grey drawings."""
+    holds = {each.holds if each and not each.coloured else "photo" for each in pictures}
+    return holds <= {"ids", "soft mask"} or holds == {"drawing"}
 
 
 def _hint(*words: str) -> str:

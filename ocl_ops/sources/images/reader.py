@@ -24,7 +24,7 @@ from ocl_ops.sources.images.table_labels import RowLoader, TableLabels, TableRow
 from ocl_ops.sources.images.tables import TABLE_SUFFIXES, read_table
 from ocl_ops.sources.labels import Labels, find_classes, only_label
 from ocl_ops.sources.listing import FileFinder, by_key, key_of, list_files
-from ocl_ops.sources.splits import in_split, is_split, keys_in_split
+from ocl_ops.sources.splits import each_file_once, in_split, is_split, keys_in_split
 from ocl_ops.sources.text import nfc
 
 
@@ -74,7 +74,7 @@ class ImageReader(Reader[ImageEntry]):
         pixels: str = "rgb",
     ) -> None:
         self.root, self.pixels = Folder.at(root, reading=True), one_of("pixels", pixels, *PIXELS)
-        files = list_files(self.root, "images")
+        files = each_file_once(self.root, list_files(self.root, "images"), split)
         named = {"label_maps": label_maps, "instance_maps": instance_maps, "depth": depth}
         given = {role: place for role, place in (named | {"flow": flow}).items() if place}
         search, class_folders = label_maps is not False, labels == "folders"

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice, zip_longest
+from posixpath import dirname
 from typing import NamedTuple
 
 from ocl_ops.errors import SourceError
@@ -19,6 +20,7 @@ _LINES_SEEN = 200
 _NAME_FIRST = re.compile(rf"(.*?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))}))\s(.*)", re.I)
 _NAME_HEADING = re.compile(r"im(a?ge?)|file|path|name|id$", re.I)
 _PACKED_BOX = re.compile(r"(-?[\d.]+,){4}[^,]+")
+_CHECKSUM = re.compile(r"[\da-f]{32,}", re.I)
 NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)(e[-+]?\d+)?", re.I)
 
 
@@ -44,7 +46,8 @@ def names_images(head: str, find: FileFinder) -> bool:
     if len(rows) == 1 < len(seen) and (delimiter == " " or len(seen[0]) != len(rows[0])):
         return False  # A README that mentions an image.
     others = (cell for row in rows for cell in row[:place] + row[place + 1 :])
-    return any(cell and not cell.lower().endswith(IMAGE_SUFFIXES) for cell in others)
+    told = (cell for cell in others if cell and not _CHECKSUM.fullmatch(cell))
+    return any(not cell.lower().endswith(IMAGE_SUFFIXES) for cell in told)
 
 
 def read_table(file: Folder, find: FileFinder, near: str) -> LabelTable:
@@ -74,6 +77,13 @@ def read_table(file: Folder, find: FileFinder, near: str) -> LabelTable:
         header = ["name", *header]  # As CelebA has it.
     if delimiter == " " and not header and place == 0:
         rows = _regrouped(rows)
+
+    # Rows that are counted, as in CUB's images.txt. In one folder, a few numbers may be classes.
+    is_counted = [row[0] for row in rows] in (
+        [str(n + k) for n in range(len(rows))] for k in (0, 1)
+    )
+    if is_counted and place and not header and len({dirname(row[place]) for row in rows}) > 1:
+        rows, place = [row[1:] for row in rows], place - 1
 
     columns: dict[str, list[str]] = {}
     for number, cells in enumerate(zip_longest(*rows, fillvalue="")):

@@ -19,7 +19,15 @@ from ocl_ops.sources.files import check_mask_size, in_frame_of, naming, open_mas
 from ocl_ops.sources.functions import dataset_function
 from ocl_ops.sources.labels import Labels, find_classes, only_label
 from ocl_ops.sources.options import ReadOptions
-from ocl_ops.sources.video.layout import Video, find_layout, frame_order, own_folder, split_keys
+from ocl_ops.sources.splits import each_file_once
+from ocl_ops.sources.video.layout import (
+    Video,
+    VideoLayout,
+    find_layout,
+    frame_order,
+    own_folder,
+    split_keys,
+)
 from ocl_ops.sources.voc.masks import ids_in
 
 _IDS = "ids"  # A working field, which `_finish` turns into one mask for each object of the clip.
@@ -64,7 +72,8 @@ class VideoReader(Reader[tuple[Video, dict[str, int] | None]]):
         folder = Folder.at(root, reading=True)
         if own := own_folder(folder, split):
             folder, split = own, None
-        self.folder, videos, is_davis = layout = find_layout(folder, resolution)
+        layout = _each_once(find_layout(folder, resolution), split)
+        self.folder, videos, is_davis = layout
         classes = find_classes(videos, None if is_davis and labels == "auto" else labels)
         has_masks = any(video.masks for video in videos.values())
         choices = classes.choices()
@@ -124,6 +133,18 @@ class VideoReader(Reader[tuple[Video, dict[str, int] | None]]):
             return {"image": clip}
         annotated = np.array([mask is not None for mask in masks])
         return {"image": clip, "frame_has_mask": annotated} | _tracks(masks, modes, clip)
+
+
+def _each_once(layout: VideoLayout, split: str | None) -> VideoLayout:
+    """Less the videos that are another's alias. A list of DAVIS's may name any."""
+    folder, videos, is_davis = layout
+    if is_davis and split is not None:
+        return layout
+    firsts = {
+        key: min([*v.files, *map(min, v.frames.values())], default=key) for key, v in videos.items()
+    }
+    kept = each_file_once(folder, dict.fromkeys(firsts.values(), 0), split)
+    return VideoLayout(folder, {k: v for k, v in videos.items() if firsts[k] in kept}, is_davis)
 
 
 read_videos = dataset_function("read_videos", VideoReader)

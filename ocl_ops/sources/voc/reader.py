@@ -12,6 +12,7 @@ from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.errors import BadSample
 from ocl_ops.fields.kinds import CANONICAL, IGNORE, KEY
 from ocl_ops.io.folder import Folder, PathLike
+from ocl_ops.sources.aliases import without_aliases
 from ocl_ops.sources.base import Reader
 from ocl_ops.sources.boxes import BoxFormat, repair_boxes
 from ocl_ops.sources.files import parse_only_file, settle_with_masks
@@ -49,6 +50,7 @@ class VocReader(Reader[VocFiles]):
         layout = find_layout(Folder.at(root, reading=True))
         entries = layout.entries
         keys = list(entries) if split is None else sorted(split_keys(layout, split))
+        keys = without_aliases(layout.folder / layout.image_folder, keys)
         self.folder, self.image_folder = layout.folder, layout.image_folder
         self.box_format = BoxFormat.of(box_format, "xyxy", self.folder)
         self.options = options = ReadOptions(box_format, pixels, white)

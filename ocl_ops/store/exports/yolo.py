@@ -46,6 +46,17 @@ def write_yolo(splits: Mapping[str, Store], target: Folder, task: str | None) ->
         settings[split] = images = f"images/{split}"
         describe = partial(_write_labels, target, images, task, numbers)
         crowds += sum(write_images(store, target / images, describe))
+    # Ultralytics refuses a file that lacks either key.
+    settings.setdefault("train", None)
+    if "val" not in splits:
+        named = next((split for split in splits if split.lower().startswith("val")), None)
+        settings["val"] = f"images/{named or ('train' if 'train' in splits else min(splits))}"
+        if not named:
+            logger.warning(
+                "YOLO needs a split 'val', so data.yaml names %s again, and scores on it say "
+                "nothing of new images. Export {'train': ..., 'val': ...} (--val) for a real one.",
+                settings["val"],
+            )
     settings |= {"nc": len(names), "names": dict(enumerate(names.values()))}
     if task == "pose":
         kind = stores[0].kinds["instance_keypoints"]
