@@ -1,13 +1,28 @@
 """How this package compiles its loops. Import it, and modules that use it, only when needed."""
 
+import os
 from collections.abc import Callable
 from functools import partial
+from itertools import count
 from typing import ParamSpec, TypeVar, cast
 
 import numba
+from numba.core.bytecode import FunctionIdentity
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+
+def _number_functions_apart() -> None:
+    """Numba names compiled functions by a count from 1, and links cached ones by those names.
+
+    Where several processes filled the cache, one's `min` could then be called for another's `max`.
+    """
+    FunctionIdentity._unique_ids = count(int.from_bytes(os.urandom(6)))
+
+
+_number_functions_apart()
+os.register_at_fork(after_in_child=_number_functions_apart)
 
 
 def kernel(function: Callable[P, R]) -> Callable[P, R]:

@@ -74,3 +74,17 @@ def test_loops_compile_where_no_cache_can_be_written(tmp_path):
     env = {k: v for k, v in os.environ.items() if not k.startswith(("NUMBA", "XDG"))}
     env["HOME"] = str(tmp_path / "home")
     assert subprocess.check_output([sys.executable, tmp_path / "loop.py"], env=env) == b"3\n"
+
+
+@pytest.mark.slow
+def test_loops_that_two_processes_compiled_work_together(tmp_path):
+    """Numba's `min` and `max` are one closure, which it tells apart by a number alone."""
+    program = (
+        "import sys, numpy\nfrom ocl_ops.jit import kernel\n"
+        "@kernel\ndef least(values): return min(values)\n"
+        "@kernel\ndef most(values): return max(values)\n"
+        "print(*(globals()[name](numpy.arange(5)) for name in sys.argv[1:]))"
+    )
+    command = [sys.executable, write_files(tmp_path, {"loop.py": program.encode()}) / "loop.py"]
+    runs = ["least"], ["most"], ["least", "most"]
+    assert [subprocess.check_output(command + names) for names in runs][-1] == b"0 4\n"
