@@ -196,3 +196,10 @@ def test_workers_run_beside_ray_and_equal_its_tasks(cluster, photos):
     live = ocl_ops.Stream(ocl_ops.read(photos), **options)
     assert sorted(int(key) for batch in live for key in batch["__key__"]) == list(range(24))
     assert ray.get(kept) == "kept"
+
+
+def test_workers_run_on_a_python_without_memfd(photos, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    steps = [v2.RandomHorizontalFlip()]
+    here, there = (ocl_ops.Stream(photos, batch_size=8, augment=steps, workers=n) for n in (0, 1))
+    assert_same([batch["image"] for batch in there], [batch["image"] for batch in here])

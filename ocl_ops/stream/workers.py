@@ -11,6 +11,7 @@ import os
 import pickle
 import signal
 import sys
+import tempfile
 import threading
 import time
 import traceback
@@ -124,7 +125,7 @@ class _Slots(Dataset[int]):
 
     def __init__(self, renderer: PlanRenderer, count: int) -> None:
         self._renderer, self._buffers = renderer, dict[int, Buffers]()
-        self._files = [os.memfd_create("ocl-ops") for _ in range(count)]
+        self._files = [_nameless_file() for _ in range(count)]
         for file in self._files:
             weakref.finalize(self, os.close, file).atexit = False
 
@@ -165,6 +166,13 @@ class _Slots(Dataset[int]):
                 large.append(buffers.empty((size,), np.uint8))
                 file.readinto(large[-1].data)
         return pickle.loads(data, buffers=large)
+
+
+def _nameless_file() -> int:
+    if hasattr(os, "memfd_create"):  # A Python that was built for an old glibc lacks it.
+        return os.memfd_create("ocl-ops")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
 
 
 def _one_ahead(futures: Iterator[Future[T]]) -> Iterator[T]:
