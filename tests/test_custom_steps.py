@@ -408,3 +408,44 @@ def test_transforms_that_look_at_labels_get_them_also_where_there_are_none(tmp_p
         ocl_ops.open(scenes).select(["s1"]), on_objects, fields=["image", "instance_mask"]
     )
     assert all(batch["instance_mask"].any() for _ in range(8) for batch in each)
+
+
+def test_labels_follow_a_move_that_comes_after_to_pure_tensor(scenes):
+    steps = [v2.ToPureTensor(), v2.RandomHorizontalFlip(1)]
+    assert sum(map(check_agreement, rows(stream(scenes, steps)))) == 12
+
+
+@pytest.mark.filterwarnings("ignore:Using lambda")
+@pytest.mark.parametrize("fields", [None, ["image", "instance_bbox"], ["image", "instance_mask"]])
+@pytest.mark.parametrize("library", ["torchvision", "albumentations"])
+def test_a_lambda_may_recolour_the_image_but_not_move_it_alone(scenes, library, fields):
+    def on_image(function):
+        if library == "albumentations":
+            return alb.Lambda(image=lambda image, **_: function(image).copy())
+
+        def on_tensor(image):
+            pixels = function(image.permute(1, 2, 0).numpy()).copy()
+            return tv_tensors.Image(torch.from_numpy(pixels).permute(2, 0, 1))
+
+        return v2.Lambda(on_tensor, tv_tensors.Image)
+
+    blur = on_image(lambda image: cv2.blur(image, (9, 9)))
+    for steps in ([blur], [blur, v2.RandomHorizontalFlip()], [blur, alb.VerticalFlip()]):
+        assert len(list(rows(stream(scenes, steps, fields=fields)))) == 8
+    with pytest.raises(OperatorError, match="a Lambda moved the image, but not"):
+        list(stream(scenes, on_image(lambda image: image[:, ::-1]), fields=fields))
+
+
+@pytest.mark.parametrize("with_map", [False, True])
+def test_a_functions_move_is_noticed_on_an_image_without_objects(tmp_path, with_map):
+    sample = {"__key__": "a", "image": photo(40, 50), "instance_bbox": np.zeros((0, 4))}
+    maps = {"class_map": np.zeros((40, 50, 1), np.uint8)} if with_map else {}
+    write_store([sample | maps], tmp_path)
+
+    def flip(sample):
+        return sample | {name: sample[name][:, ::-1] for name in ("image", *maps)}
+
+    [flipped] = stream(tmp_path, A.Apply(flip))
+    [darker] = stream(tmp_path, A.Apply(lambda s: s | {"image": s["image"] // 2}))
+    assert flipped["image_transform"].isnan().all()
+    assert torch.equal(darker["image_transform"][0], torch.eye(3))

@@ -44,6 +44,7 @@ class AlbumentationsStep(LibraryStep):
         }
         self.moves, self.mirrors = bool(names), bool(names & _FLIPS)
         self.pads = bool(names - _NEVER_PAD)
+        self.has_lambda = "Lambda" in names
         reflects = [e for e in moving if getattr(e, "border_mode", 0) != _BORDER_CONSTANT]
         self.only_fits = names <= _RESIZES | _PADS and not reflects
         lacking = (e for e in moving if not {"mask", "bboxes", "keypoints"} <= set(e.targets))

@@ -59,6 +59,7 @@ class TorchvisionStep(LibraryStep):
         self.only_fits = names <= {"Pad", *_ON_BOXES, *_RESIZES} and modes <= {"constant"}
         self.only_fits &= not crops
         self.images_only = _first_name(leaves, _IMAGES_ONLY)
+        self.has_lambda = "Lambda" in names
         self._transform = _adapted(whole)
 
     def transform(self, targets: Targets) -> Targets:
@@ -159,6 +160,8 @@ def _first_name(leaves: Sequence[Any], classes: tuple[type, ...]) -> str:
 def _adapted(transform: Any) -> Any:
     if type(transform) is v2.SanitizeBoundingBoxes:
         return _Sanitize(transform)
+    if type(transform) is v2.ToPureTensor:  # Later transforms would move the image alone.
+        return v2.Identity()
     if type(transform) is v2.RandomIoUCrop:
         return _IfBoxes(transform)
     if type(transform) in _IMAGES_ONLY and transform.fill is None:

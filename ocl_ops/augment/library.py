@@ -61,10 +61,11 @@ class LibraryStep(CustomStep):
         moves: If False, they change only colours, and get `image` alone.
         only_fits: They do no more than resize the whole picture and, if `pads`, pad it.
         images_only: The name of one that moves pixels but takes no labels, or "".
+        has_lambda: One calls a user's function on each target, which may move the image alone.
     """
 
     moves = pads = True
-    only_fits = mirrors = False
+    only_fits = mirrors = has_lambda = False
     images_only = ""
 
     def __init__(self, transforms: Sequence[Any]) -> None:

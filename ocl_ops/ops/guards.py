@@ -31,24 +31,23 @@ class MovementGuard:
     def check(
         self, before: Encoded, after: Encoded, run_again: Callable[[Sample], Sample | None]
     ) -> None:
-        (old, _), (new, kinds) = before, after
-        if "image" not in old or "image" not in new or old["image"] is new["image"]:
-            return
-        if old["image"].shape != new["image"].shape or not _on_image(kinds):
-            return
-        if left := self._left_by_moving(before, after, run_again):
+        if left := self.left_behind(before, after, run_again):
             raise FieldError(
-                f"Sample {new[KEY]!r}: the image's pixels were moved, but {_listed(left)} did not "
-                "move. Use a Stream's `augment`, which moves every field; or end the chain with "
-                f"ops.DropEntries({left})."
+                f"Sample {after[0][KEY]!r}: the image's pixels were moved, but {_listed(left)} did "
+                "not move. Use a Stream's `augment`, which moves every field; or end the chain "
+                f"with ops.DropEntries({left})."
             )
 
-    def _left_by_moving(
+    def left_behind(
         self, before: Encoded, after: Encoded, run_again: Callable[[Sample], Sample | None]
     ) -> list[str]:
         (old, old_kinds), (new, kinds) = before, after
+        if "image" not in old or "image" not in new or old["image"] is new["image"]:
+            return []
+        if old["image"].shape != new["image"].shape or not _on_image(kinds):
+            return []
         image = np.asarray(new["image"])
-        if _edges_line_up(np.asarray(old["image"]), image):
+        if edges_line_up(np.asarray(old["image"]), image):
             return []
         self._doubts += 1
         if self._doubts > _FIRST_PROBES and self._doubts % _THEN_EVERY:
@@ -196,7 +195,7 @@ def _rows_among(points: Array, given: Array) -> bool:
     return set(map(tuple, rows)) <= set(map(tuple, known))
 
 
-def _edges_line_up(old: Array, new: Array) -> bool:
+def edges_line_up(old: Array, new: Array) -> bool:
     """True of a change of colour, judged from a few thousand pixels of the first frame."""
     old, new = (each.reshape(-1, *each.shape[-3:])[0] for each in (old, new))
     step = max(min(old.shape[:2]) // 48, 1)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 from itertools import count
+from typing import Any
 
 import numpy as np
 
@@ -14,10 +15,12 @@ from ocl_ops.augment.library import LibraryStep
 from ocl_ops.augment.step import Context, Step, all_steps
 from ocl_ops.augment.view import DeferredStep, View
 from ocl_ops.codecs.image import EncodedImage
+from ocl_ops.codecs.run_length import RunLengthMask
 from ocl_ops.errors import FieldError, OclOpsError, OperatorError, SettingError
 from ocl_ops.fields import Dense, ImageKind, Kind
 from ocl_ops.fields.kinds import KEY, Kinds, merge_kinds
 from ocl_ops.ops.chain import Chain, seed_generators
+from ocl_ops.ops.guards import MovementGuard, edges_line_up
 from ocl_ops.render.composer import Composer
 from ocl_ops.render.objects import Locators
 from ocl_ops.stream.columns import Columns
@@ -45,6 +48,7 @@ class CustomStepRunner:
             for number, step in custom.items()
             if isinstance(step, Apply)
         }
+        self._movement = MovementGuard()
         self._composers: list[tuple[Kinds, Composer]] = []
         self._fields, self._kinds = SourceFields({}, frozenset(), ""), Kinds()
         # Masks that are read only for our crops to judge objects by are dear for a library to move.
@@ -156,11 +160,27 @@ class CustomStepRunner:
         kinds: Kinds,
         composer: Composer,
     ) -> tuple[Sample, Kinds, Array | None]:
-        seed_generators(deferred.seed)
-        reseed(self._held[deferred.number], deferred.seed)
         still = {name: Kind(per_instance=kinds[name].per_instance) for name in composer.own_frames}
+        own = kinds | still
+
+        def apply(given: Sample) -> tuple[Sample, Array | None]:
+            seed_generators(deferred.seed)
+            reseed(self._held[deferred.number], deferred.seed)
+            return step.apply(given, own)
+
+        def probe(marked: Sample) -> Sample:
+            masks = (name for name in marked if isinstance(sample[name], RunLengthMask))
+            return apply(marked | {name: RunLengthMask.of(marked[name]) for name in masks})[0]
+
         try:
-            result, matrix = step.apply(sample, kinds | still)
+            result, matrix = apply(sample)
+            if step.has_lambda and (
+                left := self._movement.left_behind((sample, own), (result, own), probe)
+            ):
+                raise FieldError(
+                    f"a Lambda moved the image, but not {left}. Use a transform that moves every "
+                    "target, or leave those out of `fields`."
+                )
         except Exception as error:
             cause = error if isinstance(error, OclOpsError) else f"{type(error).__name__}: {error}"
             failure = OperatorError(f"{step!r} failed on sample {sample[KEY]!r}: {cause}")
@@ -189,10 +209,9 @@ class CustomStepRunner:
                 "key, since batches are planned before it runs. Filter and split in ocl_ops.apply."
             )
         [(result, own)] = made
-        # The chain refuses a function that moves the image and leaves its labels as they were.
-        same = [n for n, k in own.items() if k.moves and _is_same(result[n], sample.get(n))]
+        stayed = _has_stayed(sample, result, [name for name, kind in own.items() if kind.moves])
         own |= {name: kind for name, kind in kinds.items() if name not in sample}
-        return result | soft, own, np.eye(3) if same else None
+        return result | soft, own, np.eye(3) if stayed else None
 
     def _composer(self, kinds: Kinds) -> Composer:
         for known, composer in self._composers:
@@ -223,7 +242,26 @@ class CustomStepRunner:
         return kinds
 
 
+def _has_stayed(old: Sample, new: Sample, moving: Sequence[str]) -> bool:
+    """Whether a function left the pixels in place. The chain refuses one that moves them alone."""
+    if "image" in moving and _is_same(new["image"], old.get("image")):
+        return True
+    labels = [name for name in moving if name != "image" and name in old]
+    if telling := [name for name in labels if not _is_uniform(old[name])]:
+        return any(_is_same(new[name], old[name]) for name in telling)
+    if not labels or "image" not in moving or "image" not in old:
+        return False
+    before, after = np.asarray(old["image"]), np.asarray(new["image"])
+    return before.shape == after.shape and (_is_uniform(before) or edges_line_up(before, after))
+
+
+def _is_uniform(value: Any) -> bool:
+    """Such a field, as the map of an image without objects, is the same after a flip."""
+    values = value.values if isinstance(value, RunLengthMask) else value
+    return isinstance(values, np.ndarray) and (not values.size or values.min() == values.max())
+
+
 def _is_same(value: object, given: object) -> bool:
     if isinstance(value, np.ndarray) and isinstance(given, np.ndarray):
-        return bool(value.size) and np.array_equal(value, given)
-    return value is given and all(getattr(value, "shape", ()))
+        return np.array_equal(value, given)
+    return value is given
