@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from itertools import count
 from typing import ParamSpec, TypeVar, cast
 
 import numba
-from numba.core.bytecode import FunctionIdentity
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -18,7 +18,8 @@ def _number_functions_apart() -> None:
 
     Where several processes filled the cache, one's `min` could then be called for another's `max`.
     """
-    FunctionIdentity._unique_ids = count(int.from_bytes(os.urandom(6)))
+    with suppress(AttributeError):  # A Numba that names them otherwise must still work.
+        numba.core.bytecode.FunctionIdentity._unique_ids = count(int.from_bytes(os.urandom(6)))
 
 
 _number_functions_apart()
