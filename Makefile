@@ -10,11 +10,13 @@ run: .venv/.installed
 test-quick: .venv/.installed-dev
 	$(BIN)/python -m pytest -m "not slow and not ray" $(ARGS)
 
-test: .venv/.installed-dev
-	$(BIN)/python -m pytest -m "not slow" $(ARGS)
+# The tests on Ray have a process of their own, apart from those that kill and starve forked workers.
+test: test-quick
+	$(BIN)/python -m pytest -m "not slow and ray" $(ARGS)
 
 test-slow: .venv/.installed-dev
-	$(BIN)/python -m pytest -m slow $(ARGS)
+	$(BIN)/python -m pytest -m "slow and ray" $(ARGS)
+	$(BIN)/python -m pytest -m "slow and not ray" $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -28,7 +28,16 @@ os.register_at_fork(after_in_child=_number_functions_apart)
 
 def kernel(function: Callable[P, R]) -> Callable[P, R]:
     """Compile on first call, cache on disk where that is possible, and run without the GIL."""
-    jit = partial(numba.njit, function, nogil=True, fastmath={"contract"}, error_model="numpy")
+    return _compiled(function, nogil=True)
+
+
+def short_kernel(function: Callable[P, R]) -> Callable[P, R]:
+    """As `kernel`, but it keeps the GIL: getting that back takes longer than a few microseconds."""
+    return _compiled(function, nogil=False)
+
+
+def _compiled(function: Callable[P, R], *, nogil: bool) -> Callable[P, R]:
+    jit = partial(numba.njit, function, nogil=nogil, fastmath={"contract"}, error_model="numpy")
     try:
         return cast(Callable[P, R], jit(cache=True))
     except RuntimeError:  # Numba has found no folder that it may write to.

@@ -121,7 +121,7 @@ class BatchCollator:
 
         def paint(rows: range) -> None:
             own, canvas = moved[rows.start : rows.stop], batch[edges[rows.start] : edges[rows.stop]]
-            if 0 < canvas.nbytes < _SMALL_BYTES * len(rows) and None not in own:
+            if canvas.size and len(rows) > 1 and None not in own:
                 planes = prod(shape[1:-2])
                 firsts = [planes * (edges[b] - edges[rows.start]) for b in rows]
                 MaskSpans.at_planes(own, firsts, canvas.shape).paint(canvas, is_sparse=is_sparse)

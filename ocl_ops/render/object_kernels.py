@@ -3,10 +3,10 @@
 import numpy as np
 
 from ocl_ops.arrays import Array
-from ocl_ops.jit import kernel
+from ocl_ops.jit import short_kernel
 
 
-@kernel
+@short_kernel
 def large_enough(boxes: Array, least_side: float, most_aspect_ratio: float) -> Array:
     """(K,) bool: whether in any frame both sides reach the least, and neither dwarfs the other."""
     passes = np.zeros(len(boxes), np.bool_)
@@ -15,3 +15,12 @@ def large_enough(boxes: Array, least_side: float, most_aspect_ratio: float) -> A
             short, long = min(right - left, bottom - top), max(right - left, bottom - top)
             passes[k] |= short >= least_side and long / most_aspect_ratio <= short
     return passes
+
+
+@short_kernel
+def all_have_area(boxes: Array, least_side: float) -> bool:
+    """For (N,4) boxes of any type."""
+    for left, top, right, bottom in boxes:
+        if not min(right - left, bottom - top) >= least_side:
+            return False
+    return True

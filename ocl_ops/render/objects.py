@@ -9,7 +9,7 @@ from ocl_ops.arrays import Array, Sample
 from ocl_ops.augment.view import ObjectFilter
 from ocl_ops.fields import Boxes, Kind, Masks, OrientedBoxes
 from ocl_ops.fields.clips import select
-from ocl_ops.render.object_kernels import large_enough
+from ocl_ops.render.object_kernels import all_have_area, large_enough
 from ocl_ops.transforms import Transform
 
 _LEAST_SIDE = 1e-3  # In pixels. Less is what rounding leaves of a box that was cut away.
@@ -60,6 +60,10 @@ class Locators(NamedTuple):
             for name in (self.oriented, self.masks):
                 bounds[self.boxes] = _tightened(bounds[self.boxes], bounds.get(name))
             after[self.boxes] = bounds[self.boxes]
+        if not rule and all(
+            all_have_area(each.reshape(-1, 4), _LEAST_SIDE) for each in bounds.values()
+        ):
+            return after
         keep = np.ones(count_objects(after, kinds), bool)
         if rule and self.boxes in bounds:
             keep = _large_enough(bounds[self.boxes], rule.min_size, rule.max_aspect_ratio)

@@ -194,8 +194,15 @@ def _fork(loader: DataLoader[int]) -> Any:
                 import_module(name)  # It waits for the thread that is importing it.
     sampler: Any = loader.sampler
     slots, sampler.slots = sampler.slots, iter(())  # Planning may compile too.
-    with global_compiler_lock:
-        iter(loader)
+    # A child that collected the parent's garbage would run Ray's destructors, on shared sockets.
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        with global_compiler_lock:
+            iter(loader)
+    finally:
+        if collects:
+            gc.enable()
     sampler.slots = slots
     return iter(loader)
 
@@ -203,7 +210,8 @@ def _fork(loader: DataLoader[int]) -> Any:
 def _set_up_worker(parent: int, _: int) -> None:
     from numba.core.compiler_lock import global_compiler_lock
 
-    gc.freeze()  # The parent's garbage, such as Ray's references, is not this process's to free.
+    gc.freeze()  # What the parent made is not this process's to free.
+    gc.enable()
     global_compiler_lock.release()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # A notebook goes on after an interrupt.
     threading.Thread(target=_end_with, args=[parent], daemon=True).start()

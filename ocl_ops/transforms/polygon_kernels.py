@@ -8,12 +8,12 @@ import math
 import numpy as np
 
 from ocl_ops.arrays import Array
-from ocl_ops.jit import kernel
+from ocl_ops.jit import short_kernel
 
 _TINY = 1e-9
 
 
-@kernel
+@short_kernel
 def adjugate(matrix: Array) -> Array:
     """The inverse of a (3,3) matrix, times a positive number. NumPy's would bring in SciPy."""
     result = np.empty((3, 3))
@@ -27,7 +27,7 @@ def adjugate(matrix: Array) -> Array:
     return result / determinant
 
 
-@kernel
+@short_kernel
 def _in_result(limits: Array, matrix: Array) -> Array:
     """The same lines in the result's coordinates, each with a normal of length 1."""
     inverse, lines = adjugate(matrix), np.zeros_like(limits)
@@ -41,7 +41,7 @@ def _in_result(limits: Array, matrix: Array) -> Array:
     return lines
 
 
-@kernel
+@short_kernel
 def row_ranges(matrix: Array, limits: Array, height: int, width: int) -> Array:
     """(height,2) int64: the pixels of each row of the result whose centres show."""
     ranges, lines = np.zeros((height, 2), np.int64), _in_result(limits, matrix)
@@ -59,7 +59,7 @@ def row_ranges(matrix: Array, limits: Array, height: int, width: int) -> Array:
     return ranges
 
 
-@kernel
+@short_kernel
 def _narrowed(start: int, stop: int, slope: float, level: float) -> tuple[int, int]:
     """The pixels of a range at whose centres `slope * x + level` is not negative."""
     # A centre that lies on the limit goes to one side, so that two layers never share a pixel.
@@ -67,7 +67,7 @@ def _narrowed(start: int, stop: int, slope: float, level: float) -> tuple[int, i
     return (edge, stop) if slope > 0 else (start, edge)
 
 
-@kernel
+@short_kernel
 def shown_rectangle(ranges: Array) -> tuple[int, int, int, int]:
     """The top, bottom, left and right of the pixels in (h,2) ranges; zeros if there are none."""
     top = bottom = left = right = 0
@@ -79,7 +79,7 @@ def shown_rectangle(ranges: Array) -> tuple[int, int, int, int]:
     return top, bottom, left, right
 
 
-@kernel
+@short_kernel
 def nearest_edges(length: int, scale: float, shift: float, low: int, high: int) -> Array:
     """(length+1,): the first pixel whose centre is at or past each moved edge, within limits."""
     edges = np.empty(length + 1, np.int64)
@@ -88,7 +88,7 @@ def nearest_edges(length: int, scale: float, shift: float, low: int, high: int) 
     return edges
 
 
-@kernel
+@short_kernel
 def visible_polygon(box: Array, limits: Array) -> Array:
     """(N,2): the corners of the part of an x1,y1,x2,y2 box that shows."""
     corners, count = np.empty((2, 4 + 2 * len(limits), 2)), 4
@@ -115,7 +115,7 @@ def visible_polygon(box: Array, limits: Array) -> Array:
     return polygon
 
 
-@kernel
+@short_kernel
 def _area(polygon: Array) -> float:
     total = 0.0
     for i in range(len(polygon)):
@@ -123,7 +123,7 @@ def _area(polygon: Array) -> float:
     return abs(total) / 2
 
 
-@kernel
+@short_kernel
 def visible_shares(boxes: Array, limits: Array) -> Array:
     """(K,4) -> (K,). A box without area counts as whole."""
     shares = np.ones(len(boxes))
@@ -134,7 +134,7 @@ def visible_shares(boxes: Array, limits: Array) -> Array:
     return shares
 
 
-@kernel
+@short_kernel
 def move_boxes(boxes: Array, matrix: Array, limits: Array) -> Array:
     """(K,4) -> (K,4) float32, as cropping, turning and cropping again would give step by step.
 
@@ -165,7 +165,7 @@ def move_boxes(boxes: Array, matrix: Array, limits: Array) -> Array:
     return moved
 
 
-@kernel
+@short_kernel
 def source_window(matrix: Array, limits: Array, height: int, width: int) -> Array:
     """(6,): x1,y1,x2,y2 around what shows of a source, and the least scale along its x and y."""
     window = np.array([width, height, 0, 0, np.inf, np.inf])

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ocl_ops.arrays import Array
-from ocl_ops.jit import kernel
+from ocl_ops.jit import kernel, short_kernel
 from ocl_ops.transforms.polygon_kernels import adjugate
 from ocl_ops.transforms.vectors import LINE, clear_line
 
@@ -16,7 +16,7 @@ _NONE: Any = np.int64(0)  # Numba would compile a call anew for a literal number
 _SKIPPED = 64
 
 
-@kernel
+@short_kernel
 def pixel_edges(spans: Array) -> Array:
     """Where nearest-exact sampling puts each edge of the source, from (S,6) spans of one axis."""
     length = spans[0, 0]
@@ -63,7 +63,7 @@ def cut_runs(
         plane_top += height
 
 
-@kernel
+@short_kernel
 def move_runs(lengths: Array, shown: Array, row_edges: Array, column_edges: Array) -> Array:
     """The spans of the runs that are `shown`, given where each edge of their planes goes."""
     height, width = len(row_edges) - 1, len(column_edges) - 1
@@ -161,7 +161,7 @@ def _add(spans: Array, count: int, plane: int, row: int, start: int, stop: int, 
     return count + 1
 
 
-@kernel
+@short_kernel
 def renumber(spans: Array, planes: Array) -> Array:
     """Move plane p to planes[p], or leave it out if that is negative."""
     moved, count = np.empty_like(spans), _NONE
@@ -191,7 +191,7 @@ def subtract(spans: Array, hidden: Array) -> Array:
     return left
 
 
-@kernel
+@short_kernel
 def bounds(spans: Array, planes: int) -> Array:
     """(planes,4) x1,y1,x2,y2 around each plane's spans; 0 if it has none."""
     boxes = np.zeros((planes, 4), np.int64)
@@ -217,7 +217,7 @@ def paint(canvas: Array, spans: Array, values: Array, fill: int, is_sparse: bool
         flat[first + spans[i, 2] : first + spans[i, 3]] = values[spans[i, 4]]
 
 
-@kernel
+@short_kernel
 def paint_indices(canvas: Array, spans: Array, planes: int, stride: int) -> None:
     """Set (h,w) to 1 + the smallest plane that holds the centre of each square of `stride`."""
     areas, half = np.zeros(planes + 1, np.int64), stride // 2
