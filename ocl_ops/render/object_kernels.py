@@ -20,7 +20,7 @@ def large_enough(boxes: Array, least_side: float, most_aspect_ratio: float) -> A
 @short_kernel
 def all_have_area(boxes: Array, least_side: float) -> bool:
     """For (N,4) boxes of any type."""
+    shortest = np.inf
     for left, top, right, bottom in boxes:
-        if not min(right - left, bottom - top) >= least_side:
-            return False
-    return True
+        shortest = min(shortest, right - left, bottom - top)
+    return shortest >= least_side
