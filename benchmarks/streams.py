@@ -192,6 +192,8 @@ def check_same_output(folder, workloads, peers):
             assert ours.keys() == theirs.keys()
             for key, own in ours.items():
                 assert own.keys() <= theirs[key].keys()
+                if len(own.get("instance_bbox", ())) < len(theirs[key].get("instance_bbox", ())):
+                    theirs[key] = without_empty_masks(theirs[key])
                 for field, other in theirs[key].items():
                     if field not in own and not other.size:  # Masks, where there are no objects.
                         continue
@@ -213,6 +215,12 @@ def check_same_output(folder, workloads, peers):
     ray = sys.modules.get("ray")
     if ray and ray.is_initialized():
         ray.shutdown()
+
+
+def without_empty_masks(sample):
+    """The peers keep an object whose box a crop meets although none of its mask shows."""
+    shows = sample["instance_mask"].any(axis=(1, 2))
+    return {name: value[shows] if "instance" in name else value for name, value in sample.items()}
 
 
 def decoding_limit(folder):

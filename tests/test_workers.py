@@ -198,6 +198,22 @@ def test_workers_run_beside_ray_and_equal_its_tasks(cluster, photos):
     assert ray.get(kept) == "kept"
 
 
+def test_a_worker_frees_nothing_that_its_parents_interrupt_handler_holds(photos, tmp_path):
+    class Handler:
+        def __call__(self, *_):
+            raise KeyboardInterrupt
+
+        def __del__(self):
+            (tmp_path / str(os.getpid())).touch()
+
+    before = signal.signal(signal.SIGINT, Handler())
+    try:
+        list(ocl_ops.Stream(photos, batch_size=8, augment=A.Apply(lambda s: s), workers=1))
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert {path.name for path in tmp_path.iterdir()} <= {str(os.getpid())}
+
+
 def test_workers_run_on_a_python_without_memfd(photos, monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)
     steps = [v2.RandomHorizontalFlip()]

@@ -43,6 +43,7 @@ _PREFETCH, _MOST_BY_DEFAULT = 2, 16
 _EXTRA_SLOTS = 3
 _LARGE_BYTES = 1 << 16
 _SECONDS_BETWEEN_LOOKS = 0.25
+_inherited_handlers: list[object] = []
 
 
 class Workers:
@@ -213,7 +214,9 @@ def _set_up_worker(parent: int, _: int) -> None:
     gc.freeze()  # What the parent made is not this process's to free.
     gc.enable()
     global_compiler_lock.release()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # A notebook goes on after an interrupt.
+    # A notebook goes on after an interrupt. The old handler is kept: Ray Train's holds an actor,
+    # and letting go of that here would write to the parent's connection, and hang it.
+    _inherited_handlers.append(signal.signal(signal.SIGINT, signal.SIG_IGN))
     threading.Thread(target=_end_with, args=[parent], daemon=True).start()
     if cv2 := sys.modules.get("cv2"):
         cv2.setNumThreads(0)
